@@ -1,0 +1,79 @@
+//! Removing a deleted account's streams, and then its claim on storage.
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use tokio::time::{sleep, timeout_at};
+
+use super::{Accounts, Aim};
+use crate::{
+    claims::AccountKey,
+    delivery::Cluster,
+    model::{Account, Code, Failure, Purge, Receipt, Room, Standing},
+    nats::NatsError,
+};
+
+const POLL: Duration = Duration::from_millis(100);
+
+impl Accounts {
+    /// Each of the three steps has a deadline of its own.
+    pub(super) async fn purge(&self, aim: Aim, account: &Account) -> Result<Receipt, Failure> {
+        // First the lock-out, or a client could make a new stream.
+        let locked_out = aim.deliver(account).await?;
+        let finish = async {
+            let _turn = self.purging.take(aim.key).await;
+            // Whoever had the turn may have finished, and the account may since have been restored.
+            let is_asked =
+                |account: &Account| matches!(account.overlay.standing, Standing::Deleted { purge: Purge::Asked, .. });
+            if is_asked(&self.stored(&account.cluster, aim.key)?) {
+                remove_streams(&aim.courier.cluster, aim.key).await?;
+            }
+            // Last the limits: without them a server would keep the files, and no longer list the streams.
+            let done = self.edit(&aim, None, Room::All, |account| {
+                if is_asked(account) {
+                    account.delete(Purge::Done);
+                }
+                Ok(())
+            });
+            done.await
+        };
+        let purged =
+            finish.await.map_err(|failure| failure.with_receipt(Receipt { delivered: false, ..locked_out }))?;
+        Aim::new(aim.courier, aim.key).deliver(&purged).await
+    }
+}
+
+async fn remove_streams(cluster: &Cluster, key: AccountKey) -> Result<(), Failure> {
+    let (deadline, mut obstacle) = (cluster.deadline(), NatsError::Timeout.to_string());
+    let keep_trying = async {
+        loop {
+            match ask_and_count(cluster, key).await {
+                Ok(0) => return,
+                Ok(streams) => obstacle = format!("{streams} are left"),
+                Err(failure) => obstacle = failure.detail,
+            }
+            sleep(POLL).await;
+        }
+    };
+    let outcome = timeout_at(deadline, keep_trying).await;
+    outcome.map_err(|_| {
+        Failure::new(
+            Code::Undelivered,
+            format!("the account is locked out, and its streams are not gone yet ({obstacle})"),
+        )
+    })
+}
+
+/// How many streams, or replicas of them, are left.
+async fn ask_and_count(cluster: &Cluster, key: AccountKey) -> Result<usize, Failure> {
+    let session = cluster.session(cluster.deadline()).await?;
+    let (mut servers, expected) = cluster.link.read(|link| (link.reachable(), link.roster.members().count()));
+    if servers.len() < expected {
+        return Err(Failure::new(Code::Undelivered, "not every server answers"));
+    }
+    servers.retain(|server| server.facts.as_ref().is_some_and(|facts| facts.jetstream));
+    if !servers.is_empty() {
+        session.purge_streams(key).await?;
+    }
+    Ok(try_join_all(servers.iter().map(|server| session.stream_count(&server.id, key))).await?.into_iter().sum())
+}

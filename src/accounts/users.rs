@@ -1,0 +1,160 @@
+//! Issuing users. Credentials leave only when the servers would admit them.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+use utoipa::ToSchema;
+
+use super::{Accounts, Write, check_label};
+use crate::{
+    claims::{
+        AccountClaims, AccountKey, AccountSeed, Credentials, NewUser, Permissions, UnixTime, User, UserKey, UserSeed,
+    },
+    clock,
+    model::{Account, Code, Failure, IssuedUser, Room, State},
+};
+
+/// The default `max_control_line`, less what else a client puts in its CONNECT line.
+const PORTABLE_JWT_BYTES: usize = 3500;
+
+pub struct UserRequest {
+    pub name: String,
+    pub permissions: Permissions,
+    pub expires_in: Option<Duration>,
+    pub public_key: Option<UserKey>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct UserAnswer {
+    #[schema(value_type = String)]
+    pub key: UserKey,
+    pub jwt: String,
+    /// A creds file. It is not kept, and is left out if the caller brought the key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub creds: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+/// A user with its key, before it is signed.
+pub(super) struct Applicant {
+    request: UserRequest,
+    key: UserKey,
+    seed: Option<UserSeed>,
+}
+
+impl Applicant {
+    pub fn new(request: UserRequest) -> Result<Self, Failure> {
+        check_label("the user's name", &request.name, 0)?;
+        let (key, seed) = request.public_key.map(|key| (key, None)).unwrap_or_else(|| {
+            let seed = UserSeed::generate();
+            (seed.public(), Some(seed))
+        });
+        Ok(Self { request, key, seed })
+    }
+
+    /// Refuses a user that a server with any of the `held` claims would turn away.
+    pub fn sign(
+        &self,
+        account: AccountKey,
+        signing_key: &AccountSeed,
+        held: &[AccountClaims],
+        now: UnixTime,
+    ) -> Result<(UserAnswer, IssuedUser), Failure> {
+        let UserRequest { name, permissions, expires_in, .. } = &self.request;
+        let expires_at = expires_in.map(|lifetime| now + lifetime.as_secs_f64().ceil() as UnixTime);
+        let jwt = NewUser { key: self.key, account, name, permissions, expires_at }.sign(signing_key, now);
+        let user = User::read(&jwt)?;
+        if let Some(reason) = held.iter().find_map(|claims| claims.refusal_of(&user, true)) {
+            return Err(Failure::new(Code::InvalidClaims, format!("the account would not admit this user: {reason}")));
+        }
+        let too_long = format!(
+            "the JWT has {} bytes, so the servers need a max_control_line above their default of 4096",
+            jwt.len()
+        );
+        let answer = UserAnswer {
+            key: self.key,
+            creds: self.seed.as_ref().map(|seed| Credentials::file(&jwt, seed).to_string()),
+            warnings: (jwt.len() > PORTABLE_JWT_BYTES).then_some(too_long).into_iter().collect(),
+            jwt,
+        };
+        Ok((
+            answer,
+            IssuedUser {
+                account,
+                key: self.key,
+                issuer: signing_key.public(),
+                name: name.clone(),
+                issued_at: now,
+                expires_at,
+            },
+        ))
+    }
+}
+
+impl Accounts {
+    pub async fn issue_user(
+        &self,
+        write: &Write,
+        key: AccountKey,
+        request: UserRequest,
+    ) -> Result<UserAnswer, Failure> {
+        let aim = self.aim(write, key)?;
+        aim.refuse_if_protected("no user is issued in it")?;
+        let applicant = Applicant::new(request)?;
+        write.describe(applicant.key.to_string());
+        let (cluster, vault) = (&aim.courier.cluster, self.keeper.vault().await?);
+
+        let mut delivered = self.stored(&cluster.name, key)?;
+        check_open(&delivered)?;
+        if delivered.own_seed().is_none() {
+            let entry = write.entry().detail("added claimward's signing key");
+            let with_key = self.edit(&aim, Some(entry), Room::Ordinary, |account| {
+                check_open(account)?;
+                if account.own_seed().is_none() {
+                    let seed = AccountSeed::generate();
+                    account.add_own_key(seed.public(), vault.seal(&account.seal_context(), &seed.expose()));
+                }
+                Ok(())
+            });
+            delivered = with_key.await?;
+        }
+        self.confirm_unchanged(&aim, &delivered).await.map_err(|mut failure| {
+            failure.receipt.iter_mut().for_each(|receipt| receipt.stored = false);
+            Failure { detail: format!("no user was issued, as {}", failure.detail), ..failure }
+        })?;
+
+        // A revocation covers its whole second.
+        let mut account = self.stored(&cluster.name, key)?;
+        if account.served_claims()?.revoked_until(applicant.key) == Some(clock::now()) {
+            sleep(Duration::from_secs(1) - Duration::from_nanos(clock::precise_now().subsec_nanos().into())).await;
+            account = self.stored(&cluster.name, key)?;
+        }
+        check_open(&account)?;
+        let sealed = account
+            .own_seed()
+            .ok_or_else(|| Failure::new(Code::Overloaded, "the account changed meanwhile; try again"))?;
+        let signing_key = AccountSeed::read(&vault.open(&account.seal_context(), sealed)?)?;
+        let held = [delivered.served_claims()?, account.served_claims()?];
+        let (answer, record) = applicant.sign(key, &signing_key, &held, clock::now())?;
+        self.record_user(write, record).await.map(|()| answer)
+    }
+
+    pub(super) async fn record_user(&self, write: &Write, user: IssuedUser) -> Result<(), Failure> {
+        let entry = write.entry().detail(format!("user {}", user.key));
+        self.log.update(&IssuedUser::id(user.account, user.key), Some(entry), |_| Ok(user.clone())).await.map(drop)
+    }
+}
+
+fn check_open(account: &Account) -> Result<(), Failure> {
+    account.require_not_deleted()?;
+    match account.state() {
+        State::Suspended => Err(Failure::new(
+            Code::Suspended,
+            "the account is suspended, so a new user could not connect; resume it first",
+        )),
+        State::Pending => Err(Failure::new(Code::Overloaded, "the account is still being created; try again")),
+        State::Active | State::Deleted => account.check_validity(clock::now()),
+    }
+}

@@ -1,0 +1,111 @@
+//! One request that writes: who asks, what it turns out to concern, and how it ends.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tracing::{info, warn};
+
+use crate::{
+    claims::AccountKey,
+    clock,
+    delivery::Courier,
+    log::Log,
+    model::{Action, AuditEntry, Caller, Failure, Receipt},
+};
+
+pub struct Write {
+    pub caller: Caller,
+    /// The request's `?cluster=`.
+    pub named_cluster: Option<String>,
+    action: Action,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    account: Option<AccountKey>,
+    courier: Option<Arc<Courier>>,
+    detail: String,
+}
+
+impl Write {
+    pub fn new(caller: Caller, action: Action, named_cluster: Option<String>) -> Self {
+        Self { caller, named_cluster, action, known: Mutex::default() }
+    }
+
+    pub fn concerns(&self, account: AccountKey) {
+        self.known.lock().account = Some(account);
+    }
+
+    pub fn is_in(&self, courier: &Arc<Courier>) {
+        self.known.lock().courier = Some(courier.clone());
+    }
+
+    pub fn describe(&self, detail: String) {
+        self.known.lock().detail = detail;
+    }
+
+    /// The entry to commit with the change.
+    pub fn entry(&self) -> AuditEntry {
+        let known = self.known.lock();
+        AuditEntry {
+            account: known.account,
+            cluster: known.courier.as_ref().map(|courier| courier.cluster.name.clone()),
+            ..AuditEntry::new(clock::now(), &self.caller.name, self.action).detail(&known.detail)
+        }
+    }
+
+    /// Puts the outcome into the audit trail, the log and the metrics, and gives a temporary failure its receipt.
+    pub fn finish<T>(&self, log: &Log, outcome: Result<T, Failure>) -> Result<T, Failure> {
+        let entry = self.entry();
+        let AuditEntry { actor, action, cluster, .. } = &entry;
+        let account = entry.account.map(tracing::field::display);
+        let known = self.known.lock();
+        if let Some(courier) =
+            known.courier.as_ref().filter(|_| !matches!(self.action, Action::Move | Action::ForgetServer))
+        {
+            let metrics = &courier.cluster.metrics;
+            match &outcome {
+                Ok(_) => metrics.pushes_delivered.inc(),
+                Err(failure) if failure.code.is_temporary() => metrics.pushes_undelivered.inc(),
+                Err(_) => metrics.pushes_rejected.inc(),
+            }
+        }
+        let mut failure = match outcome {
+            Ok(answer) => {
+                info!(actor, action, cluster, account, "delivered");
+                log.note(entry.outcome("delivered"));
+                return Ok(answer);
+            }
+            Err(failure) => failure,
+        };
+        if failure.code.is_temporary() {
+            let unstored =
+                || Box::new(Receipt { account: entry.account, cluster: cluster.clone(), ..Receipt::default() });
+            if failure.receipt.get_or_insert_with(unstored).stored {
+                failure.detail = format!(
+                    "stored, but {}; claimward keeps trying, and the same request answers 200 once it is delivered",
+                    failure.detail
+                );
+            }
+            warn!(
+                actor,
+                action,
+                cluster,
+                account,
+                code = failure.code.name(),
+                detail = failure.detail,
+                "not delivered"
+            );
+        } else {
+            info!(actor, action, cluster, account, code = failure.code.name(), detail = failure.detail, "refused");
+        }
+        let detail = [entry.detail.as_str(), &failure.detail]
+            .into_iter()
+            .filter(|part| !part.is_empty())
+            .collect::<Vec<_>>()
+            .join(": ");
+        log.note(entry.outcome(failure.code.name()).detail(detail));
+        Err(failure)
+    }
+}

@@ -1,0 +1,128 @@
+//! Public keys and seeds, typed by role, so that one kind cannot stand in for another.
+
+use std::{fmt, str::FromStr, sync::Arc};
+
+use nkeys::{KeyPair, KeyPairType};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{ClaimError, text};
+
+pub type OperatorKey = Key<'O'>;
+pub type AccountKey = Key<'A'>;
+pub type UserKey = Key<'U'>;
+pub type OperatorSeed = Seed<'O'>;
+pub type AccountSeed = Seed<'A'>;
+pub type UserSeed = Seed<'U'>;
+
+const KEY_LENGTH: usize = 56;
+
+/// A public nkey with a valid checksum. It is safe in subjects, paths and logs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key<const ROLE: char>([u8; KEY_LENGTH]);
+
+impl<const ROLE: char> Key<ROLE> {
+    const NAME: &str = match ROLE {
+        'O' => "an operator public key",
+        'A' => "an account public key",
+        'U' => "a user public key",
+        _ => "a public xkey",
+    };
+
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(&self.0).expect("keys are base32")
+    }
+}
+
+impl<const ROLE: char> FromStr for Key<ROLE> {
+    type Err = ClaimError;
+
+    fn from_str(text: &str) -> Result<Self, ClaimError> {
+        match text.as_bytes().try_into() {
+            Ok(bytes) if text.starts_with(ROLE) && nkeys::from_public_key(text).is_ok() => Ok(Self(bytes)),
+            _ => Err(mismatch(Self::NAME, text)),
+        }
+    }
+}
+
+impl<const ROLE: char> fmt::Display for Key<ROLE> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+impl<const ROLE: char> fmt::Debug for Key<ROLE> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+impl<const ROLE: char> Serialize for Key<ROLE> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
+    }
+}
+
+impl<'de, const ROLE: char> Deserialize<'de> for Key<ROLE> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.trim().parse().map_err(serde::de::Error::custom)
+    }
+}
+
+/// A private nkey. It has no `Display` or `Serialize`, and is wiped when the last clone is dropped.
+#[derive(Clone)]
+pub struct Seed<const ROLE: char> {
+    pair: Arc<KeyPair>,
+    public: Key<ROLE>,
+}
+
+impl<const ROLE: char> Seed<ROLE> {
+    const NAME: &str = match ROLE {
+        'O' => "an operator seed",
+        'A' => "an account seed",
+        _ => "a user seed",
+    };
+
+    pub fn generate() -> Self {
+        let role = match ROLE {
+            'O' => KeyPairType::Operator,
+            'A' => KeyPairType::Account,
+            _ => KeyPairType::User,
+        };
+        KeyPair::new(role).ok().and_then(Self::from_pair).expect("nkeys makes keys for each of our roles")
+    }
+
+    /// Reads a bare or decorated seed, or the seed of a creds file.
+    pub fn read(text: &str) -> Result<Self, ClaimError> {
+        let seed = text::piece(text, |piece| piece.starts_with('S'));
+        KeyPair::from_seed(&seed).ok().and_then(Self::from_pair).ok_or_else(|| mismatch(Self::NAME, &seed))
+    }
+
+    fn from_pair(pair: KeyPair) -> Option<Self> {
+        Some(Self { public: pair.public_key().parse().ok()?, pair: Arc::new(pair) })
+    }
+
+    pub fn public(&self) -> Key<ROLE> {
+        self.public
+    }
+
+    pub fn sign(&self, message: &[u8]) -> Vec<u8> {
+        self.pair.sign(message).expect("a pair made from a seed can sign")
+    }
+
+    pub fn expose(&self) -> text::Secret {
+        self.pair.seed().expect("a pair made from a seed has one").into()
+    }
+}
+
+impl<const ROLE: char> fmt::Debug for Seed<ROLE> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Seed(for {})", self.public)
+    }
+}
+
+fn mismatch(expected: &'static str, text: &str) -> ClaimError {
+    match text::describe(text) {
+        found if found == expected => ClaimError::WrongKind { expected, found: "one with a wrong checksum" },
+        found => ClaimError::WrongKind { expected, found },
+    }
+}

@@ -1,0 +1,85 @@
+//! Subjects, as the JWT rules see them.
+
+use std::collections::HashMap;
+
+use super::{ClaimError, text::quote};
+
+/// Far more than any real subject has; it bounds the search for overlaps.
+const MAX_TOKENS: usize = 256;
+
+pub fn check(at: &str, subject: &str) -> Result<(), ClaimError> {
+    let problem = if subject.is_empty() {
+        "is empty"
+    } else if subject.contains(' ') {
+        "has a space"
+    } else if subject.split('.').any(str::is_empty) {
+        "has an empty token"
+    } else if subject.split('.').count() > MAX_TOKENS {
+        "has more than 256 tokens"
+    } else {
+        return Ok(());
+    };
+    Err(ClaimError::invalid(at, format!("the subject {} {problem}", quote(subject))))
+}
+
+pub fn has_wildcards(subject: &str) -> bool {
+    stars(subject) > 0 || ends_open(subject)
+}
+
+pub fn stars(subject: &str) -> usize {
+    subject.split('.').filter(|token| *token == "*").count()
+}
+
+pub fn ends_open(subject: &str) -> bool {
+    subject.rsplit('.').next() == Some(">")
+}
+
+pub fn contains(outer: &str, inner: &str) -> bool {
+    Tree::of(&[outer]).containing(inner).next().is_some()
+}
+
+/// Two subjects of which the first contains the second. A tree keeps this from comparing every pair.
+pub fn overlap<'a>(subjects: &[&'a str]) -> Option<(&'a str, &'a str)> {
+    let tree = Tree::of(subjects);
+    subjects.iter().enumerate().find_map(|(index, &inner)| {
+        tree.containing(inner).find(|&other| other != index).map(|other| (subjects[other], inner))
+    })
+}
+
+struct Tree<'a> {
+    /// From a node and a token to the next node. The root is node 0.
+    edges: HashMap<(usize, &'a str), usize>,
+    /// For each node, the first subject that ends there.
+    ends: Vec<Option<usize>>,
+}
+
+impl<'a> Tree<'a> {
+    fn of(subjects: &[&'a str]) -> Self {
+        let mut tree = Self { edges: HashMap::new(), ends: vec![None] };
+        for (index, subject) in subjects.iter().enumerate() {
+            let mut node = 0;
+            for token in subject.split('.') {
+                node = *tree.edges.entry((node, token)).or_insert_with(|| {
+                    tree.ends.push(None);
+                    tree.ends.len() - 1
+                });
+            }
+            tree.ends[node].get_or_insert(index);
+        }
+        tree
+    }
+
+    fn containing(&self, subject: &'a str) -> impl Iterator<Item = usize> {
+        let step = |nodes: &[usize], token| -> Vec<usize> {
+            nodes.iter().filter_map(|&node| self.edges.get(&(node, token)).copied()).collect()
+        };
+        let (mut nodes, mut open_ended) = (vec![0], Vec::new());
+        for token in subject.split('.') {
+            open_ended.extend(step(&nodes, ">"));
+            let literal = if token == "*" { Vec::new() } else { step(&nodes, token) };
+            nodes = step(&nodes, "*");
+            nodes.extend(literal);
+        }
+        nodes.into_iter().chain(open_ended).filter_map(|node| self.ends[node])
+    }
+}

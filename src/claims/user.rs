@@ -1,0 +1,128 @@
+//! User JWTs, their permissions, and creds files.
+
+use serde_json::{Value, json};
+
+use super::{
+    AccountKey, AccountSeed, ClaimError, Jwt, Kind, UnixTime, UserKey, UserSeed,
+    account::is_blank,
+    jwt::{self, list, string},
+    merge_patch, rules, shape,
+    text::{self, Secret},
+};
+
+/// A user JWT with a good signature.
+#[derive(Debug, Clone)]
+pub struct User {
+    pub jwt: Jwt,
+    pub key: UserKey,
+    pub issuer: AccountKey,
+    /// The account that the JWT names. Only that account's signing keys can say whether it is true.
+    pub account: AccountKey,
+}
+
+impl User {
+    pub fn read(text: &str) -> Result<Self, ClaimError> {
+        let jwt = Jwt::read(text, Kind::User)?;
+        Ok(Self {
+            key: jwt.subject()?,
+            issuer: jwt.issuer().parse().map_err(|error| ClaimError::invalid("iss", error))?,
+            account: jwt.issuer_account().parse().map_err(|error| ClaimError::invalid("issuer_account", error))?,
+            jwt,
+        })
+    }
+
+    pub(super) fn is_bearer(&self) -> bool {
+        self.jwt.claims()["nats"]["bearer_token"] == true
+    }
+
+    pub(super) fn has_own_limits(&self) -> bool {
+        shape::scoped_user_field_names().any(|name| !is_blank(&self.jwt.claims()["nats"][name]))
+    }
+}
+
+/// `pub`, `sub` and `resp`, as a user JWT has them. The default allows everything.
+#[derive(Debug, Clone, Default)]
+pub struct Permissions(Option<Value>);
+
+impl Permissions {
+    pub fn check(permissions: Value) -> Result<Self, ClaimError> {
+        shape::check_permissions(&permissions)?;
+        rules::check_permissions("permissions", &permissions)?;
+        for (action, rule) in [("pub", "allow"), ("pub", "deny"), ("sub", "allow"), ("sub", "deny")] {
+            let at = &format!("permissions.{action}.{rule}");
+            let subjects = &permissions[action][rule];
+            // A server skips an entry that it cannot parse, and a skipped `deny` would allow.
+            let mut words = list(subjects).iter().flat_map(|entry| string(entry).split(' '));
+            if let Some(word) = words.find(|word| {
+                word.contains(char::is_whitespace) || word.split('.').rev().skip(1).any(|token| token == ">")
+            }) {
+                return Err(ClaimError::invalid(at, format!("{} is not a subject", text::quote(word))));
+            }
+            if rule == "allow" && subjects.as_array().is_some_and(Vec::is_empty) {
+                return Err(ClaimError::invalid(
+                    at,
+                    "servers read an empty list as no restriction; to allow nothing, deny \">\"",
+                ));
+            }
+        }
+        Ok(Self(permissions.is_object().then_some(permissions)))
+    }
+}
+
+pub struct NewUser<'a> {
+    pub key: UserKey,
+    pub account: AccountKey,
+    pub name: &'a str,
+    pub permissions: &'a Permissions,
+    pub expires_at: Option<UnixTime>,
+}
+
+impl NewUser<'_> {
+    pub fn sign(&self, signing_key: &AccountSeed, now: UnixTime) -> String {
+        let mut nats = json!({
+            "subs": -1, "data": -1, "payload": -1, "issuer_account": self.account, "type": "user", "version": 2,
+        });
+        if let Some(permissions) = &self.permissions.0 {
+            merge_patch(&mut nats, permissions);
+        }
+        let mut claims = json!({"name": self.name, "sub": self.key, "nats": nats});
+        if let Some(time) = self.expires_at {
+            claims["exp"] = time.into();
+        }
+        jwt::sign(claims, signing_key, now)
+    }
+}
+
+/// A user JWT and the seed that belongs to it.
+#[derive(Debug, Clone)]
+pub struct Credentials {
+    pub user: User,
+    pub seed: UserSeed,
+}
+
+impl Credentials {
+    /// Each half may be bare, decorated, or a whole creds file.
+    pub fn read(jwt: &str, seed: &str) -> Result<Self, ClaimError> {
+        let (user, seed) = (User::read(jwt)?, UserSeed::read(seed)?);
+        if user.key != seed.public() {
+            return Err(ClaimError::Invalid(format!(
+                "the JWT is for user {}, and the seed for {}",
+                user.key,
+                seed.public()
+            )));
+        }
+        Ok(Self { user, seed })
+    }
+
+    /// The text of a creds file, as NATS clients read it.
+    pub fn file(jwt: &str, seed: &UserSeed) -> Secret {
+        let block = |label, content: &str| format!("-----BEGIN {label}-----\n{content}\n------END {label}------\n");
+        let seed = Secret::new(block("USER NKEY SEED", &seed.expose()));
+        format!(
+            "{}\nKeep this file secret: the seed below lets anyone connect as this user.\n\n{}",
+            block("NATS USER JWT", jwt),
+            *seed
+        )
+        .into()
+    }
+}

@@ -1,0 +1,184 @@
+//! Wires the parts together, and takes them down in the order that finishes every write.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    response::{IntoResponse, Response},
+};
+use hyper::{Request, body::Incoming, service::Service as _};
+use hyper_util::service::TowerToHyperService;
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    sync::Notify,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{info, warn};
+
+use super::{Error, logging};
+use crate::{
+    accounts::{Accounts, Keeper},
+    clock,
+    config::{Origin, Reading},
+    delivery::Clusters,
+    http::{
+        Listener,
+        api::{self, Api},
+        ops::{self, Ops},
+        resolver,
+    },
+    log::Log,
+    metrics::Metrics,
+    reconcile::{Parts, Reconciler},
+    store::{Store, StoreError},
+};
+
+/// How long connections may take to get their answers once every write has ended.
+const LAST_ANSWERS: Duration = Duration::from_secs(2);
+const TIDY_EVERY: Duration = Duration::from_secs(60);
+const TIDY_BATCH: u32 = 1000;
+
+pub async fn run(origin: Origin, logging: logging::Options) -> Result<(), Error> {
+    logging.install();
+    let mut signals = Signals::listen()?;
+    let mut service = Service::start(origin).await?;
+    let outcome = service.run_until_stopped(&mut signals).await;
+    tokio::select! {
+        stopped = service.stop() => outcome.and(stopped),
+        () = signals.stop() => Err("stopped at once by a second signal; stored writes are delivered after the next start".into()),
+    }
+}
+
+pub struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    hang_up: Signal,
+}
+
+impl Signals {
+    pub fn listen() -> Result<Self, Error> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            hang_up: signal(SignalKind::hangup())?,
+        })
+    }
+
+    pub async fn stop(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+}
+
+pub struct Service {
+    pub reconciler: Arc<Reconciler>,
+    store: Store,
+    reload: Arc<Notify>,
+    writes: TaskTracker,
+    stop_api: CancellationToken,
+    stop_rest: CancellationToken,
+    tasks: JoinSet<()>,
+}
+
+impl Service {
+    /// Returns when all three listeners serve.
+    pub async fn start(origin: Origin) -> Result<Self, Error> {
+        let Reading { config, fingerprint, .. } = origin.read();
+        let config = config?;
+        info!(version = env!("CARGO_PKG_VERSION"), "starting");
+        let (store, metrics, listen) = (Store::open(&config.data_dir)?, Arc::new(Metrics::new()), config.listen);
+        let resolver_listener = Listener::bind("resolver", listen.resolver, listen, &metrics).await?;
+        let api_listener = Listener::bind("api", listen.api, listen, &metrics).await?;
+        let ops_listener = Listener::bind("ops", listen.ops, listen, &metrics).await?;
+        if !listen.api.ip().is_loopback() && config.tls.is_none() {
+            warn!(
+                "the API listens beyond loopback without TLS, so tokens and credentials cross the network in the clear"
+            );
+        }
+
+        let (log, clusters) = (Log::local(store.clone()), Arc::<Clusters>::default());
+        let keeper = Arc::new(Keeper::new(store.clone(), log.clone()));
+        let accounts = Arc::new(Accounts::new(store.clone(), log.clone(), clusters.clone(), keeper.clone()));
+        let parts = Parts { store: store.clone(), log, clusters, resolver: Arc::default(), keeper, accounts, metrics };
+        let reconciler = Arc::new(Reconciler::start(parts.clone(), config).await?);
+        let Parts { log, resolver, accounts, metrics, .. } = parts;
+
+        let (writes, reload, mut tasks) = (TaskTracker::new(), Arc::new(Notify::new()), JoinSet::new());
+        let (stop_api, stop_rest) = (CancellationToken::new(), CancellationToken::new());
+        let api =
+            api::router(Api::new(accounts, reconciler.clone(), store.clone(), log, writes.clone()), metrics.clone());
+        let ops = ops::router(Ops { reconciler: reconciler.clone(), store: store.clone(), metrics });
+        let (current, asked, tidied) = (reconciler.clone(), reload.clone(), store.clone());
+        let lookups = move |request| std::future::ready(resolver::answer(&resolver, &request));
+        let tls = {
+            let reconciler = reconciler.clone();
+            move || reconciler.config().tls.clone()
+        };
+        tasks.spawn(resolver_listener.serve(|| None, lookups, stop_rest.clone()));
+        tasks.spawn(api_listener.serve(tls, move |request| route(api.clone(), request), stop_api.clone()));
+        tasks.spawn(ops_listener.serve(|| None, move |request| route(ops.clone(), request), stop_rest.clone()));
+        let stop = stop_api.clone();
+        tasks.spawn(async move {
+            let background =
+                async { tokio::join!(current.follow(origin, fingerprint, &asked), keep_tidy(&tidied, &current)) };
+            stop.run_until_cancelled(background).await;
+        });
+        Ok(Self { reconciler, store, reload, writes, stop_api, stop_rest, tasks })
+    }
+
+    pub async fn run_until_stopped(&mut self, signals: &mut Signals) -> Result<(), Error> {
+        loop {
+            tokio::select! {
+                _ = signals.hang_up.recv() => self.reload.notify_one(),
+                _ = signals.terminate.recv() => return Ok(()),
+                _ = signals.interrupt.recv() => return Ok(()),
+                // Half a claimward would answer lookups and never deliver. A restart mends that.
+                _ = self.tasks.join_next() => return Err("a listener has crashed".into()),
+                () = self.reconciler.crashed() => return Err("a cluster's background work has crashed".into()),
+            }
+        }
+    }
+
+    /// Lookups and the system connections outlast the writes, whose delivery needs them.
+    pub async fn stop(mut self) -> Result<(), Error> {
+        info!(writes = self.writes.len(), "stopping");
+        self.stop_api.cancel();
+        self.writes.close();
+        self.writes.wait().await;
+        self.reconciler.stop().await;
+        self.stop_rest.cancel();
+        if timeout(LAST_ANSWERS, async { while self.tasks.join_next().await.is_some() {} }).await.is_err() {
+            warn!("closed connections that had not read their answers");
+        }
+        self.store.settle().await?;
+        info!("stopped");
+        Ok(())
+    }
+}
+
+async fn route(router: Router, request: Request<Incoming>) -> Response {
+    TowerToHyperService::new(router).call(request).await.into_response()
+}
+
+/// Removes expired idempotency keys and old audit entries.
+async fn keep_tidy(store: &Store, reconciler: &Reconciler) {
+    loop {
+        sleep(TIDY_EVERY).await;
+        let tidy = async {
+            while store.remove_expired(clock::now(), TIDY_BATCH).await? == i64::from(TIDY_BATCH) {}
+            if let Some(retention) = reconciler.config().audit_retention {
+                while store.trim_audit_trail(clock::now() - retention.as_secs() as i64, TIDY_BATCH).await?
+                    == i64::from(TIDY_BATCH)
+                {}
+            }
+            Ok::<_, StoreError>(())
+        };
+        if let Err(error) = tidy.await {
+            warn!(%error, "old entries could not be removed; will try again");
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Reads what the settings name, and checks that the parts belong together.
+
+use std::{
+    collections::BTreeMap,
+    net::{SocketAddr, ToSocketAddrs},
+    sync::Arc,
+    time::Duration,
+};
+
+use data_encoding::HEXLOWER_PERMISSIVE;
+
+use super::{ClusterConfig, Config, ConfigError, Listen, MasterKey, file, inputs::Inputs, tls};
+use crate::{
+    claims::{AccountKey, Credentials, Operator, OperatorSeed, User, text},
+    model::{AuditEntry, Caller, Push, TokenDigest, parse_duration},
+};
+
+const MIN_TOKEN_LENGTH: usize = 16;
+
+pub fn config(settings: file::Settings, inputs: &mut Inputs) -> Result<Config, ConfigError> {
+    let mut clusters = BTreeMap::new();
+    for (name, settings) in &settings.clusters {
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_');
+        if !is_plain || !(1..=64).contains(&name.len()) {
+            return Err(ConfigError::new(
+                format!("clusters.{}", text::quote(name)),
+                "a name has 1 to 64 letters, digits, - or _",
+            ));
+        }
+        clusters.insert(name.clone(), Arc::new(cluster(&format!("clusters.{name}"), settings, inputs)?));
+    }
+    let default_cluster = match (settings.default_cluster, clusters.len()) {
+        (_, 0) => return Err(ConfigError::new("clusters", "there is none; add a table such as [clusters.main]")),
+        (Some(name), _) if !clusters.contains_key(&name) => return Err(no_such_cluster("default_cluster", &name)),
+        (None, 1) => clusters.keys().next().cloned(),
+        (name, _) => name,
+    };
+    Ok(Config {
+        data_dir: inputs.folder.join(settings.data_dir.unwrap_or_else(|| "data".into())),
+        master_key: settings.master_key_file.map(|input| inputs.parse("master_key_file", &input, MasterKey::read)),
+        default_cluster,
+        audit_retention: duration_or_never("audit_retention", settings.audit_retention.as_deref().unwrap_or("365d"))?,
+        listen: listen(&settings.listen)?,
+        tls: tls::server(&settings.api, inputs)?,
+        tokens: tokens(&settings.api.tokens, &clusters, inputs)?,
+        clusters,
+    })
+}
+
+fn cluster(at: &str, settings: &file::Cluster, inputs: &mut Inputs) -> Result<ClusterConfig, ConfigError> {
+    let key = |name| format!("{at}.{name}");
+    let operator_file =
+        settings.operator_jwt_file.as_ref().ok_or_else(|| ConfigError::new(key("operator_jwt_file"), "is missing"))?;
+    let operator = inputs.parse(&key("operator_jwt_file"), operator_file, Operator::read)?;
+    let listed_seed = |text: &str| match OperatorSeed::read(text).map_err(|error| error.to_string())? {
+        seed if operator.trusts(seed.public()) => Ok(seed),
+        seed if seed.public() == operator.key => {
+            Err("this is the identity seed of an operator in strict signing-key mode; use a signing key's seed"
+                .to_owned())
+        }
+        seed => Err(format!("the operator JWT does not list this seed's key, {}", seed.public())),
+    };
+    let seed =
+        settings.operator_seed_file.as_ref().map(|input| inputs.parse(&key("operator_seed_file"), input, listed_seed));
+    let previous = settings.previous_operator_seed_file.as_ref();
+    let previous_seed =
+        previous.map(|input| inputs.parse(&key("previous_operator_seed_file"), input, OperatorSeed::read));
+    let preload = settings
+        .preload
+        .iter()
+        .map(|input| inputs.parse(&key("preload"), input, Push::read))
+        .collect::<Result<_, _>>()?;
+
+    let deadline = duration(&key("deadline"), settings.deadline.as_deref().unwrap_or("4s"))?;
+    if deadline > Duration::from_secs(60) {
+        return Err(ConfigError::new(key("deadline"), "must be at most 60s"));
+    }
+    let credentials = credentials(&key("system_creds_file"), settings, &operator, inputs);
+    if let (Some(input), Ok(credentials)) = (&settings.system_account, &credentials) {
+        inputs.parse("", input, |text| {
+            match text.trim().parse::<AccountKey>().map_err(|error| error.to_string())? {
+                key if key == credentials.user.account => Ok(()),
+                key => Err(format!("is {key}, and the system credentials are of account {}", credentials.user.account)),
+            }
+        })?;
+    }
+    Ok(ClusterConfig {
+        url: settings.url.parse().map_err(|problem| ConfigError::new(key("url"), problem))?,
+        seed: seed.transpose()?,
+        previous_seed: previous_seed.transpose()?,
+        credentials: credentials.map_err(|error| format!("the system credentials cannot be used: {error}")),
+        preload,
+        tls: tls::client(at, settings, inputs)?,
+        deadline,
+        forget_after: duration_or_never(&key("forget_after"), settings.forget_after.as_deref().unwrap_or("5m"))?,
+        audit_interval: duration(&key("audit_interval"), settings.audit_interval.as_deref().unwrap_or("5m"))?,
+        operator,
+    })
+}
+
+fn credentials(
+    key: &str,
+    settings: &file::Cluster,
+    operator: &Operator,
+    inputs: &mut Inputs,
+) -> Result<Credentials, ConfigError> {
+    let Some(creds) = &settings.system_creds_file else {
+        return Err(ConfigError::new(key, "is not set, nor are NATS_SYSTEM_USER_JWT and NATS_SYSTEM_USER_SEED"));
+    };
+    let user = inputs.parse(key, creds, User::read)?;
+    if let Some(system) = operator.system_account.filter(|&system| system != user.account) {
+        let problem = format!("they are of account {}, and the operator's system account is {system}", user.account);
+        return Err(ConfigError::new(key, problem));
+    }
+    inputs.parse(key, settings.system_seed.as_ref().unwrap_or(creds), |seed| Credentials::read(user.jwt.token(), seed))
+}
+
+fn tokens(
+    settings: &[file::Token],
+    clusters: &BTreeMap<String, Arc<ClusterConfig>>,
+    inputs: &mut Inputs,
+) -> Result<Vec<Caller>, ConfigError> {
+    let mut tokens = Vec::<Caller>::new();
+    for settings in settings {
+        let new = token(settings, inputs)?;
+        let at = format!("api.tokens, {}", new.name);
+        if let Some(twin) = tokens.iter().find(|other| other.name == new.name || other.digest == new.digest) {
+            return Err(ConfigError::new(
+                at,
+                format!("has the same name or secret as the earlier token {}", twin.name),
+            ));
+        }
+        if let Some(name) = new.clusters.iter().flatten().find(|name| !clusters.contains_key(*name)) {
+            return Err(no_such_cluster(&at, name));
+        }
+        tokens.push(new);
+    }
+    if tokens.is_empty() {
+        return Err(ConfigError::new(
+            "api.tokens",
+            "there is none, and the API is never open; add an [[api.tokens]] table",
+        ));
+    }
+    Ok(tokens)
+}
+
+pub fn token(settings: &file::Token, inputs: &mut Inputs) -> Result<Caller, ConfigError> {
+    let file::Token { name, scopes, clusters, .. } = settings.clone();
+    if !(1..=64).contains(&name.len()) || name.contains(char::is_control) || name == AuditEntry::OWN_ACTOR {
+        let problem = "a token's name has 1 to 64 bytes and no control characters, and is not \"claimward\"";
+        return Err(ConfigError::new("api.tokens", problem));
+    }
+    let at = format!("api.tokens, {name}");
+    if scopes.is_empty() || clusters.as_ref().is_some_and(Vec::is_empty) {
+        return Err(ConfigError::new(at, "an empty list of scopes or clusters allows nothing"));
+    }
+    let digest = match (&settings.token_file, &settings.sha256) {
+        (Some(input), None) => inputs.parse(&format!("{at}, token_file"), input, |text| {
+            let token = text::piece(text, |_| true);
+            match token.len() >= MIN_TOKEN_LENGTH && token.bytes().all(|byte| byte.is_ascii_graphic()) {
+                true => Ok(TokenDigest::of(token.as_bytes())),
+                false => Err(format!("a token is at least {MIN_TOKEN_LENGTH} ASCII characters, without spaces")),
+            }
+        })?,
+        (None, Some(hex)) => {
+            let digest = HEXLOWER_PERMISSIVE.decode(hex.trim().as_bytes()).ok().and_then(|bytes| bytes.try_into().ok());
+            TokenDigest(digest.ok_or_else(|| ConfigError::new(at, "sha256 must be 64 hex digits"))?)
+        }
+        _ => return Err(ConfigError::new(at, "needs either token_file or sha256")),
+    };
+    Ok(Caller { name, digest, scopes, clusters })
+}
+
+fn listen(settings: &file::Listen) -> Result<Listen, ConfigError> {
+    let address = |key, text: &Option<String>, port| match text {
+        None => Ok(SocketAddr::from(([127, 0, 0, 1], port))),
+        Some(text) => {
+            let found =
+                text.trim().to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
+            found.ok_or_else(|| {
+                ConfigError::new(key, format!("{} is not an address such as 127.0.0.1:{port}", text::quote(text)))
+            })
+        }
+    };
+    let resolver = address("listen.resolver", &settings.resolver, 4290)?;
+    if !resolver.ip().is_loopback() && !settings.resolver_public {
+        let problem =
+            "lookups have no authentication, so this must be a loopback address unless resolver_public = true";
+        return Err(ConfigError::new("listen.resolver", problem));
+    }
+    Ok(Listen {
+        resolver,
+        api: address("listen.api", &settings.api, 4291)?,
+        ops: address("listen.ops", &settings.ops, 4292)?,
+        max_connections: match settings.max_connections.unwrap_or(1024) {
+            0 => return Err(ConfigError::new("listen.max_connections", "must be at least 1")),
+            count => count.into(),
+        },
+        header_timeout: parse_duration(settings.header_timeout.as_deref().unwrap_or("10s"))
+            .map_err(|problem| ConfigError::new("listen.header_timeout", problem))?,
+    })
+}
+
+fn duration(key: &str, text: &str) -> Result<Duration, ConfigError> {
+    match parse_duration(text).map_err(|problem| ConfigError::new(key, problem))? {
+        duration if duration < Duration::from_secs(1) => Err(ConfigError::new(key, "must be at least 1s")),
+        duration => Ok(duration),
+    }
+}
+
+fn duration_or_never(key: &str, text: &str) -> Result<Option<Duration>, ConfigError> {
+    (text != "never").then(|| duration(key, text)).transpose()
+}
+
+fn no_such_cluster(key: &str, name: &str) -> ConfigError {
+    ConfigError::new(key, format!("there is no cluster {}", text::quote(name)))
+}

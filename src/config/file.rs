@@ -1,0 +1,112 @@
+//! The TOML file's shape. The environment is read into the same one.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use serde::Deserialize;
+
+use super::{
+    ConfigError,
+    inputs::{Input, Inputs},
+};
+use crate::{claims::text, model::Scope};
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    pub data_dir: Option<PathBuf>,
+    pub master_key_file: Option<Input>,
+    pub default_cluster: Option<String>,
+    pub audit_retention: Option<String>,
+    #[serde(default)]
+    pub listen: Listen,
+    #[serde(default)]
+    pub api: Api,
+    #[serde(default)]
+    pub clusters: BTreeMap<String, Cluster>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Listen {
+    pub resolver: Option<String>,
+    pub api: Option<String>,
+    pub ops: Option<String>,
+    #[serde(default)]
+    pub resolver_public: bool,
+    pub max_connections: Option<u16>,
+    pub header_timeout: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Api {
+    pub tls_cert_file: Option<Input>,
+    pub tls_key_file: Option<Input>,
+    #[serde(default)]
+    pub tokens: Vec<Token>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Token {
+    pub name: String,
+    pub token_file: Option<Input>,
+    pub sha256: Option<String>,
+    pub scopes: Vec<Scope>,
+    pub clusters: Option<Vec<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cluster {
+    pub url: String,
+    pub operator_jwt_file: Option<Input>,
+    pub operator_seed_file: Option<Input>,
+    pub previous_operator_seed_file: Option<Input>,
+    pub system_creds_file: Option<Input>,
+    #[serde(default)]
+    pub preload: Vec<Input>,
+    pub tls_ca_file: Option<Input>,
+    pub tls_cert_file: Option<Input>,
+    pub tls_key_file: Option<Input>,
+    pub tls_server_name: Option<String>,
+    pub deadline: Option<String>,
+    pub forget_after: Option<String>,
+    pub audit_interval: Option<String>,
+    /// The environment gives the credentials in two halves.
+    #[serde(skip)]
+    pub system_seed: Option<Input>,
+    #[serde(skip)]
+    pub system_account: Option<Input>,
+}
+
+/// The settings, and on their own the tokens that they list, which a mistake elsewhere must not keep alive.
+pub type Parsed = (Result<Settings, ConfigError>, Option<Vec<Token>>);
+
+pub fn read(path: &Path, inputs: &mut Inputs) -> Parsed {
+    let text = match inputs.read(path) {
+        Ok(text) => text,
+        Err(problem) => return (Err(ConfigError::new(path.display(), problem)), None),
+    };
+    inputs.folder = path.parent().unwrap_or(Path::new("")).to_owned();
+
+    // toml's own message shows the line, and a secret may have been pasted there.
+    let settings = toml::from_str(&text).map_err(|error| {
+        let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+        let line = before.filter(|&byte| byte == b'\n').count() + 1;
+        ConfigError::new(format!("{}, line {line}", path.display()), text::scrub(error.message()))
+    });
+    (settings, listed_tokens(&text))
+}
+
+/// `None` if the file has no list of tokens to go by, as when it is half written.
+fn listed_tokens(text: &str) -> Option<Vec<Token>> {
+    let table: toml::Table = text.parse().ok()?;
+    let Some(tokens) = table.get("api").and_then(|api| api.get("tokens")) else {
+        return table.contains_key("clusters").then(Vec::new);
+    };
+    Some(tokens.as_array()?.iter().filter_map(|token| token.clone().try_into().ok()).collect())
+}

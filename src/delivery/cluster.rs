@@ -1,0 +1,161 @@
+//! A running cluster: its current settings, its link, and the desk that answers its lookups.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{sync::watch, time::Instant};
+
+use crate::{
+    claims::{AccountKey, MAX_JWT_BYTES, OperatorSeed},
+    clock,
+    config::ClusterConfig,
+    log::AccountId,
+    lookup::{Desk, StandIn},
+    metrics::ClusterMetrics,
+    model::{Account, ClusterRecord, ClusterUrl, Code, Failure, Phase, RosterRecord, Signing},
+    nats::{Endpoint, Link, Roster, Session},
+    store::Store,
+};
+
+/// Taken off the deadline once for writing the answer, and twice for a server's absence, so that a write that has
+/// waited for a dead server sees it become absent.
+const MARGIN: Duration = Duration::from_millis(100);
+
+pub struct Cluster {
+    pub name: String,
+    pub link: Link,
+    pub desk: Arc<Desk>,
+    pub metrics: Arc<ClusterMetrics>,
+    settings: watch::Sender<Arc<Settings>>,
+}
+
+/// What the configuration asks for, and how far the cluster has followed it.
+#[derive(Debug)]
+pub struct Settings {
+    pub config: Arc<ClusterConfig>,
+    pub record: ClusterRecord,
+    /// The seed of the key that the latest rotation replaces, if we have it.
+    pub previous_seed: Option<OperatorSeed>,
+}
+
+impl Cluster {
+    pub fn new(name: &str, settings: Settings, roster: RosterRecord, store: Store, metrics: ClusterMetrics) -> Self {
+        let link = Link::new(Roster::restore(roster, settings.patience(), Instant::now()));
+        let metrics = Arc::new(metrics);
+        let desk = Arc::new(Desk::new(name, store, link.clone(), metrics.clone()));
+        settings.configure(&desk);
+        Self { name: name.to_owned(), link, desk, metrics, settings: watch::Sender::new(Arc::new(settings)) }
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.borrow().clone()
+    }
+
+    /// When this returns, nothing more is sent with credentials or to a URL that the settings no longer have.
+    pub fn apply(&self, settings: Settings) {
+        settings.configure(&self.desk);
+        let (target, patience) = (settings.target(), settings.patience());
+        let replaced = self.settings.send_replace(Arc::new(settings));
+        self.link.update(|link| {
+            link.roster.patience = patience;
+            if replaced.target() != target {
+                link.session.iter().for_each(Session::close);
+            }
+        });
+    }
+
+    pub(super) async fn target_changes_from(&self, target: &Target) {
+        // The sender lives as long as `self`.
+        self.settings.subscribe().wait_for(|settings| settings.target() != *target).await.ok();
+    }
+
+    /// When a write that starts now has to be answered.
+    pub fn deadline(&self) -> Instant {
+        Instant::now() + self.settings.borrow().config.deadline - MARGIN
+    }
+
+    /// Waits for a usable session. Without credentials there is nothing to wait for.
+    pub async fn session(&self, deadline: Instant) -> Result<Session, Failure> {
+        if let Err(reason) = &self.settings().config.credentials {
+            return Err(Failure::new(Code::ClusterUnavailable, reason));
+        }
+        self.link.wait(deadline, |link| link.usable().ok().map(drop)).await;
+        self.link.read(|link| link.usable().cloned())
+    }
+
+    /// For background work, which waits for as long as it takes.
+    pub async fn connected(&self) -> Session {
+        loop {
+            let later = Instant::now() + Duration::from_secs(3600);
+            if let Some(session) = self.link.wait(later, |link| link.usable().ok().cloned()).await {
+                return session;
+            }
+        }
+    }
+
+    /// Whether a present server would refuse the account's signature.
+    pub fn is_distrusted(&self, account: &Account) -> bool {
+        let Some(issuer) = account.served.issuer else { return true };
+        self.link.read(|link| link.roster.present(Instant::now()).any(|member| member.trusts(issuer) == Some(false)))
+    }
+
+    pub fn is_system_account(&self, key: AccountKey) -> bool {
+        let settings = self.settings();
+        let own = settings.config.credentials.as_ref().ok().map(|credentials| credentials.user.account);
+        [own, settings.config.operator.system_account, settings.record.system_account].contains(&Some(key))
+    }
+
+    pub fn id(&self, key: AccountKey) -> AccountId<'_> {
+        AccountId { cluster: &self.name, key, shared: self.is_system_account(key) }
+    }
+
+    /// How to sign now. During a rotation that is with the old key for as long as a server may need it.
+    pub fn signing<'a>(&self, settings: &'a Settings) -> Signing<'a> {
+        let Settings { config, record, previous_seed } = settings;
+        self.link.read(|link| {
+            let is_distrusted = |seed: &OperatorSeed| !link.roster.distrusting(seed.public()).is_empty();
+            let seed = config.seed.as_ref().map(|current| match previous_seed {
+                Some(previous) if is_distrusted(previous) => current,
+                Some(previous) if is_distrusted(current) => previous,
+                Some(previous)
+                    if record.phase() == Some(Phase::Waiting) && config.operator.trusts(previous.public()) =>
+                {
+                    previous
+                }
+                _ => current,
+            });
+            let payload_limits = link.roster.members().filter_map(|member| Some(member.facts.as_ref()?.max_payload));
+            Signing {
+                operator: &config.operator,
+                seed: seed.cloned(),
+                retired: record.retired_keys.clone(),
+                max_bytes: payload_limits.fold(MAX_JWT_BYTES, usize::min),
+                now: clock::now(),
+            }
+        })
+    }
+}
+
+/// Where to connect and how, or why that is not possible.
+pub(super) type Target = Result<(ClusterUrl, Endpoint), String>;
+
+impl Settings {
+    pub fn endpoint(&self) -> Result<Endpoint, String> {
+        Ok(Endpoint { credentials: self.config.credentials.clone()?, tls: self.config.tls.clone() })
+    }
+
+    pub(super) fn target(&self) -> Target {
+        Ok((self.record.url.clone(), self.endpoint()?))
+    }
+
+    fn patience(&self) -> Duration {
+        self.config.deadline - 2 * MARGIN
+    }
+
+    fn configure(&self, desk: &Desk) {
+        let seed = self.config.seed.clone().filter(|_| self.record.is_rotating());
+        desk.configure(
+            self.config.operator.jwt.token(),
+            seed.map(|seed| StandIn { operator: self.config.operator.clone(), seed }),
+        );
+    }
+}

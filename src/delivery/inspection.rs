@@ -1,0 +1,88 @@
+//! Learns what a server trusts, and proves that it asks this claimward for accounts.
+//!
+//! A server with `resolver: MEMORY`, or with a URL that points elsewhere, acknowledges pushes like any other.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+use tracing::{debug, error, info};
+
+use super::Courier;
+use crate::nats::{NatsError, Session, Wiring};
+
+/// Each probe makes the server log a warning.
+const PROBE_BROKEN_EVERY: Duration = Duration::from_secs(3);
+const PROBE_WIRED_EVERY: Duration = Duration::from_secs(300);
+
+/// A lookup over NATS can reach us just after the server's reply.
+const GRACE: Duration = Duration::from_millis(250);
+
+const NOT_WIRED: &str = "it does not ask this claimward for accounts; its resolver is MEMORY, a URL with \"mem\" in it, \
+                         or a URL that points elsewhere or at another cluster's path";
+
+impl Courier {
+    /// Says whether it probed.
+    pub(super) async fn inspect(&self, session: &Session, id: &str, last_probe: Option<Instant>) -> bool {
+        self.try_inspect(session, id, last_probe).await.unwrap_or_else(|error| {
+            // The server stays unconfirmed, and status and receipts say so.
+            debug!(cluster = self.cluster.name, server = id, %error, "a server could not be inspected");
+            false
+        })
+    }
+
+    async fn try_inspect(&self, session: &Session, id: &str, last_probe: Option<Instant>) -> Result<bool, NatsError> {
+        let (link, facts) = (&self.cluster.link, session.facts(id).await?);
+        let known = link.update(|link| {
+            let member = link.roster.get_mut(id)?;
+            if member.facts.as_ref().is_none_or(|known| known.config_load_time != facts.config_load_time) {
+                (member.wiring, member.inspected) = (Wiring::Unknown, false);
+            }
+            let known = (member.wiring.clone(), member.inspected);
+            link.roster.learned(id, facts);
+            Some(known)
+        });
+        let Some((before, was_inspected)) = known else { return Ok(false) };
+        let interval = if matches!(before, Wiring::Broken(_)) { PROBE_BROKEN_EVERY } else { PROBE_WIRED_EVERY };
+        if was_inspected && last_probe.is_some_and(|time| time.elapsed() < interval) {
+            return Ok(false);
+        }
+
+        let wiring = match self.probe(session, id).await? {
+            // Once may be a stale connection of the server's.
+            Wiring::Broken(_) if !matches!(before, Wiring::Broken(_)) => self.probe(session, id).await?,
+            wiring => wiring,
+        };
+        if !was_inspected {
+            // A server's confirmation counts only once a restart of ours cannot forget the server.
+            self.save_roster().await;
+        }
+        let name = link.update(|link| {
+            let member = link.roster.get_mut(id)?;
+            (member.wiring, member.inspected) = (wiring.clone(), true);
+            Some(member.name.clone())
+        });
+        if wiring != before {
+            match &wiring {
+                Wiring::Broken(reason) => {
+                    error!(cluster = self.cluster.name, server = name, reason, "a server is not wired")
+                }
+                _ => info!(cluster = self.cluster.name, server = name, resolver = ?wiring, "a server is wired"),
+            }
+        }
+        if wiring != before || !was_inspected {
+            self.retry_soon();
+        }
+        if matches!(before, Wiring::Broken(_)) != matches!(wiring, Wiring::Broken(_)) {
+            // It may have loaded accounts from elsewhere.
+            self.audit_now.notify_one();
+        }
+        Ok(true)
+    }
+
+    async fn probe(&self, session: &Session, id: &str) -> Result<Wiring, NatsError> {
+        let mut probe = self.cluster.desk.probe();
+        session.load(id, probe.key).await?;
+        let seen = timeout(GRACE, &mut probe.seen).await.ok().and_then(Result::ok);
+        Ok(seen.unwrap_or_else(|| Wiring::Broken(NOT_WIRED.into())))
+    }
+}

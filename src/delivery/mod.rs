@@ -1,0 +1,109 @@
+//! Makes the servers hold what the store holds: push, confirm, retry, audit.
+
+mod attempt;
+mod audit;
+mod cluster;
+mod connection;
+mod inspection;
+mod retry;
+mod survey;
+mod tally;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use parking_lot::RwLock;
+use tokio::sync::Notify;
+
+pub use attempt::Need;
+pub use cluster::{Cluster, Settings};
+pub use connection::connect_to_any;
+
+use crate::{
+    claims::text::quote,
+    log::{Log, Turns},
+    model::{Code, Failure},
+    store::Store,
+};
+
+/// Delivers one cluster's accounts.
+pub struct Courier {
+    pub cluster: Cluster,
+    store: Store,
+    log: Log,
+    /// Held from reading a record until its push is queued, so that pushes leave in the order of their generations.
+    sending: Turns,
+    /// Marks the accounts that somebody is delivering, which background work then leaves alone.
+    delivering: Turns,
+    retry_now: Notify,
+    audit_now: Notify,
+    roll_call_now: Notify,
+    rechecks: audit::Rechecks,
+}
+
+impl Courier {
+    pub fn new(cluster: Cluster, store: Store, log: Log) -> Self {
+        Self {
+            cluster,
+            store,
+            log,
+            sending: Turns::default(),
+            delivering: Turns::default(),
+            retry_now: Notify::new(),
+            audit_now: Notify::new(),
+            roll_call_now: Notify::new(),
+            rechecks: audit::Rechecks::default(),
+        }
+    }
+
+    /// The background work. It never returns, and may be dropped at any point.
+    pub async fn run(self: Arc<Self>) {
+        tokio::join!(self.stay_connected(), self.keep_retrying(), self.keep_auditing(), self.keep_rechecking());
+    }
+
+    /// To be called after changes that nobody waits for.
+    pub fn retry_soon(&self) {
+        self.retry_now.notify_one();
+    }
+}
+
+/// The clusters, by name.
+#[derive(Default)]
+pub struct Clusters(RwLock<Directory>);
+
+#[derive(Default)]
+pub struct Directory {
+    pub couriers: BTreeMap<String, Arc<Courier>>,
+    /// Clusters that are gone from the configuration, and how many live tenants each has.
+    pub removal_blocked: BTreeMap<String, i64>,
+    pub default: Option<String>,
+}
+
+impl Clusters {
+    pub fn replace(&self, directory: Directory) {
+        *self.0.write() = directory;
+    }
+
+    /// The named cluster, or else the default one.
+    pub fn get(&self, name: Option<&str>) -> Result<Arc<Courier>, Failure> {
+        let directory = self.0.read();
+        let Some(name) = name.or(directory.default.as_deref()) else {
+            return Err(Failure::new(
+                Code::UnknownCluster,
+                "there are several clusters and no default_cluster; name one",
+            ));
+        };
+        directory.couriers.get(name).cloned().ok_or_else(|| match directory.removal_blocked.get(name) {
+            Some(tenants) => Failure::new(
+                Code::RemovalBlocked,
+                format!("cluster {name} is gone from the configuration, and has {tenants} live tenants; put it back"),
+            ),
+            None => Failure::new(Code::UnknownCluster, format!("there is no cluster {}", quote(name))),
+        })
+    }
+
+    /// Includes the clusters whose removal is blocked.
+    pub fn names(&self) -> Vec<String> {
+        let directory = self.0.read();
+        directory.couriers.keys().chain(directory.removal_blocked.keys()).cloned().collect()
+    }
+}

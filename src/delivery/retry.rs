@@ -1,0 +1,126 @@
+//! Delivers whatever the store says is owed, also from before a restart.
+
+use std::{collections::HashSet, time::Duration};
+
+use futures_util::{StreamExt, future::try_join_all, stream};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{info, warn};
+
+use super::{Courier, Need};
+use crate::{
+    claims::AccountKey,
+    model::{Failure, Version},
+    nats::{Session, Wiring},
+};
+
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+const PAGE: u32 = 512;
+const AT_ONCE: usize = 16;
+
+/// Nobody waits for a retry, so it can outlast a recent lookup however short the deadline is.
+pub(super) const EXTRA_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+struct Sweep {
+    delivered: usize,
+    failed: usize,
+    last_failure: Option<Failure>,
+}
+
+impl Courier {
+    pub(super) async fn keep_retrying(&self) {
+        let mut pause = SHORTEST_PAUSE;
+        loop {
+            let session = self.cluster.connected().await;
+            let (started, mut sweep) = (Instant::now(), Sweep::default());
+            if let Err(failure) = self.sweep(&session, &mut sweep).await {
+                sweep.last_failure = Some(failure);
+            }
+            let Sweep { delivered, failed, last_failure } = sweep;
+            if let Some(error) = last_failure {
+                // A large backlog must not keep the servers busy all the time.
+                pause = LONGEST_PAUSE.min(pause * 2).max(started.elapsed());
+                warn!(cluster = self.cluster.name, delivered, failed, %error, ?pause, "accounts are undelivered; will try again");
+                sleep(SHORTEST_PAUSE / 4).await;
+            } else {
+                pause = SHORTEST_PAUSE;
+                if delivered > 0 {
+                    info!(cluster = self.cluster.name, delivered, "delivered the accounts that were owed");
+                }
+            }
+            timeout(pause, self.retry_now.notified()).await.ok();
+        }
+    }
+
+    async fn sweep(&self, session: &Session, sweep: &mut Sweep) -> Result<(), Failure> {
+        let mut before = Version::MAX;
+        while !session.is_closed() {
+            let page = self.store.undelivered(&self.cluster.name, before, PAGE)?;
+            let Some(last) = page.last() else { break };
+            before = last.version;
+            let mut keys: Vec<AccountKey> =
+                page.iter().map(|owed| owed.value).filter(|&key| !self.delivering.is_wanted(key)).collect();
+            if keys.is_empty() {
+                continue;
+            }
+            // Some may have been confirmed a moment ago.
+            self.store.settle().await?;
+            if self.cluster.settings().record.is_rotating() {
+                keys = self.excuse_unloaded(session, keys).await?;
+            }
+            let mut attempts = stream::iter(keys).map(|key| self.retry(session, key)).buffer_unordered(AT_ONCE);
+            while let Some(outcome) = attempts.next().await {
+                match outcome {
+                    Ok(delivered) => sweep.delivered += usize::from(delivered),
+                    Err(failure) => (sweep.failed, sweep.last_failure) = (sweep.failed + 1, Some(failure)),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether there was something to deliver.
+    async fn retry(&self, session: &Session, key: AccountKey) -> Result<bool, Failure> {
+        if session.is_closed() || self.delivering.is_wanted(key) || self.store.owed(&self.cluster.name, key)?.is_none()
+        {
+            return Ok(false);
+        }
+        let account = self.current(key)?;
+        self.deliver_in_background(&account, Need::of(&account)).await.map(|_| true)
+    }
+
+    /// Under URL resolvers, an account that no server has loaded or just looked up is delivered by being stored.
+    /// Returns the others.
+    async fn excuse_unloaded(&self, session: &Session, keys: Vec<AccountKey>) -> Result<Vec<AccountKey>, Failure> {
+        let Some(servers) = self.cluster.link.read(|link| {
+            let servers = link.reachable();
+            let all_by_url = servers.len() == link.roster.members().count()
+                && servers.iter().all(|server| server.wiring == Wiring::Url);
+            all_by_url.then_some(servers)
+        }) else {
+            return Ok(keys);
+        };
+        // In this order: once no older lookup can land, the servers' lists are complete.
+        let (mut quiet, mut rest) = (Vec::new(), Vec::new());
+        for key in keys {
+            let account = self.current(key)?;
+            let looked_up = self.cluster.desk.settled_at(account.imports.iter().copied().chain([key])).is_some();
+            if looked_up || self.cluster.is_distrusted(&account) {
+                rest.push(key)
+            } else {
+                quiet.push((key, account.generation))
+            }
+        }
+        let lists = try_join_all(servers.iter().map(|server| session.loaded_accounts(&server.id))).await?;
+        let loaded: HashSet<AccountKey> = lists.into_iter().flatten().collect();
+        for (key, generation) in quiet {
+            if loaded.contains(&key) {
+                rest.push(key);
+            } else {
+                self.store.note_delivered(&self.cluster.name, key, generation);
+            }
+        }
+        Ok(rest)
+    }
+}

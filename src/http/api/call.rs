@@ -1,0 +1,239 @@
+//! An authenticated request. Its parts are read only after its scope has been checked.
+
+use std::{collections::HashMap, fmt::Display, str::FromStr, sync::Arc, time::Duration};
+
+use axum::{
+    body::Body,
+    extract::{FromRequest, FromRequestParts, Path, Request},
+    http::{HeaderMap, header},
+    response::{IntoResponse, Response},
+};
+use data_encoding::BASE64;
+use http_body_util::BodyExt;
+use serde::de::DeserializeOwned;
+use tokio::time::timeout;
+use tracing::{debug, error};
+
+use super::Api;
+use crate::{
+    accounts::Write,
+    claims::{
+        AccountKey,
+        text::{self, Secret, quote, scrub},
+    },
+    model::{Action, Caller, Code, Failure, Scope, TokenDigest},
+};
+
+const MAX_BODY_BYTES: usize = 2 * 1024 * 1024;
+
+/// A larger body is read this far all the same, so that its sender gets the 413 and not a broken pipe.
+const MAX_DISCARDED_BYTES: usize = 16 * 1024 * 1024;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+const DEFAULT_PAGE: u32 = 100;
+const MAX_PAGE: u32 = 1000;
+
+pub struct Call {
+    pub api: Arc<Api>,
+    pub caller: Caller,
+    headers: HeaderMap,
+    path: HashMap<String, String>,
+    query: Vec<(String, String)>,
+    body: parking_lot::Mutex<Body>,
+}
+
+impl FromRequest<Arc<Api>> for Call {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, Failure> {
+        let (mut parts, body) = request.into_parts();
+        let caller = authenticate(&parts.headers, &api.reconciler.config().tokens).ok_or_else(|| {
+            debug!("a request had no known token");
+            Failure::new(
+                Code::Unauthenticated,
+                "send an API token as `Authorization: Bearer TOKEN`, or as the password of Basic",
+            )
+        })?;
+        let Path(path) =
+            Path::from_request_parts(&mut parts, api).await.map_err(|_| malformed("the path is not UTF-8"))?;
+        let query =
+            url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
+        Ok(Self { api: api.clone(), caller, headers: parts.headers, path, query, body: body.into() })
+    }
+}
+
+impl Call {
+    /// Checks a read's scope, and that its query has only these parameters.
+    pub fn read(&self, parameters: &[&str]) -> Result<(), Failure> {
+        self.caller.require(Scope::Read, "reading")?;
+        self.check_query(parameters)
+    }
+
+    /// Runs a write to its end, whatever becomes of the connection, and records how it went.
+    pub async fn write<F, T>(
+        self,
+        action: Action,
+        scope: Scope,
+        parameters: &'static [&str],
+        work: impl FnOnce(Self, Arc<Write>) -> F + Send + 'static,
+    ) -> Response
+    where
+        F: Future<Output = Result<T, Failure>> + Send,
+        T: IntoResponse + Send + 'static,
+    {
+        let api = self.api.clone();
+        let write = Arc::new(Write::new(self.caller.clone(), action, self.parameter("cluster").map(str::to_owned)));
+        self.account().into_iter().for_each(|key| write.concerns(key));
+        let (place, log) = (api.places.clone().try_acquire_owned(), api.log.clone());
+        let task = api.writes.spawn(async move {
+            let outcome = async {
+                self.caller.require(scope, "this route")?;
+                self.check_query(parameters)?;
+                let _place =
+                    place.map_err(|_| Failure::new(Code::Overloaded, "too many writes are under way; try again"))?;
+                work(self, write.clone()).await
+            };
+            write.finish(&log, outcome.await)
+        });
+        task.await.map(IntoResponse::into_response).unwrap_or_else(|error| {
+            error!(%error, "a write was cut short");
+            Failure::new(Code::Undelivered, "the write was cut short, and its outcome is unknown; repeat it")
+                .into_response()
+        })
+    }
+
+    pub fn account(&self) -> Result<AccountKey, Failure> {
+        self.segment("key").parse().map_err(|error| malformed(format!("the path: {error}")))
+    }
+
+    pub fn segment(&self, name: &str) -> &str {
+        self.path.get(name).map_or("", String::as_str)
+    }
+
+    pub fn header(&self, name: &str) -> Result<Option<&str>, Failure> {
+        self.headers
+            .get(name)
+            .map(|value| value.to_str().map_err(|_| malformed(format!("{name} is not ASCII"))))
+            .transpose()
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        self.query
+            .iter()
+            .find(|(key, _)| key == name)
+            .map(|(_, value)| value.as_str())
+            .filter(|value| !value.is_empty())
+    }
+
+    pub fn parsed<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>, Failure> {
+        self.parameter(name)
+            .map(|value| value.parse().map_err(|error| malformed(format!("?{name}: {error}"))))
+            .transpose()
+    }
+
+    /// A bare `?purge` is an error and not a false: its sender meant something.
+    pub fn flag(&self, name: &str) -> Result<bool, Failure> {
+        let value = self.query.iter().find(|(key, _)| key == name).map_or("false", |(_, value)| value);
+        value.to_lowercase().parse().map_err(|_| malformed(format!("?{name} must be true or false")))
+    }
+
+    pub fn limit(&self) -> Result<u32, Failure> {
+        match self.parsed("limit")?.unwrap_or(DEFAULT_PAGE) {
+            0 => Err(malformed("?limit must be at least 1")),
+            limit => Ok(limit.min(MAX_PAGE)),
+        }
+    }
+
+    pub async fn text(&self) -> Result<Secret, Failure> {
+        let mut body = std::mem::take(&mut *self.body.lock());
+        let (mut bytes, mut seen) = (zeroize::Zeroizing::new(Vec::new()), 0);
+        let read = async {
+            while let Some(frame) = body.frame().await.filter(|_| seen <= MAX_DISCARDED_BYTES) {
+                let data = frame.map_err(|_| malformed("the body was cut off"))?.into_data().unwrap_or_default();
+                seen += data.len();
+                if seen <= MAX_BODY_BYTES {
+                    bytes.extend_from_slice(&data);
+                }
+            }
+            Ok::<_, Failure>(())
+        };
+        let outcome = timeout(BODY_TIMEOUT, read).await;
+        if seen > MAX_BODY_BYTES {
+            return Err(Failure::new(Code::TooLarge, "a body may have 2 MiB, and a JWT 1 MiB"));
+        }
+        outcome.map_err(|_| Failure::new(Code::RequestTimeout, "the body did not arrive within 30 s"))??;
+        Ok(text::decode(&bytes)?)
+    }
+
+    /// The body as JSON, whatever its `Content-Type`. An empty one is `{}`.
+    pub async fn json<T: DeserializeOwned>(&self) -> Result<T, Failure> {
+        parse_json(&self.text().await?)
+    }
+
+    /// A bare JWT, or `{"jwt"}`.
+    pub async fn jwt(&self) -> Result<Secret, Failure> {
+        let text = self.text().await?;
+        if text.trim_start().starts_with('{') {
+            parse_json::<JwtBody>(&text).map(|body| body.jwt.into())
+        } else {
+            Ok(text)
+        }
+    }
+
+    fn check_query(&self, known: &[&str]) -> Result<(), Failure> {
+        for (index, (name, _)) in self.query.iter().enumerate() {
+            if !known.contains(&name.as_str()) {
+                return Err(malformed(format!(
+                    "unknown parameter {}; this route takes [{}]",
+                    quote(name),
+                    known.join(", ")
+                )));
+            }
+            if self.query[..index].iter().any(|(earlier, _)| earlier == name) {
+                return Err(malformed(format!("?{name} is given twice")));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(serde::Deserialize, utoipa::ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct JwtBody {
+    jwt: String,
+}
+
+pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T, Failure> {
+    let text = Some(text.trim()).filter(|text| !text.is_empty()).unwrap_or("{}");
+    // serde would read a struct from a list too.
+    if !text.starts_with('{') {
+        return Err(malformed("the body must be a JSON object"));
+    }
+    let mut json = serde_json::Deserializer::from_str(text);
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| error.to_string());
+    value
+        .and_then(|value| json.end().map(|()| value).map_err(|error| error.to_string()))
+        .map_err(|error| malformed(format!("the body: {}", scrub(&error))))
+}
+
+pub fn malformed(detail: impl Into<String>) -> Failure {
+    Failure::new(Code::Malformed, detail)
+}
+
+fn authenticate(headers: &HeaderMap, tokens: &[Caller]) -> Option<Caller> {
+    let (scheme, value) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    let digest = if scheme.eq_ignore_ascii_case("bearer") {
+        TokenDigest::of(value.trim().as_bytes())
+    } else if scheme.eq_ignore_ascii_case("basic") {
+        let pair = zeroize::Zeroizing::new(BASE64.decode(value.trim().as_bytes()).ok()?);
+        TokenDigest::of(pair.splitn(2, |&byte| byte == b':').nth(1)?.trim_ascii())
+    } else {
+        return None;
+    };
+    // A `sha256` made from an unset shell variable must not open the API.
+    if digest == TokenDigest::of(b"") {
+        return None;
+    }
+    // Every token is compared, so the time does not tell which one matched.
+    tokens.iter().fold(None, |found, token| if token.digest == digest { Some(token) } else { found }).cloned()
+}

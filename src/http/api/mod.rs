@@ -1,0 +1,125 @@
+//! The authenticated API: its routes, and the OpenAPI document that is made from them.
+
+mod accounts;
+mod audit;
+mod call;
+mod clusters;
+mod problem;
+mod revocations;
+mod tenants;
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    http::{HeaderValue, header},
+    middleware::map_response,
+    response::Response,
+    routing::get,
+};
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+use tokio_util::task::TaskTracker;
+use utoipa::OpenApi;
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use crate::{
+    accounts::Accounts,
+    log::Log,
+    metrics::Metrics,
+    model::{Code, Failure},
+    reconcile::Reconciler,
+    store::Store,
+};
+
+const MAX_WRITES: usize = 512;
+
+pub struct Api {
+    accounts: Arc<Accounts>,
+    reconciler: Arc<Reconciler>,
+    store: Store,
+    log: Log,
+    /// Writes run here and not on their connections, so that a caller who hangs up stops nothing.
+    writes: TaskTracker,
+    places: Arc<Semaphore>,
+}
+
+impl Api {
+    pub fn new(
+        accounts: Arc<Accounts>,
+        reconciler: Arc<Reconciler>,
+        store: Store,
+        log: Log,
+        writes: TaskTracker,
+    ) -> Self {
+        Self { accounts, reconciler, store, log, writes, places: Arc::new(Semaphore::new(MAX_WRITES)) }
+    }
+}
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "claimward", description = "A 2xx on a write means that every server enforces it."),
+    components(schemas(problem::Problem))
+)]
+struct Document;
+
+pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
+    let (router, document) = OpenApiRouter::with_openapi(Document::openapi())
+        .routes(routes!(accounts::list, tenants::create))
+        .routes(routes!(accounts::get, accounts::push, tenants::patch, revocations::delete))
+        .routes(routes!(tenants::replace_claims))
+        .routes(routes!(tenants::list_users, tenants::issue_user))
+        .routes(routes!(revocations::list, revocations::revoke))
+        .routes(routes!(revocations::lift))
+        .routes(routes!(revocations::revoke_jwt))
+        .routes(routes!(revocations::suspend))
+        .routes(routes!(revocations::resume))
+        .routes(routes!(clusters::list))
+        .routes(routes!(clusters::get))
+        .routes(routes!(clusters::confirm_move))
+        .routes(routes!(clusters::forget_server))
+        .routes(routes!(audit::list))
+        .split_for_parts();
+    let document = Json(complete(json!(document)));
+    let finish = move |mut response: Response| {
+        metrics.responses.with_label_values(&[response.status().as_str()]).inc();
+        // Answers hold credentials.
+        response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        std::future::ready(response)
+    };
+    router
+        .route("/openapi.json", get(async || document))
+        .fallback(async || Failure::new(Code::NotFound, "there is no such route; GET /openapi.json lists them"))
+        .method_not_allowed_fallback(async || {
+            Failure::new(Code::MethodNotAllowed, "this route does not take that method")
+        })
+        .layer(map_response(finish))
+        .with_state(Arc::new(api))
+}
+
+/// Adds what all routes have in common: authentication, errors, and the parameters that their paths imply.
+fn complete(mut document: Value) -> Value {
+    let text = json!({"type": "string"});
+    document["components"]["securitySchemes"] = json!({
+        "bearer": {"type": "http", "scheme": "bearer"},
+        "basic": {"type": "http", "scheme": "basic", "description": "Any user name, and the token as password."},
+    });
+    document["security"] = json!([{"bearer": []}, {"basic": []}]);
+    for (path, item) in document["paths"].as_object_mut().into_iter().flatten() {
+        for operation in item.as_object_mut().into_iter().flat_map(|operations| operations.values_mut()) {
+            operation["responses"]["default"] = json!({
+                "description": "A failure. A 503 on a write has Retry-After and the receipt's fields.",
+                "content": {"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}},
+            });
+        }
+        let names = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
+        let mut parameters: Vec<Value> =
+            names.map(|name| json!({"name": name, "in": "path", "required": true, "schema": text})).collect();
+        if path.contains("{key}") {
+            let description = "Binds a new account to a cluster, or picks among a system account's.";
+            parameters.push(json!({"name": "cluster", "in": "query", "description": description, "schema": text}));
+        }
+        item["parameters"] = parameters.into();
+    }
+    document
+}

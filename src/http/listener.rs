@@ -1,0 +1,123 @@
+//! Accepts connections, and bounds how many there are and how long each may dawdle.
+
+use std::{convert::Infallible, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+
+use axum::response::Response;
+use hyper::{Request, body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use prometheus::IntCounter;
+use rustls::ServerConfig;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
+    sync::Semaphore,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{debug, error, info};
+
+use crate::{config::Listen, metrics::Metrics};
+
+const MAX_HEAD_BYTES: usize = 64 * 1024;
+
+/// From the start of one request to that of the next. It ends a client that does not read its answer.
+const MAX_EXCHANGE: Duration = Duration::from_secs(300);
+
+pub struct Listener {
+    name: &'static str,
+    socket: TcpListener,
+    limits: Listen,
+    refused: IntCounter,
+}
+
+impl Listener {
+    pub async fn bind(name: &'static str, address: SocketAddr, limits: Listen, metrics: &Metrics) -> io::Result<Self> {
+        let named = |error: io::Error| {
+            io::Error::new(error.kind(), format!("cannot listen on {address} for listen.{name}: {error}"))
+        };
+        let socket = TcpListener::bind(address).await.map_err(named)?;
+        info!(listener = name, address = %socket.local_addr()?, "listening");
+        Ok(Self { name, socket, limits, refused: metrics.refused_connections.with_label_values(&[name]) })
+    }
+
+    /// Serves until `stop`, and then until the requests under way are answered. `tls` is asked for each connection.
+    pub async fn serve<F: Future<Output = Response> + Send + 'static>(
+        self,
+        tls: impl Fn() -> Option<Arc<ServerConfig>>,
+        answer: impl Fn(Request<Incoming>) -> F + Clone + Send + Sync + 'static,
+        stop: CancellationToken,
+    ) {
+        let Self { name, socket, limits, refused } = self;
+        let (places, connections) = (Arc::new(Semaphore::new(limits.max_connections)), TaskTracker::new());
+        while let Some(accepted) = stop.run_until_cancelled(socket.accept()).await {
+            let stream = match accepted {
+                Ok((stream, _)) => stream,
+                Err(error) => {
+                    error!(listener = name, %error, "cannot accept a connection");
+                    sleep(Duration::from_millis(100)).await;
+                    continue;
+                }
+            };
+            let Ok(place) = places.clone().try_acquire_owned() else {
+                refused.inc();
+                continue;
+            };
+            let (tls, answer, stop) = (tls(), answer.clone(), stop.clone());
+            connections.spawn(async move {
+                let served = async {
+                    stream.set_nodelay(true)?;
+                    let Some(tls) = tls else { return converse(stream, answer, limits, stop).await };
+                    let handshake = timeout(limits.header_timeout, TlsAcceptor::from(tls).accept(stream));
+                    match stop.run_until_cancelled(handshake).await {
+                        Some(stream) => converse(stream??, answer, limits, stop).await,
+                        None => Ok(()),
+                    }
+                };
+                if let Err(error) = served.await {
+                    debug!(listener = name, %error, "a connection ended badly");
+                }
+                drop(place);
+            });
+        }
+        drop(socket);
+        connections.close();
+        connections.wait().await;
+    }
+}
+
+async fn converse<F: Future<Output = Response>>(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    answer: impl Fn(Request<Incoming>) -> F,
+    limits: Listen,
+    stop: CancellationToken,
+) -> io::Result<()> {
+    let latest_request = Mutex::new(None);
+    let service = service_fn(|request| {
+        *latest_request.lock() = Some(Instant::now());
+        let response = answer(request);
+        async { Ok::<_, Infallible>(response.await) }
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(limits.header_timeout).max_buf_size(MAX_HEAD_BYTES);
+    let (mut connection, opened, mut stopping) =
+        (pin!(builder.serve_connection(TokioIo::new(stream), service)), Instant::now(), false);
+    let limit = || latest_request.lock().unwrap_or(opened) + MAX_EXCHANGE + limits.header_timeout;
+    loop {
+        tokio::select! {
+            biased;
+            ended = connection.as_mut() => return ended.map_err(io::Error::other),
+            () = stop.cancelled(), if !stopping => {
+                if latest_request.lock().is_none() {
+                    return Ok(());
+                }
+                stopping = true;
+                connection.as_mut().graceful_shutdown();
+            }
+            () = sleep_until(limit()) => if Instant::now() >= limit() {
+                return Err(io::ErrorKind::TimedOut.into());
+            },
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Health, readiness and metrics.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    extract::State,
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use serde_json::{Map, json};
+use tracing::error;
+
+use crate::{metrics::Metrics, reconcile::Reconciler, store::Store};
+
+pub struct Ops {
+    pub reconciler: Arc<Reconciler>,
+    pub store: Store,
+    pub metrics: Arc<Metrics>,
+}
+
+pub fn router(ops: Ops) -> Router {
+    Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .route("/readyz/writes", get(ready_for_writes))
+        .route("/metrics", get(metrics))
+        .with_state(Arc::new(ops))
+}
+
+/// NATS has no say in this: its servers need lookups in order to start.
+async fn ready(State(ops): State<Arc<Ops>>) -> (StatusCode, String) {
+    match ops.store.position() {
+        Ok(_) => (StatusCode::OK, "ok\n".into()),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
+    }
+}
+
+async fn ready_for_writes(State(ops): State<Arc<Ops>>) -> Response {
+    let reason = |name: String| ops.reconciler.writable(&name).err().map(|failure| (name, failure.detail.into()));
+    let reasons: Map<_, _> = ops.reconciler.cluster_names().into_iter().filter_map(reason).collect();
+    let status = if reasons.is_empty() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    (status, Json(json!({"writable": reasons.is_empty(), "reasons": reasons}))).into_response()
+}
+
+async fn metrics(State(ops): State<Arc<Ops>>) -> Response {
+    let mut clusters = Vec::new();
+    for name in ops.reconciler.cluster_names() {
+        // The counters matter most when the store fails, and the cluster then shows as not writable.
+        let status = ops
+            .reconciler
+            .status(&name)
+            .await
+            .inspect_err(|error| error!(cluster = name, %error, "no status for the metrics"));
+        clusters.push((name, status.map(|status| status.levels).unwrap_or_default()));
+    }
+    match ops.metrics.render(&clusters) {
+        Ok(text) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+    }
+}

@@ -1,0 +1,190 @@
+//! The metric families. No label ever holds an account or a user.
+
+use parking_lot::Mutex;
+use prometheus::{
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder, core::Collector,
+};
+
+use crate::model::{Outcome, State};
+
+pub struct Metrics {
+    registry: Registry,
+    pushes: IntCounterVec,
+    acks: IntCounterVec,
+    lookups: IntCounterVec,
+    revocations: IntCounterVec,
+    resigned: IntCounterVec,
+    drift_repaired: IntCounterVec,
+    delivery_seconds: HistogramVec,
+    pub responses: IntCounterVec,
+    pub refused_connections: IntCounterVec,
+    pub config_rejected: IntGauge,
+    /// Gauges are set anew for each scrape, one scrape at a time.
+    gauges: Mutex<Vec<IntGaugeVec>>,
+}
+
+/// One cluster's counters, with their labels resolved.
+pub struct ClusterMetrics {
+    pub pushes_delivered: IntCounter,
+    pub pushes_undelivered: IntCounter,
+    pub pushes_rejected: IntCounter,
+    pub http_lookups: Lookups,
+    pub nats_lookups: Lookups,
+    pub revocations: IntCounter,
+    pub resigned: IntCounter,
+    pub drift_repaired: IntCounter,
+    pub delivery_seconds: Histogram,
+    acks: [(Outcome, IntCounter); 5],
+}
+
+pub struct Lookups {
+    pub hits: IntCounter,
+    pub misses: IntCounter,
+    pub errors: IntCounter,
+}
+
+/// One cluster's gauges.
+#[derive(Debug, Clone, Default)]
+pub struct Levels {
+    pub accounts: Vec<(State, i64)>,
+    pub undelivered: i64,
+    pub oldest_undelivered_seconds: i64,
+    pub present_servers: i64,
+    pub absent_servers: i64,
+    pub writable: bool,
+    pub rotation_remaining: i64,
+    pub rotation_waiting: bool,
+    pub move_pending: bool,
+    pub expiring: i64,
+    pub untrusted: i64,
+    pub operator_expires_at: Option<i64>,
+}
+
+/// A gauge's name, help, label besides `cluster`, and samples.
+type Gauge = (&'static str, &'static str, Option<&'static str>, fn(&Levels) -> Vec<(Option<String>, i64)>);
+
+const GAUGES: &[Gauge] = &[
+    ("accounts", "Accounts, by state.", Some("state"), |levels| {
+        levels.accounts.iter().map(|(state, count)| (Some(state.name()), *count)).collect()
+    }),
+    ("servers", "Servers in the roster.", Some("state"), |levels| {
+        vec![(Some("present".into()), levels.present_servers), (Some("absent".into()), levels.absent_servers)]
+    }),
+    ("undelivered_accounts", "Accounts that not every server has confirmed.", None, |levels| one(levels.undelivered)),
+    ("oldest_undelivered_seconds", "Age of the oldest undelivered change.", None, |levels| {
+        one(levels.oldest_undelivered_seconds)
+    }),
+    ("cluster_writable", "1 if the cluster can take writes.", None, |levels| one(levels.writable)),
+    ("rotation_remaining_accounts", "Accounts that a rotation has yet to sign.", None, |levels| {
+        one(levels.rotation_remaining)
+    }),
+    ("rotation_waiting", "1 while a rotation waits for servers to trust the new key.", None, |levels| {
+        one(levels.rotation_waiting)
+    }),
+    ("move_pending", "1 while a changed URL waits to be confirmed.", None, |levels| one(levels.move_pending)),
+    ("expiring_accounts", "Accounts that have expired, or will within 14 days.", None, |levels| one(levels.expiring)),
+    ("untrusted_accounts", "Accounts whose issuer the operator JWT does not list.", None, |levels| {
+        one(levels.untrusted)
+    }),
+    ("operator_expiry_timestamp_seconds", "When the operator JWT expires, if it does.", None, |levels| {
+        levels.operator_expires_at.map(one).unwrap_or_default()
+    }),
+];
+
+fn one(value: impl Into<i64>) -> Vec<(Option<String>, i64)> {
+    vec![(None, value.into())]
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let registry = Registry::new();
+        let options = |name: &str, help: &str| Opts::new(name, help).namespace("claimward");
+        let counter =
+            |name, help, labels: &[&str]| register(&registry, IntCounterVec::new(options(name, help), labels));
+        let gauge = |(name, help, label, _): &Gauge| {
+            let labels: Vec<&str> = ["cluster"].into_iter().chain(*label).collect();
+            register(&registry, IntGaugeVec::new(options(name, help), &labels))
+        };
+        let delivery =
+            HistogramOpts::from(options("delivery_seconds", "From a commit to the last server's confirmation."))
+                .buckets(vec![0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 2.5, 4.0, 10.0]);
+        Self {
+            pushes: counter(
+                "pushes_total",
+                "Requests that write to an account, by how they ended.",
+                &["cluster", "outcome"],
+            ),
+            acks: counter("acks_total", "Servers' replies to pushes.", &["cluster", "outcome"]),
+            lookups: counter("lookups_total", "Accounts that servers asked for.", &["cluster", "via", "outcome"]),
+            revocations: counter("revocations_total", "Revocations that were stored.", &["cluster"]),
+            resigned: counter("resigned_total", "Stored account JWTs that claimward signed again.", &["cluster"]),
+            drift_repaired: counter(
+                "drift_repaired_total",
+                "Accounts that a server held in another form than the store.",
+                &["cluster"],
+            ),
+            delivery_seconds: register(&registry, HistogramVec::new(delivery, &["cluster"])),
+            responses: counter("api_responses_total", "Answers of the API listener.", &["status"]),
+            refused_connections: counter(
+                "refused_connections_total",
+                "Connections past max_connections.",
+                &["listener"],
+            ),
+            config_rejected: register(
+                &registry,
+                IntGauge::with_opts(options("config_rejected", "1 while the latest reload stands rejected.")),
+            ),
+            gauges: Mutex::new(GAUGES.iter().map(gauge).collect()),
+            registry,
+        }
+    }
+
+    pub fn cluster(&self, name: &str) -> ClusterMetrics {
+        let lookups = |via| {
+            let [hits, misses, errors] =
+                ["hit", "miss", "error"].map(|outcome| self.lookups.with_label_values(&[name, via, outcome]));
+            Lookups { hits, misses, errors }
+        };
+        let outcomes =
+            [Outcome::Confirmed, Outcome::Refused, Outcome::WrongAccount, Outcome::Malformed, Outcome::Silent];
+        ClusterMetrics {
+            pushes_delivered: self.pushes.with_label_values(&[name, "delivered"]),
+            pushes_undelivered: self.pushes.with_label_values(&[name, "undelivered"]),
+            pushes_rejected: self.pushes.with_label_values(&[name, "rejected"]),
+            http_lookups: lookups("http"),
+            nats_lookups: lookups("nats"),
+            revocations: self.revocations.with_label_values(&[name]),
+            resigned: self.resigned.with_label_values(&[name]),
+            drift_repaired: self.drift_repaired.with_label_values(&[name]),
+            delivery_seconds: self.delivery_seconds.with_label_values(&[name]),
+            acks: outcomes.map(|outcome| (outcome, self.acks.with_label_values(&[name, &outcome.name()]))),
+        }
+    }
+
+    /// Prometheus text, with gauges for the given clusters only.
+    pub fn render(&self, clusters: &[(String, Levels)]) -> prometheus::Result<String> {
+        let gauges = self.gauges.lock();
+        for (gauge, (.., samples)) in gauges.iter().zip(GAUGES) {
+            gauge.reset();
+            for (cluster, levels) in clusters {
+                for (label, value) in samples(levels) {
+                    gauge.with_label_values(&[cluster].into_iter().chain(&label).collect::<Vec<_>>()).set(value);
+                }
+            }
+        }
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+}
+
+impl ClusterMetrics {
+    pub fn count_ack(&self, outcome: Outcome) {
+        self.acks.iter().filter(|(counted, _)| *counted == outcome).for_each(|(_, counter)| counter.inc());
+    }
+}
+
+fn register<C: Collector + Clone + 'static>(registry: &Registry, collector: prometheus::Result<C>) -> C {
+    let collector = collector.expect("metric names and labels are valid");
+    registry.register(Box::new(collector.clone())).expect("metric names are unique");
+    collector
+}

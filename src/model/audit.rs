@@ -1,0 +1,73 @@
+//! The audit trail's entries: who did what, when, and how it ended.
+
+use serde::Serialize;
+
+use crate::claims::{AccountKey, UnixTime};
+
+#[derive(Debug, Clone)]
+pub struct AuditEntry {
+    pub time: UnixTime,
+    pub actor: String,
+    pub action: String,
+    pub account: Option<AccountKey>,
+    pub cluster: Option<String>,
+    pub outcome: String,
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Push,
+    Create,
+    Patch,
+    ReplaceClaims,
+    IssueUser,
+    Revoke,
+    Lift,
+    Suspend,
+    Resume,
+    Delete,
+    Purge,
+    Move,
+    ForgetServer,
+    Preload,
+    Rotate,
+    Repair,
+    TearDown,
+    Rekey,
+}
+
+impl AuditEntry {
+    /// The actor of what claimward does on its own. No token can have this name.
+    pub const OWN_ACTOR: &str = "claimward";
+
+    pub fn new(time: UnixTime, actor: &str, action: Action) -> Self {
+        let (actor, action) = (actor.to_owned(), wire_name(action));
+        Self { time, actor, action, account: None, cluster: None, outcome: "stored".into(), detail: String::new() }
+    }
+
+    pub fn own(time: UnixTime, action: Action) -> Self {
+        Self::new(time, Self::OWN_ACTOR, action)
+    }
+
+    pub fn on(self, cluster: &str, account: Option<AccountKey>) -> Self {
+        Self { cluster: Some(cluster.to_owned()), account, ..self }
+    }
+
+    pub fn outcome(self, outcome: impl Into<String>) -> Self {
+        Self { outcome: outcome.into(), ..self }
+    }
+
+    pub fn detail(self, detail: impl Into<String>) -> Self {
+        Self { detail: detail.into(), ..self }
+    }
+}
+
+/// The name that serde gives a unit variant, so that it is written down once.
+pub(super) fn wire_name(variant: impl Serialize) -> String {
+    match serde_json::to_value(variant) {
+        Ok(serde_json::Value::String(name)) => name,
+        _ => unreachable!("unit variants serialize as strings"),
+    }
+}

@@ -1,0 +1,103 @@
+//! Why a request did not succeed: a stable code for programs, and a sentence that says what to do.
+
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::Receipt;
+use crate::claims::ClaimError;
+
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{detail}")]
+pub struct Failure {
+    pub code: Code,
+    pub detail: String,
+    /// How far a write got.
+    pub receipt: Option<Box<Receipt>>,
+}
+
+impl Failure {
+    pub fn new(code: Code, detail: impl Into<String>) -> Self {
+        Self { code, detail: detail.into(), receipt: None }
+    }
+
+    pub fn with_receipt(self, receipt: Receipt) -> Self {
+        Self { receipt: Some(Box::new(receipt)), ..self }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    Malformed,
+    Unauthenticated,
+    Forbidden,
+    NotFound,
+    UnknownCluster,
+    MethodNotAllowed,
+    RequestTimeout,
+    Stale,
+    BoundElsewhere,
+    NoSigningKey,
+    NoMasterKey,
+    ProtectedAccount,
+    Suspended,
+    RevokedInSource,
+    #[serde(rename = "version_1")]
+    Version1,
+    InsufficientResources,
+    WrongCode,
+    SameCluster,
+    CannotLockOut,
+    ServerPresent,
+    Deleted,
+    PreconditionFailed,
+    TooLarge,
+    BadSignature,
+    UntrustedIssuer,
+    WrongSubject,
+    WrongType,
+    Expired,
+    NotYetValid,
+    InvalidClaims,
+    IdempotencyMismatch,
+    Undelivered,
+    ClusterUnavailable,
+    ResolverNotWired,
+    SigningKeyUntrusted,
+    RemovalBlocked,
+    StoreUnavailable,
+    Overloaded,
+}
+
+impl Code {
+    /// Whether the request was in order, and the same one may succeed later.
+    pub fn is_temporary(self) -> bool {
+        matches!(
+            self,
+            Self::Undelivered
+                | Self::ClusterUnavailable
+                | Self::ResolverNotWired
+                | Self::SigningKeyUntrusted
+                | Self::RemovalBlocked
+                | Self::StoreUnavailable
+                | Self::Overloaded
+        )
+    }
+
+    pub fn name(self) -> String {
+        super::audit::wire_name(self)
+    }
+}
+
+impl From<ClaimError> for Failure {
+    fn from(error: ClaimError) -> Self {
+        let code = match error {
+            ClaimError::Malformed(_) => Code::Malformed,
+            ClaimError::WrongKind { .. } => Code::WrongType,
+            ClaimError::BadSignature => Code::BadSignature,
+            ClaimError::TooLarge(_) => Code::TooLarge,
+            ClaimError::Invalid(_) => Code::InvalidClaims,
+        };
+        Self::new(code, error.to_string())
+    }
+}

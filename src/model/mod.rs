@@ -1,0 +1,57 @@
+//! The records, their edits, and the decisions on them. No I/O and no clock.
+//!
+//! Records are stored as their serde form, so a change to one is a change of the store's format.
+
+mod access;
+mod account;
+mod audit;
+mod cluster;
+mod failure;
+mod push;
+mod receipt;
+mod served;
+mod tenant;
+mod time;
+mod url;
+
+#[cfg(test)]
+mod tests;
+
+use serde::{Serialize, de::DeserializeOwned};
+
+pub use self::url::ClusterUrl;
+pub use access::{Caller, Scope, TokenDigest};
+pub use account::{Account, Purge, Sealed, Source, Standing, State};
+pub use audit::{Action, AuditEntry};
+pub use cluster::{ClusterRecord, Moved, Phase, RosterRecord, Rotation, Routing, StoredServer};
+pub use failure::{Code, Failure};
+pub use push::{Push, PushOptions};
+pub use receipt::{Outcome, Receipt, ServerOutcome};
+pub use served::{Room, Signing};
+pub use tenant::{Creation, ExternalId, Idempotency, IssuedUser, MasterKeyRecord, Progress};
+pub use time::{parse_duration, parse_time, rfc3339};
+
+use crate::claims::{AccountKey, UnixTime};
+
+/// The position of a commit in the log. It rises across all records, so a version never comes back.
+pub type Version = i64;
+
+#[derive(Debug, Clone)]
+pub struct Versioned<T> {
+    pub version: Version,
+    pub value: T,
+}
+
+/// Any record but an account, which has a table of its own.
+pub trait Record: Serialize + DeserializeOwned {
+    const KIND: &'static str;
+
+    /// The account whose deletion has to find this record.
+    fn owner(&self) -> Option<AccountKey> {
+        None
+    }
+
+    fn expires_at(&self) -> Option<UnixTime> {
+        None
+    }
+}

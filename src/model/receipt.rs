@@ -1,0 +1,66 @@
+//! What became of a write, server by server.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Account;
+use crate::claims::AccountKey;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct Receipt {
+    /// Null if the request failed before it had an account.
+    #[schema(value_type = Option<String>)]
+    pub account: Option<AccountKey>,
+    pub cluster: Option<String>,
+    /// The generation of the served JWT. Null if nothing was stored.
+    pub generation: Option<i64>,
+    /// The change is durable, and lookups serve it.
+    pub stored: bool,
+    /// Every server enforces it.
+    pub delivered: bool,
+    pub servers: Vec<ServerOutcome>,
+    /// Names of the servers that have been quiet for a whole deadline.
+    pub absent: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Receipt {
+    pub fn stored(account: &Account) -> Self {
+        Self {
+            account: Some(account.key),
+            cluster: Some(account.cluster.clone()),
+            generation: Some(account.generation),
+            stored: true,
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct ServerOutcome {
+    pub id: String,
+    pub name: String,
+    pub outcome: Outcome,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Confirmed,
+    Refused,
+    WrongAccount,
+    Malformed,
+    Silent,
+    /// It does not ask claimward for accounts, so its reply proves nothing.
+    NotWired,
+    /// It does not trust the key that signed the JWT.
+    Untrusted,
+}
+
+impl Outcome {
+    pub fn name(self) -> String {
+        super::audit::wire_name(self)
+    }
+}

@@ -1,0 +1,185 @@
+use serde_json::json;
+
+use super::*;
+use crate::claims::*;
+
+const NOW: UnixTime = 1_000_000;
+
+struct Fixture {
+    seed: OperatorSeed,
+    operator: Operator,
+    claims: AccountClaims,
+}
+
+impl Fixture {
+    fn new() -> Self {
+        let (seed, key) = (OperatorSeed::generate(), AccountSeed::generate().public());
+        let operator =
+            Operator::read(&Operator::issue(&OperatorSeed::generate(), "op", seed.public(), key, 1)).unwrap();
+        Self { seed, operator, claims: AccountClaims::unlimited(key, "orders") }
+    }
+
+    fn signing(&self) -> Signing<'_> {
+        Signing {
+            operator: &self.operator,
+            seed: Some(self.seed.clone()),
+            retired: Vec::new(),
+            max_bytes: 2000,
+            now: NOW,
+        }
+    }
+
+    fn push(&self, account: Option<Account>, claims: &AccountClaims, issued_at: UnixTime) -> Result<Account, Failure> {
+        let push = Push::read(&claims.sign(&self.seed, issued_at))?;
+        let account = account.unwrap_or_else(|| Account::new(push.key, "main", false, push.source()));
+        let mut account = push.apply(account, PushOptions::default(), NOW)?;
+        account.render(&self.signing(), Room::Ordinary)?;
+        Ok(account)
+    }
+
+    fn account(&self) -> Account {
+        self.push(None, &self.claims, NOW).unwrap()
+    }
+}
+
+fn user() -> Target {
+    Target::User(UserSeed::generate().public())
+}
+
+#[test]
+fn the_source_is_served_as_it_is_unless_its_iat_does_not_rise() {
+    let fixture = Fixture::new();
+    let first = fixture.account();
+    assert_eq!((first.generation, &first.served.jwt), (1, &fixture.claims.sign(&fixture.seed, NOW)));
+    assert_eq!(fixture.push(Some(first.clone()), &fixture.claims, NOW).unwrap(), first);
+
+    let renamed = fixture.claims.patched(&json!({"name": "billing"})).unwrap();
+    let second = fixture.push(Some(first), &renamed, NOW).unwrap();
+    assert_eq!((second.generation, second.served.issued_at, second.served.name.as_str()), (2, NOW + 1, "billing"));
+    assert_eq!(fixture.push(Some(second.clone()), &renamed, NOW).unwrap(), second);
+    assert_eq!(fixture.push(Some(second), &renamed, NOW - 1).unwrap_err().code, Code::Stale);
+}
+
+#[test]
+fn a_pulled_jwt_cannot_bring_back_the_signing_key_of_a_deleted_account() {
+    let fixture = Fixture::new();
+    let (mut account, own) = (fixture.account(), AccountSeed::generate().public());
+    account.add_own_key(own, Sealed("sealed".into()));
+    account.render(&fixture.signing(), Room::Ordinary).unwrap();
+    let pulled = Push::read(&account.served.jwt).unwrap();
+    assert_eq!(pulled.claims.json()["nats"]["signing_keys"], json!([own]));
+
+    account.delete(Purge::NotAsked);
+    account.render(&fixture.signing(), Room::All).unwrap();
+    assert_eq!(account.own_seed(), None);
+    let mut restored = pulled.apply(account, PushOptions { restore: true, force: false }, NOW).unwrap();
+    restored.render(&fixture.signing(), Room::Ordinary).unwrap();
+    assert_eq!(restored.served_claims().unwrap().json()["nats"]["signing_keys"], json!([]));
+}
+
+#[test]
+fn revoking_everyone_drops_only_the_entries_that_it_covers() {
+    let mut account = Fixture::new().account();
+    let (early, same, late) = (user(), user(), user());
+    for (target, time) in [(early, 5), (same, 10), (late, 11), (Target::Everyone, 10), (Target::Everyone, 7), (late, 3)]
+    {
+        account.revoke(target, time).unwrap();
+    }
+    assert_eq!(account.overlay.revocations, [(Target::Everyone, 10), (late, 11)].into());
+}
+
+#[test]
+fn an_account_of_any_size_that_was_taken_can_be_revoked_with_a_star_and_locked_out() {
+    let fixture = Fixture::new();
+    let padded = |bytes| fixture.push(None, &fixture.claims.patched(&json!({"name": "n".repeat(bytes)})).unwrap(), NOW);
+    let mut account = (700..1200).step_by(8).map_while(|bytes| padded(bytes).ok()).last().unwrap();
+    assert_eq!(padded(1200).unwrap_err().code, Code::TooLarge);
+
+    account.revoke(Target::Everyone, NOW).unwrap();
+    account.render(&fixture.signing(), Room::All).unwrap();
+    // As if max_payload had been lowered since these were added.
+    (0..20).for_each(|_| account.revoke(user(), FOREVER).unwrap());
+    account.suspend().unwrap();
+    account.render(&fixture.signing(), Room::All).unwrap();
+    assert!(account.served_claims().unwrap().is_locked_out());
+    assert_eq!(account.overlay.revocations.len(), 21);
+}
+
+#[test]
+fn a_lock_out_remembers_what_the_replaced_jwt_imported() {
+    let fixture = Fixture::new();
+    let exporter = AccountSeed::generate().public();
+    let import = json!({"nats": {"imports": [{"subject": "a", "type": "stream", "account": exporter}]}});
+    let mut account = fixture.push(None, &fixture.claims.patched(&import).unwrap(), NOW).unwrap();
+    account.suspend().unwrap();
+    account.render(&Signing { now: NOW + 3600, ..fixture.signing() }, Room::All).unwrap();
+    assert_eq!(account.imports, [exporter].into());
+    account.sign_again(&Signing { now: NOW + 7200, ..fixture.signing() }).unwrap();
+    assert!(account.imports.is_empty());
+}
+
+#[test]
+fn a_rotation_follows_the_configured_key() {
+    let [a, b, c] = [(); 3].map(|()| OperatorSeed::generate().public());
+    let mut record = ClusterRecord::new("a".parse().unwrap(), String::new());
+    let step = |record: &ClusterRecord| record.rotation.map(|rotation| (rotation.from, rotation.to, rotation.phase));
+    record.aim_at(a);
+    assert_eq!((record.signing_key, step(&record)), (Some(a), None));
+    record.aim_at(b);
+    assert_eq!((record.signing_key, step(&record)), (Some(a), Some((a, b, Phase::Waiting))));
+    record.aim_at(a);
+    assert_eq!(step(&record), None);
+
+    record.aim_at(b);
+    record.begin_signing();
+    record.aim_at(c);
+    assert_eq!(step(&record), Some((b, c, Phase::Waiting)));
+    record.aim_at(b);
+    assert_eq!(step(&record), Some((a, b, Phase::Signing)));
+    record.aim_at(a);
+    record.begin_signing();
+    assert_eq!((record.signing_key, record.retired_keys), (Some(a), vec![b]));
+}
+
+#[test]
+fn order_case_and_the_default_port_do_not_change_a_url() {
+    let url = |text: &str| text.parse::<ClusterUrl>();
+    assert_eq!(url("NATS://B.example , a.example:4222/,"), url("nats://a.example,nats://b.example:4222"));
+    assert_eq!(url("[::1]").unwrap().to_string(), "nats://[::1]:4222");
+    assert_ne!(url("nats://a:4223"), url("nats://a"));
+    for wrong in ["", "http://a", "nats://user:secret@a", "nats://a/path", "nats://a:99999"] {
+        assert!(url(wrong).is_err(), "{wrong}");
+    }
+}
+
+#[test]
+fn a_creation_frees_its_claims_only_when_it_can_never_finish() {
+    let mut account = Fixture::new().account();
+    let creation = Creation { account: account.key, cluster: "main".into(), until: NOW };
+    assert_eq!(creation.progress(None, NOW - 1), Progress::Running);
+    assert_eq!(creation.progress(None, NOW), Progress::Failed);
+    for (standing, now, expected) in [
+        (Standing::Pending { until: NOW }, NOW - 1, Progress::Running),
+        (Standing::Pending { until: NOW }, NOW, Progress::Failed),
+        (Standing::Deleted { purge: Purge::Done, abandoned: true }, NOW - 1, Progress::Failed),
+        (Standing::Deleted { purge: Purge::NotAsked, abandoned: false }, NOW, Progress::Deleted),
+        (Standing::Suspended, NOW, Progress::Finished),
+    ] {
+        account.overlay.standing = standing;
+        assert_eq!(creation.progress(Some(&account), now), expected, "{standing:?}");
+    }
+}
+
+#[test]
+fn times_and_durations_read_as_written() {
+    assert_eq!(parse_time("1970-01-01T01:01:40.9+01:00"), Ok(100));
+    assert_eq!(parse_time("100"), Ok(100));
+    assert_eq!(parse_duration("30d").unwrap().as_secs(), 30 * 86400);
+    assert_eq!((rfc3339(100).as_deref(), rfc3339(FOREVER)), (Some("1970-01-01T00:01:40Z"), None));
+    for wrong in ["-1", "2030-01-31", "soon"] {
+        assert!(parse_time(wrong).is_err(), "{wrong}");
+    }
+    for wrong in ["90", "0s", "5M", "-1s", "1000y"] {
+        assert!(parse_duration(wrong).is_err(), "{wrong}");
+    }
+}

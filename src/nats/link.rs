@@ -1,0 +1,88 @@
+//! The state of a cluster's connection and servers, shared with everything that waits on it.
+
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout_at},
+};
+
+use super::{Member, Roster, Session, Wiring};
+use crate::model::{Code, Failure};
+
+#[derive(Clone)]
+pub struct Link(watch::Sender<LinkState>);
+
+pub struct LinkState {
+    /// The error says why there is none.
+    pub session: Result<Session, String>,
+    /// Whether every server has had the time to answer over this session.
+    pub surveyed: bool,
+    pub roster: Roster,
+}
+
+impl Link {
+    pub fn new(roster: Roster) -> Self {
+        Self(watch::Sender::new(LinkState {
+            session: Err("not connected to NATS yet".into()),
+            surveyed: false,
+            roster,
+        }))
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&LinkState) -> T) -> T {
+        read(&self.0.borrow())
+    }
+
+    pub fn update<T>(&self, update: impl FnOnce(&mut LinkState) -> T) -> T {
+        let mut result = None;
+        self.0.send_modify(|state| result = Some(update(state)));
+        result.expect("send_modify runs its closure")
+    }
+
+    pub fn changes(&self) -> watch::Receiver<LinkState> {
+        self.0.subscribe()
+    }
+
+    /// Waits until `ready` gives a value, or until the deadline.
+    pub async fn wait<T>(&self, deadline: Instant, mut ready: impl FnMut(&LinkState) -> Option<T>) -> Option<T> {
+        let mut changes = self.changes();
+        loop {
+            if let Some(value) = ready(&changes.borrow_and_update()) {
+                return Some(value);
+            }
+            timeout_at(deadline, changes.changed()).await.ok()?.ok()?;
+        }
+    }
+}
+
+impl LinkState {
+    /// The session, once the roster is complete and at least one server has been inspected over it.
+    pub fn usable(&self) -> Result<&Session, Failure> {
+        let reason = match &self.session {
+            Ok(session) if session.is_closed() => "the connection to NATS was lost".into(),
+            Ok(session) if self.surveyed && self.roster.members().any(|member| member.inspected) => return Ok(session),
+            Ok(session) => session.explain_silence(),
+            Err(reason) => reason.clone(),
+        };
+        Err(Failure::new(Code::ClusterUnavailable, reason))
+    }
+
+    /// The present servers that can be asked things.
+    pub fn reachable(&self) -> Vec<Member> {
+        self.roster.present(Instant::now()).filter(|member| member.inspected).cloned().collect()
+    }
+
+    /// Whether a write could be confirmed now. An absent server fails some writes only, and so does not count.
+    pub fn writable(&self) -> Result<(), Failure> {
+        self.usable()?;
+        let mut present = self.roster.present(Instant::now()).peekable();
+        present.peek().ok_or_else(|| Failure::new(Code::ClusterUnavailable, "no server answers"))?;
+        present.try_for_each(|member| match &member.wiring {
+            Wiring::Broken(reason) => Err(Failure::new(Code::ResolverNotWired, format!("{}: {reason}", member.name))),
+            _ if member.inspected => Ok(()),
+            _ => Err(Failure::new(
+                Code::ClusterUnavailable,
+                format!("{} has not answered the wiring probe yet", member.name),
+            )),
+        })
+    }
+}

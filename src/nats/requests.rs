@@ -1,0 +1,121 @@
+//! The system requests and events that claimward uses.
+
+use std::time::Duration;
+
+use async_nats::{Message, Subscriber};
+use futures_util::{Stream, StreamExt, stream::select_all};
+use serde_json::json;
+
+use super::{Facts, Loaded, NatsError, Replies, Session, replies};
+use crate::claims::AccountKey;
+
+/// All that the system user has to be allowed.
+pub const SYSTEM_PUBLISH: &[&str] = &[
+    "$SYS.REQ.ACCOUNT.*.CLAIMS.UPDATE",
+    "$SYS.REQ.SERVER.*.STATSZ",
+    "$SYS.REQ.SERVER.*.VARZ",
+    "$SYS.REQ.SERVER.*.ACCOUNTZ",
+    "$SYS.REQ.SERVER.*.CONNZ",
+    "$SYS.REQ.SERVER.*.JSZ",
+    "$JS.API.ACCOUNT.PURGE.*",
+    "$SYS._INBOX.>",
+];
+pub const SYSTEM_SUBSCRIBE: &[&str] = &["_INBOX.claimward.>", LOOKUPS, HEARTBEATS, SHUTDOWNS, LAME_DUCKS];
+
+const LOOKUPS: &str = "$SYS.REQ.ACCOUNT.*.CLAIMS.LOOKUP";
+const HEARTBEATS: &str = "$SYS.SERVER.*.STATSZ";
+const SHUTDOWNS: &str = "$SYS.SERVER.*.SHUTDOWN";
+const LAME_DUCKS: &str = "$SYS.SERVER.*.LAMEDUCK";
+
+/// A server's system requests can be stuck behind one of its lookups, which gives up after 1.9 s.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// Something that the server with this id announced.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Event {
+    Heartbeat(String),
+    LameDuck(String),
+    Shutdown(String),
+}
+
+impl Replies {
+    /// Every server answers, also while its other requests are stuck.
+    pub async fn roll_call(&self) -> Result<(), NatsError> {
+        self.ask("$SYS.REQ.SERVER.PING.STATSZ".into(), String::new()).await
+    }
+
+    /// Every kind of resolver listens on this subject, for the bare JWT.
+    pub async fn push(&self, account: AccountKey, jwt: &str) -> Result<(), NatsError> {
+        self.ask(format!("$SYS.REQ.ACCOUNT.{account}.CLAIMS.UPDATE"), jwt.to_owned()).await
+    }
+}
+
+impl Session {
+    pub async fn events(&self) -> Result<impl Stream<Item = Event> + Unpin + use<>, NatsError> {
+        let subscriptions =
+            [self.subscribe(HEARTBEATS).await?, self.subscribe(SHUTDOWNS).await?, self.subscribe(LAME_DUCKS).await?];
+        Ok(select_all(subscriptions).map(|message: Message| {
+            let id = message.subject.split('.').nth(2).unwrap_or_default().to_owned();
+            match message.subject.rsplit('.').next() {
+                Some("SHUTDOWN") => Event::Shutdown(id),
+                Some("LAMEDUCK") => Event::LameDuck(id),
+                _ => Event::Heartbeat(id),
+            }
+        }))
+    }
+
+    pub async fn lookups(&self) -> Result<Subscriber, NatsError> {
+        self.subscribe(LOOKUPS).await
+    }
+
+    /// Whether the server with this id is on the same system network.
+    pub async fn reaches(&self, server: &str) -> Result<bool, NatsError> {
+        match self.ask_server(server, "STATSZ", String::new()).await {
+            Err(NatsError::NoResponders) => Ok(false),
+            reply => reply.map(|_| true),
+        }
+    }
+
+    pub async fn facts(&self, server: &str) -> Result<Facts, NatsError> {
+        Facts::read(&self.ask_server(server, "VARZ", String::new()).await?)
+    }
+
+    /// Makes the server ask its resolver for the account, unless it has loaded it.
+    pub async fn load(&self, server: &str, account: AccountKey) -> Result<(), NatsError> {
+        replies::data(&self.ask_server(server, "CONNZ", json!({"acc": account, "limit": 1}).to_string()).await?)
+            .map(drop)
+    }
+
+    /// Does not make the server load the account.
+    pub async fn read_back(&self, server: &str, account: AccountKey) -> Result<Option<Loaded>, NatsError> {
+        Loaded::read(&self.ask_server(server, "ACCOUNTZ", json!({"account": account}).to_string()).await?)
+    }
+
+    pub async fn loaded_accounts(&self, server: &str) -> Result<Vec<AccountKey>, NatsError> {
+        let data = replies::data(&self.ask_server(server, "ACCOUNTZ", String::new()).await?)?;
+        let accounts =
+            data["accounts"].as_array().ok_or_else(|| NatsError::Answered("an ACCOUNTZ without accounts".into()))?;
+        // The global account, `$G`, has no key.
+        Ok(accounts.iter().filter_map(|key| key.as_str()?.parse().ok()).collect())
+    }
+
+    /// The answer says "initiated" whatever comes of it, so check with [`Self::stream_count`].
+    pub async fn purge_streams(&self, account: AccountKey) -> Result<(), NatsError> {
+        replies::without_error(
+            &self.request(format!("$JS.API.ACCOUNT.PURGE.{account}"), String::new(), PATIENCE).await?,
+        )
+        .map(drop)
+    }
+
+    pub async fn stream_count(&self, server: &str, account: AccountKey) -> Result<usize, NatsError> {
+        let options = json!({"account": account, "accounts": true, "streams": true});
+        let data = replies::data(&self.ask_server(server, "JSZ", options.to_string()).await?)?;
+        let details =
+            data["account_details"].as_array().into_iter().flatten().filter(|detail| detail["id"] == account.as_str());
+        Ok(details.filter_map(|detail| detail["stream_detail"].as_array()).map(Vec::len).sum())
+    }
+
+    async fn ask_server(&self, server: &str, endpoint: &str, body: String) -> Result<bytes::Bytes, NatsError> {
+        self.request(format!("$SYS.REQ.SERVER.{server}.{endpoint}"), body, PATIENCE).await
+    }
+}

@@ -1,0 +1,270 @@
+//! One connection as the system user, and requests that may have many replies.
+//!
+//! A session never reconnects. The client would send queued commands after a reconnect, and a late push of an old
+//! JWT undoes a newer one.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use async_nats::{
+    Auth, AuthError, Client, ConnectErrorKind, ConnectOptions, Event, Message, ServerInfo, StatusCode, Subscriber,
+};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use parking_lot::Mutex;
+use tokio::{sync::mpsc, time::timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tracing::warn;
+
+use crate::{
+    claims::{Credentials, text},
+    config::NatsTls,
+    model::{Code, Failure},
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const SEND_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Replies that one request may have waiting. More are dropped, and count as silence.
+const REPLY_QUEUE: usize = 1024;
+
+/// How to log in to a cluster's servers.
+#[derive(Debug, Clone)]
+pub struct Endpoint {
+    pub credentials: Credentials,
+    pub tls: NatsTls,
+}
+
+impl PartialEq for Endpoint {
+    fn eq(&self, other: &Self) -> bool {
+        self.credentials.user.jwt.token() == other.credentials.user.jwt.token() && self.tls == other.tls
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum NatsError {
+    #[error("{0} refused the system credentials; check that it trusts the operator and can load the system account")]
+    Refused(String),
+    #[error("cannot connect to {0}: {1}")]
+    Unreachable(String, String),
+    #[error("the connection to NATS was lost")]
+    Closed,
+    #[error("the request could not be sent: {0}")]
+    NotSent(String),
+    #[error("no server listens for the request")]
+    NoResponders,
+    #[error("no reply came in time")]
+    Timeout,
+    #[error("the server answered: {0}")]
+    Answered(String),
+}
+
+impl From<NatsError> for Failure {
+    fn from(error: NatsError) -> Self {
+        Self::new(Code::Undelivered, error.to_string())
+    }
+}
+
+#[derive(Clone)]
+pub struct Session(Arc<Shared>);
+
+struct Shared {
+    client: Client,
+    inbox: String,
+    next_request: AtomicU64,
+    waiting: Waiting,
+    denial: Arc<Mutex<Option<String>>>,
+    closed: CancellationToken,
+    _close_on_drop: DropGuard,
+}
+
+type Waiting = Arc<Mutex<HashMap<u64, mpsc::Sender<Message>>>>;
+
+impl Session {
+    pub async fn connect(server: &str, endpoint: &Endpoint) -> Result<Self, NatsError> {
+        let (closed, denial) = (CancellationToken::new(), Arc::default());
+        let connecting =
+            timeout(2 * CONNECT_TIMEOUT, options(endpoint, closed.clone(), Arc::clone(&denial)).connect(server));
+        let unreachable =
+            |cause: &dyn ToString| NatsError::Unreachable(server.to_owned(), text::scrub(&cause.to_string()));
+        let client = connecting.await.map_err(|error| unreachable(&error))?.map_err(|error| match error.kind() {
+            ConnectErrorKind::AuthorizationViolation | ConnectErrorKind::Authentication => {
+                NatsError::Refused(server.to_owned())
+            }
+            _ => unreachable(&error),
+        })?;
+
+        let (inbox, waiting) = (client.new_inbox(), Waiting::default());
+        let replies = client.subscribe(format!("{inbox}.*")).await.map_err(|_| NatsError::Closed)?;
+        tokio::spawn(dispatch(replies, waiting.clone(), closed.clone()));
+        let guard = closed.clone().drop_guard();
+        Ok(Self(Arc::new(Shared {
+            client,
+            inbox,
+            next_request: 0.into(),
+            waiting,
+            denial,
+            closed,
+            _close_on_drop: guard,
+        })))
+    }
+
+    pub fn server(&self) -> ServerInfo {
+        self.0.client.server_info()
+    }
+
+    pub fn explain_silence(&self) -> String {
+        match &*self.0.denial.lock() {
+            Some(denial) => format!("the system credentials lack a permission: {denial}"),
+            None => "connected to NATS, but its servers have not answered".into(),
+        }
+    }
+
+    pub fn close(&self) {
+        self.0.closed.cancel();
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.closed.is_cancelled()
+    }
+
+    pub async fn closed(&self) {
+        self.0.closed.cancelled().await;
+    }
+
+    pub(super) async fn subscribe(&self, subject: &'static str) -> Result<Subscriber, NatsError> {
+        self.0.client.subscribe(subject).await.map_err(|_| NatsError::Closed)
+    }
+
+    pub async fn reply(&self, to: &Message, body: Bytes) -> Result<(), NatsError> {
+        let Some(subject) = to.reply.clone() else { return Ok(()) };
+        self.send(self.0.client.publish(subject, body)).await
+    }
+
+    /// A new inbox, for one request or for repeats of it.
+    pub fn inbox(&self) -> Replies {
+        let (sender, receiver) = mpsc::channel(REPLY_QUEUE);
+        let id = self.0.next_request.fetch_add(1, Ordering::Relaxed);
+        self.0.waiting.lock().insert(id, sender);
+        Replies { session: self.clone(), id, receiver }
+    }
+
+    pub(super) async fn request(&self, subject: String, body: String, patience: Duration) -> Result<Bytes, NatsError> {
+        let mut replies = self.inbox();
+        replies.ask(subject, body).await?;
+        timeout(patience, replies.next()).await.map_err(|_| NatsError::Timeout)?
+    }
+
+    async fn send<E: ToString>(&self, publish: impl Future<Output = Result<(), E>>) -> Result<(), NatsError> {
+        match self.0.closed.run_until_cancelled(timeout(SEND_TIMEOUT, publish)).await {
+            None => Err(NatsError::Closed),
+            Some(Err(_)) => Err(NatsError::NotSent("the server is not reading".into())),
+            Some(Ok(sent)) => sent.map_err(|error| NatsError::NotSent(error.to_string())),
+        }
+    }
+}
+
+pub struct Replies {
+    session: Session,
+    id: u64,
+    receiver: mpsc::Receiver<Message>,
+}
+
+impl Replies {
+    pub(super) async fn ask(&self, subject: String, body: String) -> Result<(), NatsError> {
+        let shared = &self.session.0;
+        self.session
+            .send(shared.client.publish_with_reply(subject, format!("{}.{}", shared.inbox, self.id), body.into()))
+            .await
+    }
+
+    /// Waits for as long as the session lasts, so callers bring their own deadline.
+    pub async fn next(&mut self) -> Result<Bytes, NatsError> {
+        match self.session.0.closed.run_until_cancelled(self.receiver.recv()).await.flatten() {
+            None => Err(NatsError::Closed),
+            Some(message) if message.status == Some(StatusCode::NO_RESPONDERS) => Err(NatsError::NoResponders),
+            Some(message) => Ok(message.payload),
+        }
+    }
+}
+
+impl Drop for Replies {
+    fn drop(&mut self) {
+        self.session.0.waiting.lock().remove(&self.id);
+    }
+}
+
+async fn dispatch(mut replies: Subscriber, waiting: Waiting, closed: CancellationToken) {
+    while let Some(Some(message)) = closed.run_until_cancelled(replies.next()).await {
+        let id = message.subject.rsplit('.').next().and_then(|id| id.parse().ok());
+        let waiting = waiting.lock();
+        if id.and_then(|id| waiting.get(&id)).is_some_and(|request| request.try_send(message).is_err()) {
+            warn!("a reply was dropped, because its request has too many");
+        }
+    }
+    closed.cancel();
+}
+
+/// Only `jwt` and `sig`: on a reload, 2.10 closes clients that also sent `nkey`.
+pub fn log_in(credentials: &Credentials, nonce: &[u8]) -> Auth {
+    let mut auth = Auth::new();
+    auth.jwt = Some(credentials.user.jwt.token().to_owned());
+    auth.signature = Some(credentials.seed.sign(nonce));
+    auth
+}
+
+fn options(endpoint: &Endpoint, closed: CancellationToken, denial: Arc<Mutex<Option<String>>>) -> ConnectOptions {
+    let (credentials, used, lost) = (endpoint.credentials.clone(), AtomicBool::new(false), closed.clone());
+    let log_in_once = move |nonce: Vec<u8>| {
+        let again = used.swap(true, Ordering::SeqCst);
+        if again {
+            lost.cancel();
+        }
+        std::future::ready(if again {
+            Err(AuthError::new("a session does not reconnect"))
+        } else {
+            Ok(log_in(&credentials, &nonce))
+        })
+    };
+    let on_event = move |event| {
+        match event {
+            Event::Disconnected | Event::Closed => closed.cancel(),
+            Event::ServerError(error) => {
+                let error = text::scrub(&error.to_string());
+                if error.to_lowercase().contains("permissions violation")
+                    && denial.lock().replace(error.clone()).as_ref() == Some(&error)
+                {
+                    return std::future::ready(());
+                }
+                warn!(error, "nats-server reported an error");
+            }
+            Event::SlowConsumer(_) => {
+                warn!("messages from NATS were dropped, because they came faster than they were read")
+            }
+            _ => {}
+        }
+        std::future::ready(())
+    };
+    let mut options = ConnectOptions::with_auth_callback(log_in_once)
+        .name("claimward")
+        .custom_inbox_prefix("_INBOX.claimward")
+        .connection_timeout(CONNECT_TIMEOUT)
+        .ping_interval(Duration::from_secs(5))
+        .max_reconnects(1)
+        .ignore_discovered_servers()
+        .no_echo()
+        .event_callback(on_event);
+    if let Some(client) = &endpoint.tls.client {
+        options = options.tls_client_config(client.clone()).require_tls(true);
+    }
+    if let Some(name) = &endpoint.tls.server_name {
+        options = options.tls_server_name(name).require_tls(true);
+    }
+    options
+}

@@ -1,0 +1,206 @@
+//! The accounts table.
+
+use rusqlite::{Connection, Row, ToSql, params};
+
+use super::{Store, StoreError, audit, execute, next_version, row, rows};
+use crate::{
+    claims::{AccountKey, OperatorKey, Reservation, UnixTime},
+    model::{Account, AuditEntry, State, Version, Versioned},
+};
+
+const SELECT: &str = "SELECT version, served, body FROM accounts";
+
+/// A page ends early at this size, so that large accounts cannot make it take gigabytes.
+const MAX_PAGE_BYTES: usize = 4 * 1024 * 1024;
+
+#[derive(Debug, Clone)]
+pub struct AccountFilter {
+    /// `None` is every cluster.
+    pub clusters: Option<Vec<String>>,
+    pub state: Option<State>,
+    pub name: Option<String>,
+    /// A key and a cluster.
+    pub after: (String, String),
+    pub limit: usize,
+}
+
+/// How many accounts a cluster has, by state and issuer.
+#[derive(Debug, Clone, Default)]
+pub struct Census(Vec<(String, OperatorKey, i64)>);
+
+impl Census {
+    pub fn total(&self) -> i64 {
+        self.signed_by(|_| true)
+    }
+
+    pub fn in_state(&self, state: State) -> i64 {
+        self.0.iter().filter(|(name, ..)| *name == state.name()).map(|(.., count)| count).sum()
+    }
+
+    pub fn signed_by(&self, wanted: impl Fn(OperatorKey) -> bool) -> i64 {
+        self.0.iter().filter(|(_, issuer, _)| wanted(*issuer)).map(|(.., count)| count).sum()
+    }
+}
+
+impl Store {
+    pub fn served_jwt(&self, cluster: &str, key: AccountKey) -> Result<Option<String>, StoreError> {
+        let sql = "SELECT served FROM accounts WHERE key = ? AND cluster = ?";
+        self.read(|db| row(db, sql, [key.as_str(), cluster], |row| Ok(row.get(0)?)))
+    }
+
+    pub fn account(&self, cluster: &str, key: AccountKey) -> Result<Option<Versioned<Account>>, StoreError> {
+        self.read(|db| row(db, &format!("{SELECT} WHERE key = ? AND cluster = ?"), [key.as_str(), cluster], account))
+    }
+
+    /// One at most, except for a system account.
+    pub fn clusters_of(&self, key: AccountKey) -> Result<Vec<String>, StoreError> {
+        self.read(|db| rows(db, "SELECT cluster FROM accounts WHERE key = ?", [key.as_str()], |row| Ok(row.get(0)?)))
+    }
+
+    /// A page in order of key and cluster, and whether more follow.
+    pub async fn list_accounts(&self, filter: AccountFilter) -> Result<(Vec<Account>, bool), StoreError> {
+        self.scan(move |db| {
+            let clusters = filter.clusters.map(|names| serde_json::to_string(&names)).transpose()?;
+            // Spelled out, because a condition that may be off would not use the index of names.
+            let named = if filter.name.is_some() { "name = ?5" } else { "?5 IS NULL" };
+            let mut statement = db.prepare_cached(&format!(
+                "{SELECT} WHERE (key, cluster) > (?1, ?2) AND (?3 IS NULL OR cluster IN (SELECT value FROM json_each(?3)))
+                 AND (?4 IS NULL OR state = ?4) AND {named} ORDER BY key, cluster"
+            ))?;
+            let parameters = params![filter.after.0, filter.after.1, clusters, filter.state.map(State::name), filter.name];
+            let (mut page, mut bytes) = (Vec::new(), 0);
+            for found in statement.query_and_then(parameters, account)? {
+                if page.len() == filter.limit || bytes > MAX_PAGE_BYTES {
+                    return Ok((page, true));
+                }
+                let found = found?.value;
+                bytes += found.served.jwt.len();
+                page.push(found);
+            }
+            Ok((page, false))
+        })
+        .await
+    }
+
+    /// Accounts changed after a version that are not signed by `issuer`, oldest change first.
+    pub async fn not_signed_by(
+        &self,
+        cluster: &str,
+        issuer: Option<OperatorKey>,
+        after: Version,
+        limit: u32,
+    ) -> Result<Vec<Versioned<AccountKey>>, StoreError> {
+        let sql = "SELECT version, key FROM accounts WHERE cluster = ? AND version > ? AND issuer IS NOT ? ORDER BY version LIMIT ?";
+        let parameters = (cluster.to_owned(), after, issuer.map(|key| key.to_string()), limit);
+        self.scan(move |db| {
+            rows(db, sql, parameters, |row| Ok(Versioned { version: row.get(0)?, value: key(row, 1)? }))
+        })
+        .await
+    }
+
+    /// Those of the keys that the cluster has, latest change first.
+    pub async fn by_recency(&self, cluster: &str, keys: Vec<AccountKey>) -> Result<Vec<AccountKey>, StoreError> {
+        let sql = "SELECT a.key FROM json_each(?) AS wanted CROSS JOIN accounts AS a ON a.key = wanted.value AND a.cluster = ?
+                   ORDER BY a.version DESC";
+        let cluster = cluster.to_owned();
+        self.scan(move |db| rows(db, sql, [serde_json::to_string(&keys)?, cluster], |row| key(row, 0))).await
+    }
+
+    /// Creations past their deadline, and purges under way.
+    pub fn unfinished(&self, cluster: &str, now: UnixTime, limit: u32) -> Result<Vec<AccountKey>, StoreError> {
+        let sql =
+            "SELECT key FROM accounts WHERE cluster = ? AND unfinished_from <= ? ORDER BY unfinished_from DESC LIMIT ?";
+        self.read(|db| rows(db, sql, (cluster, now, limit), |row| key(row, 0)))
+    }
+
+    pub fn census(&self, cluster: &str) -> Result<Census, StoreError> {
+        let sql = "SELECT state, issuer, count FROM account_counts WHERE cluster = ? AND count > 0";
+        self.read(|db| rows(db, sql, [cluster], |row| Ok((row.get(0)?, key(row, 1)?, row.get(2)?)))).map(Census)
+    }
+
+    pub async fn expiring(&self, cluster: &str, by: UnixTime) -> Result<i64, StoreError> {
+        let sql = "SELECT count(*) FROM accounts WHERE cluster = ? AND expires_at <= ?";
+        let parameters = (cluster.to_owned(), by);
+        self.scan(move |db| Ok(db.prepare_cached(sql)?.query_one(parameters, |row| row.get(0))?)).await
+    }
+
+    /// The JetStream storage that the cluster's other accounts reserve.
+    pub async fn reserved_besides(&self, cluster: &str, key: AccountKey) -> Result<Reservation, StoreError> {
+        // total() is a float, and so cannot overflow.
+        let sql = "SELECT CAST(total(reserved_memory) AS INTEGER), CAST(total(reserved_disk) AS INTEGER) FROM accounts
+                   WHERE cluster = ? AND key != ? AND (reserved_memory > 0 OR reserved_disk > 0)";
+        let parameters = (cluster.to_owned(), key.to_string());
+        let totals = |row: &Row| Ok(Reservation { memory: row.get(0)?, disk: row.get(1)? });
+        self.scan(move |db| Ok(db.prepare_cached(sql)?.query_one(parameters, totals)?)).await
+    }
+
+    /// Stores the account if its version is as expected. Unless `shared`, a new one must be new to every cluster.
+    pub async fn put_account(
+        &self,
+        account: Account,
+        expected: Option<Version>,
+        shared: bool,
+        entry: Option<AuditEntry>,
+    ) -> Result<Version, StoreError> {
+        let write = move |db: &Connection| {
+            let sql = "SELECT cluster, version, generation FROM accounts WHERE key = ?";
+            let stored: Vec<(String, Version, i64)> = rows(db, sql, [account.key.as_str()], |row| Ok(row.try_into()?))?;
+            let here = stored.iter().find(|(cluster, ..)| *cluster == account.cluster);
+            if here.map(|(_, version, _)| *version) != expected || (here.is_none() && !stored.is_empty() && !shared) {
+                return Err(StoreError::Conflict);
+            }
+            let (version, replaced) = (next_version(db)?, here.map_or(0, |(.., generation)| *generation));
+            if replaced != account.generation {
+                let owed = (&account.cluster, account.key.as_str(), version, replaced, account.served.since);
+                execute(db, "INSERT INTO undelivered VALUES (?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING", owed)?;
+            }
+            write_account(db, account, version)?;
+            entry.map(|entry| audit::append(db, &entry)).transpose()?;
+            Ok(version)
+        };
+        self.0.writer.commit(write).await
+    }
+}
+
+pub(super) fn write_account(db: &Connection, mut account: Account, version: Version) -> Result<(), StoreError> {
+    let jwt = std::mem::take(&mut account.served.jwt);
+    let served = &account.served;
+    let columns: [&dyn ToSql; 13] = [
+        &account.key.as_str(),
+        &account.cluster,
+        &version,
+        &account.generation,
+        &account.state().name(),
+        &served.name,
+        &served.issuer.map(|key| key.to_string()),
+        &served.expires_at,
+        &account.unfinished_from(),
+        &served.reservation.memory,
+        &served.reservation.disk,
+        &jwt,
+        &serde_json::to_string(&account)?,
+    ];
+    let sql = "INSERT INTO accounts VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13) ON CONFLICT DO UPDATE SET
+               (version, generation, state, name, issuer, expires_at, unfinished_from, reserved_memory, reserved_disk, served, body)
+               = (?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)";
+    execute(db, sql, columns).map(drop)
+}
+
+/// The first account after a key and cluster.
+pub(super) fn next_account(db: &Connection, after: (&str, &str)) -> Result<Option<Account>, StoreError> {
+    let sql = format!("{SELECT} WHERE (key, cluster) > (?, ?) ORDER BY key, cluster LIMIT 1");
+    Ok(row(db, &sql, after, account)?.map(|found| found.value))
+}
+
+fn account(row: &Row) -> Result<Versioned<Account>, StoreError> {
+    let mut account: Account = serde_json::from_str(&row.get::<_, String>(2)?)?;
+    account.served.jwt = row.get(1)?;
+    Ok(Versioned { version: row.get(0)?, value: account })
+}
+
+pub(super) fn key<T: std::str::FromStr<Err = crate::claims::ClaimError>>(
+    row: &Row,
+    column: usize,
+) -> Result<T, StoreError> {
+    Ok(row.get::<_, String>(column)?.parse()?)
+}

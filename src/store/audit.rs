@@ -1,0 +1,59 @@
+//! The audit trail. Entries are appended, never changed, and removed only by age.
+
+use rusqlite::{Connection, params};
+
+use super::{Store, StoreError, execute, rows};
+use crate::{
+    claims::{AccountKey, UnixTime},
+    model::AuditEntry,
+};
+
+#[derive(Debug, Clone, Default)]
+pub struct AuditFilter {
+    pub account: Option<AccountKey>,
+    pub actor: Option<String>,
+    /// `None` is every cluster, and the entries that have none.
+    pub clusters: Option<Vec<String>>,
+    pub since: UnixTime,
+    pub after: i64,
+    pub limit: u32,
+}
+
+impl Store {
+    /// For how a request ended. The entry for a change is committed with the change.
+    pub fn note(&self, entry: AuditEntry) {
+        self.0.writer.commit_lazily(move |db| append(db, &entry));
+    }
+
+    /// Entries with their ids, oldest first.
+    pub async fn audit_trail(&self, filter: AuditFilter) -> Result<Vec<(i64, AuditEntry)>, StoreError> {
+        self.scan(move |db| {
+            let account = if filter.account.is_some() { "account = ?1" } else { "?1 IS NULL" };
+            let sql = format!(
+                "SELECT id, time, actor, action, account, cluster, outcome, detail FROM audit
+                 WHERE {account} AND (?2 IS NULL OR actor = ?2) AND (?3 IS NULL OR cluster IN (SELECT value FROM json_each(?3)))
+                 AND time >= ?4 AND id > ?5 ORDER BY id LIMIT ?6"
+            );
+            let clusters = filter.clusters.map(|names| serde_json::to_string(&names)).transpose()?;
+            let key = filter.account.map(|key| key.to_string());
+            rows(db, &sql, params![key, filter.actor, clusters, filter.since, filter.after, filter.limit], |row| {
+                let (id, time, actor, action, account, cluster, outcome, detail) = row.try_into()?;
+                let account = Option::map(account, |key: String| key.parse()).transpose()?;
+                Ok((id, AuditEntry { time, actor, action, account, cluster, outcome, detail }))
+            })
+        })
+        .await
+    }
+
+    /// Removes those of the `limit` oldest entries that are from before a time, and says how many.
+    pub async fn trim_audit_trail(&self, before: UnixTime, limit: u32) -> Result<i64, StoreError> {
+        let sql = "DELETE FROM audit WHERE id IN (SELECT id FROM audit ORDER BY id LIMIT ?) AND time < ?";
+        self.0.writer.commit(move |db| Ok(execute(db, sql, (limit, before))? as i64)).await
+    }
+}
+
+pub(super) fn append(db: &Connection, entry: &AuditEntry) -> Result<(), StoreError> {
+    let account = entry.account.map(|key| key.to_string());
+    let columns = params![entry.time, entry.actor, entry.action, account, entry.cluster, entry.outcome, entry.detail];
+    execute(db, "INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", columns).map(drop)
+}

@@ -1,0 +1,100 @@
+//! Locks the data folder, and brings its database to this release's format.
+
+use std::{
+    fs::{DirBuilder, File, TryLockError},
+    io,
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+use rusqlite::{Connection, OpenFlags};
+
+use super::StoreError;
+
+/// `user_version` counts how many of these have run. A released one never changes.
+const MIGRATIONS: &[&str] = &[include_str!("../../sql/0001_records.sql")];
+
+/// "CLWD"
+const APPLICATION_ID: i64 = 0x434C_5744;
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("the data folder {0} is in use by another claimward process")]
+    InUse(PathBuf),
+    #[error("{path} has format version {found}, from a newer release; this one reads up to {}, and has left it untouched", MIGRATIONS.len())]
+    Newer { path: PathBuf, found: i64 },
+    #[error("{0} is not a claimward store")]
+    Foreign(PathBuf),
+    #[error("cannot use the data folder {0}: {1}")]
+    Folder(PathBuf, io::Error),
+    #[error("cannot open {0}: {1}")]
+    Database(PathBuf, rusqlite::Error),
+}
+
+pub struct Opened {
+    pub path: PathBuf,
+    pub connection: Connection,
+    pub lock: File,
+    pub was_empty: bool,
+}
+
+pub fn open(folder: &Path) -> Result<Opened, OpenError> {
+    let unusable = |error| OpenError::Folder(folder.to_owned(), error);
+    let create = |path: &Path| File::options().append(true).create(true).mode(0o600).open(path).map_err(unusable);
+    DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(unusable)?;
+    let lock = create(&folder.join("lock"))?;
+    lock.try_lock().map_err(|error| match error {
+        TryLockError::WouldBlock => OpenError::InUse(folder.to_owned()),
+        TryLockError::Error(error) => unusable(error),
+    })?;
+
+    // SQLite gives its journal files the mode of this one.
+    let path = folder.join("claimward.db");
+    create(&path)?;
+    let failed = |error| OpenError::Database(path.clone(), error);
+    let (found, application, tables) = identify(&path).map_err(failed)?;
+    if found > MIGRATIONS.len() as i64 {
+        return Err(OpenError::Newer { path, found });
+    }
+    if found < 0 || (application != APPLICATION_ID && tables > 0) {
+        return Err(OpenError::Foreign(path));
+    }
+    let connection = migrate(&path, found).map_err(failed)?;
+    Ok(Opened { path, connection, lock, was_empty: found == 0 })
+}
+
+/// Read-only, since even closing a writable connection would move a newer release's journal into its file.
+fn identify(path: &Path) -> rusqlite::Result<(i64, i64, i64)> {
+    Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?.query_one(
+        "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_user_version, pragma_application_id",
+        [],
+        |row| row.try_into(),
+    )
+}
+
+fn migrate(path: &Path, found: i64) -> rusqlite::Result<Connection> {
+    let mut connection =
+        Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    connection.set_prepared_statement_cache_capacity(32);
+    // secure_delete, so that an erased seed does not stay in a free page.
+    connection.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;
+         PRAGMA journal_size_limit = 67108864; PRAGMA temp_store = MEMORY;",
+    )?;
+    for (version, sql) in (1..).zip(MIGRATIONS).filter(|(version, _)| *version > found) {
+        let transaction = connection.transaction()?;
+        transaction.execute_batch(sql)?;
+        transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
+        transaction.pragma_update(None, "user_version", version)?;
+        transaction.commit()?;
+    }
+    Ok(connection)
+}
+
+pub fn reader(path: &Path) -> Result<Connection, StoreError> {
+    let connection =
+        Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    connection.set_prepared_statement_cache_capacity(32);
+    connection.pragma_update(None, "temp_store", "MEMORY")?;
+    Ok(connection)
+}

@@ -1,0 +1,83 @@
+use tempfile::TempDir;
+
+use super::*;
+use crate::{claims::*, config::MasterKey, model::*};
+
+fn account(cluster: &str, key: AccountKey) -> Account {
+    let mut account = Account::new(key, cluster, false, Source::Pushed { jwt: "source".into() });
+    account.served.jwt = "served".into();
+    account.served.issuer = Some(OperatorSeed::generate().public());
+    account.generation = 1;
+    account
+}
+
+fn vault(byte: u8) -> Vault {
+    Vault::new(MasterKey([byte; 32].into()))
+}
+
+#[tokio::test]
+async fn of_two_writers_that_read_the_same_version_one_loses() {
+    let folder = TempDir::new().unwrap();
+    let (store, key) = (Store::open(folder.path()).unwrap(), AccountSeed::generate().public());
+    let version = store.put_account(account("a", key), None, false, None).await.unwrap();
+    let write = || store.put_account(account("a", key), Some(version), false, Some(AuditEntry::own(1, Action::Push)));
+    assert_eq!(tokio::join!(write(), write()), (Ok(version + 1), Err(StoreError::Conflict)));
+    assert_eq!(store.audit_trail(AuditFilter { limit: 9, ..AuditFilter::default() }).await.unwrap().len(), 1);
+
+    assert_eq!(store.put_account(account("b", key), None, false, None).await, Err(StoreError::Conflict));
+    store.put_account(account("b", key), None, true, None).await.unwrap();
+    assert_eq!(store.clusters_of(key).unwrap(), ["a", "b"]);
+    assert_eq!((store.census("a").unwrap().total(), store.census("b").unwrap().total()), (1, 1));
+}
+
+#[tokio::test]
+async fn an_account_is_owed_until_its_latest_generation_is_confirmed() {
+    let folder = TempDir::new().unwrap();
+    let (store, key) = (Store::open(folder.path()).unwrap(), AccountSeed::generate().public());
+    let first = store.put_account(account("a", key), None, false, None).await.unwrap();
+    let second =
+        store.put_account(Account { generation: 2, ..account("a", key) }, Some(first), false, None).await.unwrap();
+    store.note_delivered("a", key, 1);
+    drop(store);
+
+    let store = Store::open(folder.path()).unwrap();
+    assert_eq!(store.owed("a", key).unwrap().unwrap().observed, 1);
+    assert!(store.delivered_through("a").unwrap() < second);
+    store.note_delivered("a", key, 2);
+    store.settle().await.unwrap();
+    assert!(store.owed("a", key).unwrap().is_none());
+    assert_eq!(store.delivered_through("a"), Ok(second));
+}
+
+#[test]
+fn another_programs_database_is_refused() {
+    let folder = TempDir::new().unwrap();
+    Connection::open(folder.path().join("claimward.db")).unwrap().execute_batch("CREATE TABLE notes (text)").unwrap();
+    assert!(matches!(Store::open(folder.path()), Err(OpenError::Foreign(_))));
+}
+
+#[test]
+fn a_secret_opens_only_with_its_key_and_in_its_record() {
+    let sealed = vault(1).seal("account A", "seed");
+    assert_eq!(*vault(1).open("account A", &sealed).unwrap(), "seed");
+    assert_ne!(sealed, vault(1).seal("account A", "seed"));
+    assert!(vault(1).open("account B", &sealed).is_err());
+    assert!(vault(2).open("account A", &sealed).is_err());
+    assert!(vault(1).open("account A", &Sealed("AAAA".into())).is_err());
+}
+
+#[tokio::test]
+async fn a_rekey_that_fails_half_way_changes_nothing() {
+    let folder = TempDir::new().unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    let mut keys = [(); 2].map(|()| AccountSeed::generate().public());
+    keys.sort();
+    for (key, vault) in keys.into_iter().zip([vault(1), vault(9)]) {
+        let mut account = account("a", key);
+        account.add_own_key(key, vault.seal(&account.seal_context(), "seed"));
+        store.put_account(account, None, false, None).await.unwrap();
+    }
+    store.rekey(Some(vault(1)), vault(2), AuditEntry::own(1, Action::Rekey)).await.unwrap_err();
+    let first = store.account("a", keys[0]).unwrap().unwrap().value;
+    assert_eq!(*vault(1).open(&first.seal_context(), first.own_seed().unwrap()).unwrap(), "seed");
+}

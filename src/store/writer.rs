@@ -1,0 +1,160 @@
+//! The thread that writes. Whatever is waiting when it is free goes into one transaction, and shares one sync.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+        mpsc::{self, Receiver, SyncSender, TrySendError},
+    },
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use rusqlite::{Connection, TransactionBehavior};
+use tokio::sync::oneshot;
+use tracing::error;
+
+use super::StoreError;
+
+const QUEUE: usize = 16_384;
+const MAX_GROUP: usize = 1024;
+
+/// How long lazy jobs wait for a commit to share.
+const LAZY_DELAY: Duration = Duration::from_millis(100);
+
+/// A job may return `Conflict` only before it has written. Any other error fails its whole group.
+type Work = Box<dyn FnOnce(&Connection) -> Outcome + Send>;
+type Outcome = Result<i64, StoreError>;
+
+struct Job {
+    work: Work,
+    done: Option<oneshot::Sender<Outcome>>,
+}
+
+pub struct Writer {
+    running: Option<(SyncSender<Job>, JoinHandle<()>)>,
+    status: Arc<Status>,
+}
+
+#[derive(Default)]
+struct Status {
+    lazy_jobs: AtomicUsize,
+    fault: Mutex<Option<StoreError>>,
+}
+
+impl Writer {
+    pub fn start(mut connection: Connection) -> Self {
+        let (sender, jobs) = mpsc::sync_channel(QUEUE);
+        let status = Arc::<Status>::default();
+        let shared = status.clone();
+        let thread = thread::spawn(move || {
+            while let Some(group) = next_group(&jobs) {
+                commit_group(&mut connection, group, &shared);
+            }
+        });
+        Self { running: Some((sender, thread)), status }
+    }
+
+    /// Returns once the work is on disk.
+    pub async fn commit(&self, work: impl FnOnce(&Connection) -> Outcome + Send + 'static) -> Outcome {
+        let (done, outcome) = oneshot::channel();
+        self.send(Job { work: Box::new(work), done: Some(done) })?;
+        outcome.await.map_err(|_| stopped())?
+    }
+
+    /// For what a crash may lose.
+    pub fn commit_lazily(&self, work: impl FnOnce(&Connection) -> Result<(), StoreError> + Send + 'static) {
+        self.status.lazy_jobs.fetch_add(1, Ordering::SeqCst);
+        if let Err(error) = self.send(Job { work: Box::new(|connection| work(connection).map(|()| 0)), done: None }) {
+            self.status.lazy_jobs.fetch_sub(1, Ordering::SeqCst);
+            error!(%error, "delivery progress or an audit entry was not stored");
+        }
+    }
+
+    pub async fn settle(&self) -> Result<(), StoreError> {
+        if self.status.lazy_jobs.load(Ordering::SeqCst) > 0 {
+            match self.commit(|_| Ok(0)).await {
+                // The writer has reported the loss, and what is stored can still be read.
+                Ok(_) | Err(StoreError::Failed(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn fault(&self) -> Option<StoreError> {
+        self.status.fault.lock().clone()
+    }
+
+    fn send(&self, job: Job) -> Result<(), StoreError> {
+        let (sender, _) = self.running.as_ref().ok_or_else(stopped)?;
+        sender.try_send(job).map_err(|error| match error {
+            TrySendError::Full(_) => StoreError::Busy,
+            TrySendError::Disconnected(_) => stopped(),
+        })
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if let Some((sender, thread)) = self.running.take() {
+            drop(sender);
+            if thread.join().is_err() {
+                error!("the store's writer had crashed");
+            }
+        }
+    }
+}
+
+fn stopped() -> StoreError {
+    StoreError::failed("its writer has stopped")
+}
+
+fn next_group(jobs: &Receiver<Job>) -> Option<Vec<Job>> {
+    let mut group = vec![jobs.recv().ok()?];
+    let mut until = Instant::now() + LAZY_DELAY;
+    while group.len() < MAX_GROUP {
+        if group.last().is_some_and(|job| job.done.is_some()) {
+            until = Instant::now();
+        }
+        match jobs.recv_timeout(until.saturating_duration_since(Instant::now())) {
+            Ok(job) => group.push(job),
+            Err(_) => break,
+        }
+    }
+    Some(group)
+}
+
+fn commit_group(connection: &mut Connection, group: Vec<Job>, status: &Status) {
+    let (work, waiters): (Vec<_>, Vec<_>) = group.into_iter().map(|job| (job.work, job.done)).unzip();
+    let changes_before = connection.total_changes();
+    let outcomes = transact(connection, work).unwrap_or_else(|error| {
+        error!(%error, writes = waiters.len(), "a commit failed");
+        vec![Err(error); waiters.len()]
+    });
+    // A group that wrote nothing says nothing about the disk.
+    let fault =
+        outcomes.iter().find_map(|outcome| outcome.clone().err().filter(|error| *error != StoreError::Conflict));
+    if fault.is_some() || connection.total_changes() != changes_before {
+        *status.fault.lock() = fault;
+    }
+    status.lazy_jobs.fetch_sub(waiters.iter().filter(|done| done.is_none()).count(), Ordering::SeqCst);
+    for (done, outcome) in waiters.into_iter().zip(outcomes) {
+        // A caller that has gone needs no answer.
+        done.map(|done| done.send(outcome));
+    }
+}
+
+fn transact(connection: &mut Connection, work: Vec<Work>) -> Result<Vec<Outcome>, StoreError> {
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    let mut outcomes = Vec::with_capacity(work.len());
+    for work in work {
+        match work(&transaction) {
+            Err(error) if error != StoreError::Conflict => return Err(error),
+            outcome => outcomes.push(outcome),
+        }
+    }
+    transaction.commit()?;
+    Ok(outcomes)
+}
