@@ -119,6 +119,11 @@ impl Accounts {
         Ok((users.into_iter().take(limit as usize).map(|(_, user)| view(user.value)).collect(), more))
     }
 
+    pub fn operator_jwt(&self, caller: &Caller, cluster: Option<&str>) -> Result<String, Failure> {
+        let courier = self.clusters.get(cluster)?;
+        caller.require_cluster(&courier.cluster.name).map(|()| courier.cluster.desk.operator_jwt())
+    }
+
     fn visible(&self, caller: &Caller, key: AccountKey, cluster: Option<&str>) -> Result<Account, Failure> {
         self.stored(&self.cluster_of(caller, key, cluster)?, key)
     }

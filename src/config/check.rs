@@ -42,6 +42,7 @@ pub fn config(settings: file::Settings, inputs: &mut Inputs) -> Result<Config, C
         audit_retention: duration_or_never("audit_retention", settings.audit_retention.as_deref().unwrap_or("365d"))?,
         listen: listen(&settings.listen)?,
         tls: tls::server(&settings.api, inputs)?,
+        anonymous_pull: settings.api.anonymous_pull,
         tokens: tokens(&settings.api.tokens, &clusters, inputs)?,
         clusters,
     })

@@ -46,6 +46,8 @@ pub struct Api {
     pub tls_cert_file: Option<Input>,
     pub tls_key_file: Option<Input>,
     #[serde(default)]
+    pub anonymous_pull: bool,
+    #[serde(default)]
     pub tokens: Vec<Token>,
 }
 

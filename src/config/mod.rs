@@ -32,6 +32,7 @@ pub struct Config {
     pub audit_retention: Option<Duration>,
     pub listen: Listen,
     pub tls: Option<Arc<rustls::ServerConfig>>,
+    pub anonymous_pull: bool,
     pub tokens: Vec<Caller>,
     pub clusters: BTreeMap<String, Arc<ClusterConfig>>,
 }

@@ -46,23 +46,41 @@ impl FromRequest<Arc<Api>> for Call {
     type Rejection = Failure;
 
     async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, Failure> {
-        let (mut parts, body) = request.into_parts();
-        let caller = authenticate(&parts.headers, &api.reconciler.config().tokens).ok_or_else(|| {
+        let caller = authenticate(request.headers(), &api.reconciler.config().tokens).ok_or_else(|| {
             debug!("a request had no known token");
             Failure::new(
                 Code::Unauthenticated,
                 "send an API token as `Authorization: Bearer TOKEN`, or as the password of Basic",
             )
         })?;
+        Self::new(request, api, caller).await
+    }
+}
+
+impl Call {
+    /// For the routes that `anonymous_pull` opens.
+    pub async fn pull(request: Request, api: &Arc<Api>) -> Result<Self, Failure> {
+        if !api.reconciler.config().anonymous_pull {
+            return Self::from_request(request, api).await;
+        }
+        let anyone = Caller {
+            name: "anonymous".into(),
+            digest: TokenDigest::of(b""),
+            scopes: vec![Scope::Read],
+            clusters: None,
+        };
+        Self::new(request, api, anyone).await
+    }
+
+    async fn new(request: Request, api: &Arc<Api>, caller: Caller) -> Result<Self, Failure> {
+        let (mut parts, body) = request.into_parts();
         let Path(path) =
             Path::from_request_parts(&mut parts, api).await.map_err(|_| malformed("the path is not UTF-8"))?;
         let query =
             url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
         Ok(Self { api: api.clone(), caller, headers: parts.headers, path, query, body: body.into() })
     }
-}
 
-impl Call {
     /// Checks a read's scope, and that its query has only these parameters.
     pub fn read(&self, parameters: &[&str]) -> Result<(), Failure> {
         self.caller.require(Scope::Read, "reading")?;

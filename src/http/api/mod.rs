@@ -1,5 +1,6 @@
 //! The authenticated API: its routes, and the OpenAPI document that is made from them.
 
+mod account_server;
 mod accounts;
 mod audit;
 mod call;
@@ -79,6 +80,8 @@ pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
         .routes(routes!(clusters::confirm_move))
         .routes(routes!(clusters::forget_server))
         .routes(routes!(audit::list))
+        .routes(routes!(account_server::pull, account_server::push))
+        .routes(routes!(account_server::pull_operator))
         .split_for_parts();
     let document = Json(complete(json!(document)));
     let finish = move |mut response: Response| {
