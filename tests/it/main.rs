@@ -1,0 +1,29 @@
+//! Black-box tests: the claimward binary beside real nats-servers.
+
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+mod rig;
+
+mod access;
+mod clusters;
+mod configuration;
+mod delivery;
+mod drift;
+mod durability;
+mod first_run;
+mod listeners;
+mod lock_out;
+mod master_key;
+mod model;
+mod moves;
+mod outages;
+mod protection;
+mod reading;
+mod refusals;
+mod reload;
+mod revocation;
+mod roster;
+mod rotation;
+mod secrets;
+mod tenants;
+mod users;

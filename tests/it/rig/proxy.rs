@@ -1,0 +1,112 @@
+//! A TCP proxy that can be cut, and can hold back the answer to an HTTP request.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{JoinHandle, JoinSet};
+
+use super::{Port, contains, eventually};
+
+pub struct Proxy {
+    port: Port,
+    state: Arc<Mutex<State>>,
+    listener: JoinHandle<()>,
+}
+
+#[derive(Default)]
+struct State {
+    cut: bool,
+    links: JoinSet<Option<()>>,
+    hold: Option<(String, Duration)>,
+    held: bool,
+}
+
+impl Proxy {
+    pub fn to(target: String) -> Self {
+        let port = Port::reserve();
+        let socket = std::net::TcpListener::bind(port.address()).unwrap();
+        socket.set_nonblocking(true).unwrap();
+        let socket = TcpListener::from_std(socket).unwrap();
+        let state = Arc::new(Mutex::new(State::default()));
+        let shared = state.clone();
+        let listener = tokio::spawn(async move {
+            while let Ok((caller, _)) = socket.accept().await {
+                let mut state = shared.lock();
+                if !state.cut {
+                    state.links.spawn(link(caller, target.clone(), shared.clone()));
+                }
+            }
+        });
+        Self { port, state, listener }
+    }
+
+    pub fn address(&self) -> String {
+        self.port.address()
+    }
+
+    /// Closes every connection, and new ones until `mend`.
+    pub fn cut(&self) {
+        let mut state = self.state.lock();
+        state.cut = true;
+        state.links.abort_all();
+    }
+
+    pub fn mend(&self) {
+        self.state.lock().cut = false;
+    }
+
+    /// Delays the answer to the next request that contains `text`.
+    pub fn hold_answer(&self, text: &str, delay: Duration) {
+        let mut state = self.state.lock();
+        state.hold = Some((text.to_owned(), delay));
+        state.held = false;
+    }
+
+    pub async fn wait_until_holding(&self) {
+        eventually("the proxy holds an answer", async || self.state.lock().held).await;
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.listener.abort();
+        self.cut();
+    }
+}
+
+async fn link(mut caller: TcpStream, target: String, state: Arc<Mutex<State>>) -> Option<()> {
+    let mut callee = TcpStream::connect(target).await.ok()?;
+    caller.set_nodelay(true).ok()?;
+    callee.set_nodelay(true).ok()?;
+    let (mut from_caller, mut to_caller) = caller.split();
+    let (mut from_callee, mut to_callee) = callee.split();
+    let marked = AtomicBool::new(false);
+    let requests = async {
+        let mut buffer = vec![0; 16 * 1024];
+        while let Ok(size @ 1..) = from_caller.read(&mut buffer).await {
+            let chunk = &buffer[..size];
+            if state.lock().hold.as_ref().is_some_and(|(text, _)| contains(chunk, text.as_bytes())) {
+                marked.store(true, Ordering::Relaxed);
+            }
+            to_callee.write_all(chunk).await.ok()?;
+        }
+        None
+    };
+    let answers = async {
+        let mut buffer = vec![0; 16 * 1024];
+        while let Ok(size @ 1..) = from_callee.read(&mut buffer).await {
+            let hold = state.lock().hold.take_if(|_| marked.swap(false, Ordering::Relaxed));
+            if let Some((_, delay)) = hold {
+                state.lock().held = true;
+                tokio::time::sleep(delay).await;
+            }
+            to_caller.write_all(&buffer[..size]).await.ok()?;
+        }
+        None
+    };
+    tokio::select! { ended = requests => ended, ended = answers => ended }
+}

@@ -1,0 +1,112 @@
+//! What kind of cluster a story runs against.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::in_repository;
+
+/// Turns `async fn story(setup: Setup)` into a test for each named shape and each server version.
+macro_rules! on {
+    ($story:ident: $($shape:ident),+) => {
+        mod $story {
+            $(mod $shape {
+                use crate::rig::{Setup, Version};
+
+                #[tokio::test]
+                async fn oldest() {
+                    super::super::$story(Setup::$shape(Version::Oldest)).await;
+                }
+
+                #[tokio::test]
+                async fn newest() {
+                    super::super::$story(Setup::$shape(Version::Newest)).await;
+                }
+            })+
+        }
+    };
+}
+pub(crate) use on;
+
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub version: Version,
+    pub servers: usize,
+    pub resolver: Resolver,
+    pub jetstream: bool,
+    pub max_payload: usize,
+    /// Whether the last server reaches its peers only through proxies.
+    pub severable: bool,
+    pub deadline: Duration,
+}
+
+impl Setup {
+    /// For promises that do not depend on the server.
+    pub fn plain() -> Self {
+        Self::one_url(Version::Newest)
+    }
+
+    pub fn one_url(version: Version) -> Self {
+        Self {
+            version,
+            servers: 1,
+            resolver: Resolver::Url,
+            jetstream: false,
+            max_payload: 1024 * 1024,
+            severable: false,
+            // A busy machine must not turn a good write into a 503.
+            deadline: Duration::from_secs(15),
+        }
+    }
+
+    pub fn three_url(version: Version) -> Self {
+        Self { servers: 3, ..Self::one_url(version) }
+    }
+
+    pub fn one_full(version: Version) -> Self {
+        Self { resolver: Resolver::Full, ..Self::one_url(version) }
+    }
+
+    pub fn three_full(version: Version) -> Self {
+        Self { servers: 3, ..Self::one_full(version) }
+    }
+
+    pub fn with_jetstream(self) -> Self {
+        Self { jetstream: true, ..self }
+    }
+
+    /// For stories that wait for the deadline to pass.
+    pub fn impatient(self) -> Self {
+        Self { deadline: Duration::from_secs(4), ..self }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Resolver {
+    Url,
+    Full,
+    Cache,
+    Memory,
+}
+
+#[derive(Clone, Copy)]
+pub enum Version {
+    Oldest,
+    Newest,
+}
+
+impl Version {
+    pub fn binary(self) -> PathBuf {
+        let (variable, fallback) = match self {
+            Self::Oldest => ("NATS_SERVER_OLDEST", ".tools/oldest/nats-server"),
+            Self::Newest => ("NATS_SERVER_NEWEST", ".tools/newest/nats-server"),
+        };
+        let path = std::env::var_os(variable).map_or_else(|| in_repository(fallback), PathBuf::from);
+        // Servers run in other folders, where a relative path would mean something else.
+        path.canonicalize()
+            .unwrap_or_else(|_| panic!("no nats-server at {}: run scripts/test, or set {variable}", path.display()))
+    }
+}
+
+/// What each server's JetStream may keep on disk.
+pub const SERVER_STORAGE: i64 = 64 * MIB;
+pub const MIB: i64 = 1024 * 1024;
