@@ -141,6 +141,13 @@ impl AccountClaims {
         ["*", user.as_str()].iter().filter_map(|target| self.0["nats"]["revocations"][target].as_i64()).max()
     }
 
+    /// Whether a revocation of a user or an activation has a time that is not in the years 0 to 9999 in every zone.
+    pub fn revokes_beyond_the_calendar(&self) -> bool {
+        const CALENDAR: std::ops::Range<UnixTime> = -62_167_132_800..253_402_214_400;
+        let holders = list(&self.0["nats"]["exports"]).iter().chain([&self.0["nats"]]);
+        holders.flat_map(|holder| entries(&holder["revocations"])).any(|(_, time)| !CALENDAR.contains(&integer(time)))
+    }
+
     pub fn is_locked_out(&self) -> bool {
         self.0["nats"]["revocations"]["*"] == FOREVER
     }

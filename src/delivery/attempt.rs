@@ -4,17 +4,16 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
-use tracing::warn;
 
 use super::{
     Courier,
+    read_back::is_expired,
     tally::{Parcel, Tally, Verdict},
 };
 use crate::{
-    claims::{AccountClaims, AccountKey},
-    clock,
-    model::{Account, Action, AuditEntry, Code, Failure, Outcome, Receipt},
-    nats::{Ack, Loaded, NatsError, Replies, Session, Wiring},
+    claims::AccountKey,
+    model::{Account, Code, Failure, Outcome, Receipt},
+    nats::{Ack, NatsError, Replies, Session},
 };
 
 /// A push is lost if a route drops, and a server may join just after it.
@@ -38,16 +37,16 @@ impl Need {
     }
 }
 
-struct Attempt<'a> {
-    courier: &'a Courier,
+pub(super) struct Attempt<'a> {
+    pub courier: &'a Courier,
     account: &'a Account,
     need: Need,
-    deadline: Instant,
+    pub deadline: Instant,
     /// A caller would rather wait for an absent server than be told to try again.
     wait_for_absent: bool,
     /// What is confirmed in the end. A later generation's push confirms this one, and its writer sees to the rest.
-    generation: i64,
-    verdict: Verdict,
+    pub generation: i64,
+    pub verdict: Verdict,
 }
 
 impl Courier {
@@ -107,6 +106,16 @@ impl Courier {
         }
     }
 
+    /// Sends nothing that a server distrusts: a `full` resolver would write it over its good file, and say 200.
+    pub(super) async fn push(&self, replies: &Replies, key: AccountKey) -> Result<Result<Account, NatsError>, Failure> {
+        let _turn = self.sending.take(key).await;
+        let account = self.current(key)?;
+        if self.cluster.is_distrusted(&account) {
+            return Ok(Ok(account));
+        }
+        Ok(replies.push(account.key, &account.served.jwt).await.map(|()| account))
+    }
+
     pub(super) fn current(&self, key: AccountKey) -> Result<Account, Failure> {
         let found = self.store.account(&self.cluster.name, key)?;
         Ok(found.ok_or_else(|| Failure::new(Code::StoreUnavailable, format!("the record of {key} is gone")))?.value)
@@ -126,10 +135,15 @@ impl Attempt<'_> {
                 .filter(|_| may_race)
         };
 
-        let (mut racing, mut drifts) = (racing_until().is_some(), 0);
+        let (mut racing, mut drifts, mut first_loaded) = (racing_until().is_some(), 0, None);
         loop {
             let session = cluster.session(self.deadline).await?;
-            let Some((pushed, tally)) = self.push_and_collect(&session).await? else { continue };
+            let (courier, account, deadline) = (self.courier, self.account, self.deadline);
+            // Servers take requests in order, so the question is answered as of before the push.
+            let (loaded_before, round) = tokio::join!(biased; courier.loaded_before(&session, account, deadline), self.push_and_collect(&session));
+            let Some((pushed, tally)) = round? else { continue };
+            // Pushing the same bytes again changes nothing in a directory, so the first answer is the one that counts.
+            let loaded_before = first_loaded.get_or_insert(loaded_before);
             if let Some(failure) = self.verdict.failure(self.need) {
                 return Err(failure);
             }
@@ -154,14 +168,17 @@ impl Attempt<'_> {
                     .last()
                     .map_or_else(|| "a cache resolver does not load the account".into(), |error| error.to_string());
                 self.pause_until(Instant::now() + TICK, &cause).await?;
+                first_loaded = None;
                 continue;
             }
-            self.read_back(&session, &pushed).await?;
+            let in_doubt = self.read_back(&session, &pushed, loaded_before).await?;
             let Some(failure) = self.verdict.failure(self.need) else { return Ok(()) };
-            drifts += 1;
+            drifts = (drifts + 1).max(if in_doubt { 2 } else { 0 });
             match drifts {
                 1 => sleep(TICK).await,
-                2 if !is_expired(&pushed) && !self.verdict.has(Outcome::Silent) && self.sign_again(&pushed).await => {}
+                2 if !is_expired(&pushed) && !self.verdict.has(Outcome::Silent) && self.sign_again(&pushed).await => {
+                    first_loaded = None
+                }
                 _ => return Err(failure),
             }
         }
@@ -174,7 +191,7 @@ impl Attempt<'_> {
         let (mut first, mut push_at): (Option<Account>, _) = (None, Instant::now());
         loop {
             if Instant::now() >= push_at && (first.is_none() || Instant::now() < self.deadline) {
-                match self.push(&replies).await? {
+                match self.courier.push(&replies, self.account.key).await? {
                     Ok(account) => first = first.or(Some(account)),
                     Err(NatsError::Closed) => return self.session_lost(),
                     Err(error) => return Err(error.into()),
@@ -213,80 +230,12 @@ impl Attempt<'_> {
         }
     }
 
-    /// Sends nothing that a server distrusts: a `full` resolver would write it over its good file, and say 200.
-    async fn push(&self, replies: &Replies) -> Result<Result<Account, NatsError>, Failure> {
-        let _turn = self.courier.sending.take(self.account.key).await;
-        let account = self.courier.current(self.account.key)?;
-        if self.courier.cluster.is_distrusted(&account) {
-            return Ok(Ok(account));
-        }
-        Ok(replies.push(account.key, &account.served.jwt).await.map(|()| account))
-    }
-
     fn session_lost<T>(&mut self) -> Result<Option<T>, Failure> {
         self.verdict = Verdict::default();
         if Instant::now() < self.deadline {
             Ok(None)
         } else {
             Err(Failure::new(Code::ClusterUnavailable, NatsError::Closed.to_string()))
-        }
-    }
-
-    /// A server with a directory says 200 when it has written the file, whether or not it applied the JWT.
-    async fn read_back(&mut self, session: &Session, pushed: &Account) -> Result<(), Failure> {
-        let servers = self.courier.cluster.link.read(|link| link.reachable());
-        let doubted = servers.iter().filter(|server| server.wiring == Wiring::Directory || is_expired(pushed));
-        let deadline = self.deadline;
-        let read = doubted.map(|server| async move {
-            (
-                &server.id,
-                timeout_at(deadline, session.read_back(&server.id, pushed.key))
-                    .await
-                    .unwrap_or(Err(NatsError::Timeout)),
-            )
-        });
-        for (id, loaded) in join_all(read).await {
-            match loaded {
-                Ok(None) => {}
-                Ok(Some(loaded)) if holds(&loaded, pushed) || self.is_later_generation(&loaded, pushed)? => {}
-                Ok(Some(_)) => self.verdict.overrule(
-                    id,
-                    Outcome::Refused,
-                    "it acknowledged the push, and holds another JWT".into(),
-                ),
-                Err(error) => self.verdict.overrule(id, Outcome::Silent, format!("the read-back failed: {error}")),
-            }
-        }
-        Ok(())
-    }
-
-    fn is_later_generation(&self, loaded: &Loaded, pushed: &Account) -> Result<bool, Failure> {
-        let later = pushed.served.issued_at.saturating_add(1)..=self.courier.current(pushed.key)?.served.issued_at;
-        Ok(AccountClaims::of_stored(&loaded.jwt).is_ok_and(|claims| later.contains(&claims.issued_at())))
-    }
-
-    /// A `full` resolver ignores a push that equals its file, also if it has loaded something else. Only other bytes
-    /// make it look again.
-    async fn sign_again(&mut self, pushed: &Account) -> bool {
-        let Courier { cluster, log, .. } = self.courier;
-        let entry =
-            AuditEntry::own(clock::now(), Action::Repair).on(&cluster.name, Some(pushed.key)).detail("signed again");
-        let signed = log.update_account(cluster.id(pushed.key), Some(entry), |stored| {
-            let mut account = stored.unwrap_or_else(|| pushed.clone());
-            account.sign_again(&cluster.signing(&cluster.settings())).map(|()| account)
-        });
-        match signed.await {
-            Ok(updated) => {
-                cluster.metrics.resigned.inc();
-                if updated.replaced == self.generation {
-                    self.generation = updated.account.generation;
-                }
-                true
-            }
-            Err(error) => {
-                warn!(cluster = cluster.name, account = %pushed.key, %error, "cannot sign an account again to repair it");
-                false
-            }
         }
     }
 
@@ -298,13 +247,4 @@ impl Attempt<'_> {
         sleep_until(time).await;
         Ok(())
     }
-}
-
-fn is_expired(account: &Account) -> bool {
-    account.served.expires_at.is_some_and(|time| time <= clock::now())
-}
-
-/// Whether a server that has loaded this enforces the account. Expired is expired, whatever else the JWTs say.
-pub(super) fn holds(loaded: &Loaded, account: &Account) -> bool {
-    loaded.jwt == account.served.jwt || (loaded.expired && is_expired(account))
 }

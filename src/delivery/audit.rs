@@ -1,7 +1,11 @@
 //! Reads back what servers have loaded, and repairs what differs from the store. It makes no server load anything.
+//!
+//! A server cannot show an account that revokes for all time. Such a one is pushed again instead, which is cheap for a
+//! server that has the same JWT.
 
 use std::{
     collections::{HashSet, VecDeque},
+    sync::atomic::Ordering,
     time::Duration,
 };
 
@@ -10,12 +14,15 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tracing::{debug, warn};
 
-use super::{Courier, Need, attempt::holds};
+use super::{
+    Courier, Need,
+    read_back::{holds, is_expired},
+};
 use crate::{
     claims::AccountKey,
     clock,
     model::{Account, Action, AuditEntry, Failure},
-    nats::Session,
+    nats::{Loaded, Session},
 };
 
 const AT_ONCE: usize = 8;
@@ -46,41 +53,64 @@ impl Rechecks {
     }
 }
 
+/// Which of the accounts that servers cannot show are pushed again.
+#[derive(Clone, Copy, PartialEq)]
+enum Blindly {
+    /// After a start, which by itself pushes nothing. The next audit sees to them.
+    None,
+    /// After a change: only imports can make an older JWT land this late.
+    Importers,
+    All,
+}
+
 impl Courier {
     /// Audits at once when a server joins or the connection is new, and gently at intervals.
     pub(super) async fn keep_auditing(&self) {
         let (mut gently, mut wait) = (true, self.cluster.settings().config.audit_interval);
+
         loop {
             let audit = async {
                 sleep(wait).await;
-                self.audit(gently).await
+                let all = gently || self.suspicious.load(Ordering::Relaxed);
+                self.audit(gently, if all { Blindly::All } else { Blindly::None }).await
             };
             (gently, wait) = tokio::select! {
-                // A new reason starts over, so that recent changes come first.
-                () = self.audit_now.notified() => (false, Duration::ZERO),
-                outcome = audit => match outcome {
-                    Ok(()) => (true, self.cluster.settings().config.audit_interval),
-                    Err(error) => {
-                        warn!(cluster = self.cluster.name, %error, "the audit of the servers is incomplete; will try again");
-                        (gently, AFTER_FAILURE.min(self.cluster.settings().config.audit_interval))
-                    }
-                },
-            };
+                           // A new reason starts over, so that recent changes come first.
+                           () = self.audit_now.notified() => (false, Duration::ZERO),
+                           outcome = audit => match outcome {
+                               Ok(()) => {
+                                   self.suspicious.store(true, Ordering::Relaxed);
+            (true, self.cluster.settings().config.audit_interval)
+                               }
+                               Err(error) => {
+                                   warn!(cluster = self.cluster.name, %error, "the audit of the servers is incomplete; will try again");
+                                   (gently, AFTER_FAILURE.min(self.cluster.settings().config.audit_interval))
+                               }
+                           },
+                       };
         }
+    }
+
+    pub(super) fn audit_returned_server(&self) {
+        self.suspicious.store(true, Ordering::Relaxed);
+        self.audit_now.notify_one();
     }
 
     pub(super) async fn keep_rechecking(&self) {
         loop {
             sleep(RECHECK_AFTER / 8).await;
             let session = self.cluster.connected().await;
-            if let Err(error) = self.verify_all(&session, self.rechecks.take_due().into_iter().collect(), false).await {
+            if let Err(error) = self
+                .verify_all(&session, self.rechecks.take_due().into_iter().collect(), false, Blindly::Importers)
+                .await
+            {
                 warn!(cluster = self.cluster.name, %error, "a recent change could not be read back; the audit will");
                 self.audit_now.notify_one();
             }
         }
     }
 
-    async fn audit(&self, gently: bool) -> Result<(), Failure> {
+    async fn audit(&self, gently: bool, blindly: Blindly) -> Result<(), Failure> {
         let session = self.cluster.connected().await;
         // Servers that are still being inspected would be passed over.
         let all_inspected = |link: &crate::nats::LinkState| {
@@ -93,26 +123,38 @@ impl Courier {
         let loaded: HashSet<AccountKey> = lists.into_iter().flatten().collect();
         let keys = self.store.by_recency(&self.cluster.name, loaded.into_iter().collect()).await?;
         debug!(cluster = self.cluster.name, accounts = keys.len(), "auditing the servers");
-        self.verify_all(&session, keys, gently).await
+        self.verify_all(&session, keys, gently, blindly).await
     }
 
-    async fn verify_all(&self, session: &Session, keys: Vec<AccountKey>, gently: bool) -> Result<(), Failure> {
+    async fn verify_all(
+        &self,
+        session: &Session,
+        keys: Vec<AccountKey>,
+        gently: bool,
+        blindly: Blindly,
+    ) -> Result<(), Failure> {
         let verify = |key| async move {
             if gently {
                 sleep(GENTLE_PAUSE).await;
             }
-            self.verify(session, key).await
+            self.verify(session, key, blindly).await
         };
         let outcomes = stream::iter(keys).map(verify).buffer_unordered(if gently { 1 } else { AT_ONCE });
         outcomes.fold(Ok(()), async |so_far, outcome| so_far.and(outcome)).await
     }
 
-    async fn verify(&self, session: &Session, key: AccountKey) -> Result<(), Failure> {
+    async fn verify(&self, session: &Session, key: AccountKey, blindly: Blindly) -> Result<(), Failure> {
         let account = self.current(key)?;
         if self.delivering.is_wanted(key) || self.cluster.is_distrusted(&account) {
             return Ok(());
         }
-        let drifted = self.servers_that_differ(session, &account).await?;
+        let (drifted, opaque) = self.compare(session, &account).await?;
+        let wanted = blindly == Blindly::All || (blindly == Blindly::Importers && !account.imports.is_empty());
+        if drifted.is_empty() && opaque && wanted && !is_expired(&account) {
+            self.push(&session.inbox(), key).await??;
+            // Its answers come after the push's, so the audit keeps the servers' pace.
+            return self.compare(session, &account).await.map(drop);
+        }
         if drifted.is_empty() || self.delivering.is_wanted(key) || self.current(key)?.generation != account.generation {
             return Ok(());
         }
@@ -130,7 +172,7 @@ impl Courier {
             Ok(_) => "delivered".into(),
             Err(failure) => failure.code.name(),
         };
-        if self.servers_that_differ(session, &self.current(key)?).await?.is_empty() {
+        if self.compare(session, &self.current(key)?).await?.0.is_empty() {
             self.cluster.metrics.drift_repaired.inc();
         }
         self.log.note(
@@ -142,13 +184,15 @@ impl Courier {
         Ok(())
     }
 
-    async fn servers_that_differ(&self, session: &Session, account: &Account) -> Result<Vec<String>, Failure> {
+    /// The names of the servers that hold something else, and whether any could not show what it holds.
+    async fn compare(&self, session: &Session, account: &Account) -> Result<(Vec<String>, bool), Failure> {
         let servers = self.cluster.link.read(|link| link.reachable());
         let loaded = try_join_all(servers.iter().map(|server| session.read_back(&server.id, account.key))).await?;
+        let opaque = loaded.contains(&Some(Loaded::Opaque));
         let differing = servers
             .into_iter()
             .zip(loaded)
             .filter(|(_, loaded)| loaded.as_ref().is_some_and(|loaded| !holds(loaded, account)));
-        Ok(differing.map(|(server, _)| server.name).collect())
+        Ok((differing.map(|(server, _)| server.name).collect(), opaque))
     }
 }

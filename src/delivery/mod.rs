@@ -5,11 +5,15 @@ mod audit;
 mod cluster;
 mod connection;
 mod inspection;
+mod read_back;
 mod retry;
 mod survey;
 mod tally;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use parking_lot::RwLock;
 use tokio::sync::Notify;
@@ -38,6 +42,8 @@ pub struct Courier {
     audit_now: Notify,
     roll_call_now: Notify,
     rechecks: audit::Rechecks,
+    /// False only until the first audit after a start at which no server had been away.
+    suspicious: AtomicBool,
 }
 
 impl Courier {
@@ -52,6 +58,7 @@ impl Courier {
             audit_now: Notify::new(),
             roll_call_now: Notify::new(),
             rechecks: audit::Rechecks::default(),
+            suspicious: AtomicBool::new(false),
         }
     }
 

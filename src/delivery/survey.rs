@@ -180,7 +180,7 @@ impl Courier {
                 .link
                 .update(|link| link.roster.get_mut(&server.id).into_iter().for_each(|member| member.behind = false));
             self.retry_soon();
-            self.audit_now.notify_one();
+            self.audit_returned_server();
         }
         Ok(())
     }

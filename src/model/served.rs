@@ -13,6 +13,8 @@ pub struct Served {
     pub issuer: Option<OperatorKey>,
     pub issued_at: UnixTime,
     pub expires_at: Option<UnixTime>,
+    /// The generation that first had this expiry.
+    pub expiry_generation: i64,
     pub reservation: Reservation,
     /// When this became the served JWT.
     pub since: UnixTime,
@@ -172,6 +174,10 @@ impl Account {
             issuer,
             issued_at,
             expires_at: claims.expires_at(),
+            expiry_generation: match claims.expires_at() == self.served.expires_at {
+                true => self.served.expiry_generation,
+                false => self.generation,
+            },
             reservation: claims.reservation(),
             since: now,
         };

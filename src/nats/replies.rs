@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::NatsError;
 use crate::{
-    claims::{AccountKey, OperatorKey, Reservation, text, trusted_keys},
+    claims::{AccountClaims, AccountKey, OperatorKey, Reservation, text, trusted_keys},
     model::Outcome,
 };
 
@@ -128,24 +128,38 @@ impl Facts {
 
 /// An account as a server holds it in memory.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Loaded {
-    pub jwt: String,
-    pub expired: bool,
+pub enum Loaded {
+    Shown {
+        jwt: String,
+        expired: bool,
+    },
+    /// The server sent an empty reply. It does so for an account with a revocation past the year 9999, which its
+    /// JSON encoder cannot write.
+    Opaque,
 }
 
 impl Loaded {
     /// `None` if the server has not loaded the account.
     pub fn read(reply: &[u8]) -> Result<Option<Self>, NatsError> {
+        if reply.is_empty() {
+            return Ok(Some(Self::Opaque));
+        }
         match data(reply) {
             Err(NatsError::Answered(error)) if error.ends_with("does not exist") => Ok(None),
             Err(error) => Err(error),
             Ok(data) => {
                 let detail = &data["account_detail"];
-                Ok(Some(Self {
-                    jwt: detail["jwt"].as_str().unwrap_or_default().to_owned(),
-                    expired: detail["expired"] == true,
-                }))
+                let jwt = detail["jwt"].as_str().unwrap_or_default().to_owned();
+                Ok(Some(Self::Shown { jwt, expired: detail["expired"] == true }))
             }
+        }
+    }
+
+    /// Whether this is that JWT, as far as the server lets us tell.
+    pub fn may_be(&self, token: &str) -> bool {
+        match self {
+            Self::Shown { jwt, .. } => jwt == token,
+            Self::Opaque => AccountClaims::of_stored(token).is_ok_and(|claims| claims.revokes_beyond_the_calendar()),
         }
     }
 }

@@ -101,7 +101,7 @@ impl Steward {
                 }
             }
             let loaded = try_join_all(servers.iter().map(|server| old.read_back(server, key))).await?;
-            match loaded.into_iter().flatten().all(|loaded| loaded.jwt == jwt) {
+            match loaded.into_iter().flatten().all(|loaded| loaded.may_be(&jwt)) {
                 true => Ok(()),
                 false => Err(Failure::new(Code::Undelivered, "a server holds another JWT")),
             }

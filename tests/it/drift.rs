@@ -79,7 +79,11 @@ async fn an_older_jwt_pushed_straight_to_the_servers_is_found_and_replaced(setup
     let mut rig = Rig::prepare(setup);
     rig.set("audit_interval", "2s");
     rig.up().await;
-    let (account, user) = account_with_revoked_user(&rig).await;
+    let account = rig.account("orders").await;
+    let user = account.user();
+    rig.nats.assert_admits(&user).await;
+    // With a time, so that the servers can show what they hold.
+    rig.api.revoke_before(&account.id, &user.id, json!(now())).await.delivered();
     let idle = rig.account("idle").await;
     let stored = rig.stored(&account.id).await;
 
@@ -92,6 +96,26 @@ async fn an_older_jwt_pushed_straight_to_the_servers_is_found_and_replaced(setup
     rig.nats.assert_refuses(&user).await;
     eventually("the repair is counted", async || rig.ward.metric("claimward_drift_repaired_total", &[]).await >= 1.0)
         .await;
+}
+
+on!(drift_is_repaired_in_an_account_that_the_servers_cannot_show: one_url, three_full);
+async fn drift_is_repaired_in_an_account_that_the_servers_cannot_show(setup: Setup) {
+    let mut rig = Rig::prepare(setup);
+    rig.set("audit_interval", "2s");
+    rig.up().await;
+    let (account, _) = account_with_revoked_user(&rig).await;
+    let (older, user) = (rig.stored(&account.id).await, account.user());
+    rig.api.revoke(&account.id, &user.id).await.delivered();
+    assert_eq!(rig.nats[0].loaded(&account.id).await, None, "a revocation for all time no longer hides the JWT");
+    // Frozen, so that the drift is seen before its repair.
+    rig.ward.process.signal(rustix::process::Signal::STOP);
+    rig.nats.push_directly(&account.id, &older).await;
+    let mut client = rig.nats[0].connect(&user).await;
+
+    rig.ward.process.signal(rustix::process::Signal::CONT);
+
+    client.assert_dropped().await;
+    rig.nats.assert_refuses(&user).await;
 }
 
 on!(drift_is_repaired_after_a_reconnect: one_url);

@@ -13,11 +13,12 @@ async fn no_seed_or_token_shows_in_a_log_or_an_answer() {
     let (token, wrong_token) = ("a-token-that-comes-later", "a-token-that-nobody-knows");
     let url_password = "a-password-in-the-url";
     rig.set("url", &format!("nats://someone:{url_password}@{}", rig.nats[0].port.address()));
+    let mut shown = rig.ward.refusal_to_start().await;
+    rig.set("url", &rig.nats[0].url());
     rig.up().await;
     let tenant = rig.api.tenant("orders").await;
     let (operator, stray) = (rig.nats.operator.clone(), Key::account().seed());
     let path = format!("/v1/accounts/{}", tenant.id);
-    let mut shown = String::new();
 
     // Secrets where none belongs, as a slip of the clipboard puts them.
     for reply in [
