@@ -52,10 +52,12 @@ CREATE TABLE records (
     version    INTEGER NOT NULL,
     owner      TEXT,
     expires_at INTEGER,
+    unfinished INTEGER NOT NULL,
     body       TEXT NOT NULL,
     PRIMARY KEY (kind, id)
 ) STRICT;
 CREATE INDEX records_by_owner ON records (kind, owner, id) WHERE owner IS NOT NULL;
+CREATE INDEX records_unfinished ON records (kind, id) WHERE unfinished;
 CREATE INDEX records_expiring ON records (expires_at) WHERE expires_at IS NOT NULL;
 
 -- Accounts whose served JWT not every server has confirmed. A row is written with the change, and removed lazily.

@@ -21,10 +21,13 @@ mod lookup;
 
 mod delivery;
 
+mod logins;
+
 mod accounts;
 
 mod reconcile;
 
+mod callout;
 mod http;
 
 mod cli;

@@ -61,6 +61,9 @@ impl Accounts {
         for limit in ["conn", "subs", "payload"].into_iter().filter(|limit| claims.limit(limit) == 0) {
             warnings.push(format!("nats.limits.{limit} is 0 or missing, which allows none; -1 is unlimited"));
         }
+        if aim.courier.cluster.settings().record.callout_account == Some(aim.key) {
+            warnings.extend(crate::logins::callout_problems(&self.store, &aim.courier.cluster)?);
+        }
         if claims.uses_jetstream() {
             if !aim.courier.cluster.link.read(|link| {
                 link.roster.members().any(|member| member.facts.as_ref().is_some_and(|facts| facts.jetstream))

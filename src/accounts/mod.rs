@@ -3,7 +3,7 @@
 mod capacity;
 mod claims;
 mod create;
-mod keeper;
+mod gates;
 mod purge;
 mod push;
 mod read;
@@ -19,7 +19,7 @@ use tokio::time::Instant;
 
 pub use claims::ClaimsEdit;
 pub use create::{Created, NewTenant};
-pub use keeper::Keeper;
+pub use gates::{LoginRequest, RuleRequest};
 pub use read::{AccountView, RevocationView, UserView};
 pub use users::{UserAnswer, UserRequest};
 pub use write::Write;
@@ -27,7 +27,8 @@ pub use write::Write;
 use crate::{
     claims::AccountKey,
     delivery::{Clusters, Courier, Need},
-    log::{Log, Turns},
+    log::{Keeper, Log, Turns},
+    logins::Logins,
     model::{Account, AuditEntry, Caller, Code, Failure, Receipt, Room, Scope},
     store::Store,
 };
@@ -37,9 +38,11 @@ pub struct Accounts {
     log: Log,
     clusters: Arc<Clusters>,
     keeper: Arc<Keeper>,
+    logins: Arc<Logins>,
     /// Held from checking a single server's free storage until the reservation is committed.
     reserving: tokio::sync::Mutex<()>,
-    purging: Turns,
+    /// Marks the accounts whose lock-out or purge somebody is finishing.
+    finishing: Turns,
 }
 
 /// One account that a write is aimed at, and by when the write has to be answered.
@@ -71,10 +74,10 @@ impl Aim {
     }
 
     fn refuse_if_protected(&self, what: &str) -> Result<(), Failure> {
-        if !self.courier.cluster.is_system_account(self.key) {
+        if !self.courier.cluster.is_protected(self.key) {
             return Ok(());
         }
-        Err(Failure::new(Code::ProtectedAccount, format!("{} is the system account, so {what}", self.key)))
+        Err(Failure::new(Code::ProtectedAccount, format!("{} is the system or callout account, so {what}", self.key)))
     }
 
     async fn deliver(&self, account: &Account) -> Result<Receipt, Failure> {
@@ -83,8 +86,16 @@ impl Aim {
 }
 
 impl Accounts {
-    pub fn new(store: Store, log: Log, clusters: Arc<Clusters>, keeper: Arc<Keeper>) -> Self {
-        Self { store, log, clusters, keeper, reserving: tokio::sync::Mutex::default(), purging: Turns::default() }
+    pub fn new(store: Store, log: Log, clusters: Arc<Clusters>, keeper: Arc<Keeper>, logins: Arc<Logins>) -> Self {
+        Self {
+            store,
+            log,
+            clusters,
+            keeper,
+            logins,
+            reserving: tokio::sync::Mutex::default(),
+            finishing: Turns::default(),
+        }
     }
 
     /// The cluster in which the caller may see a stored account.
@@ -126,8 +137,8 @@ impl Accounts {
         let courier = self.clusters.get(cluster)?;
         write.caller.require_cluster(&courier.cluster.name)?;
         write.is_in(&courier);
-        if courier.cluster.is_system_account(key) {
-            write.caller.require(Scope::Admin, "a write to the system account")?;
+        if courier.cluster.is_protected(key) {
+            write.caller.require(Scope::Admin, "a write to the system or callout account")?;
         }
         Ok(Aim::new(courier, key))
     }
@@ -160,7 +171,8 @@ impl Accounts {
             let (settings, mut account) = (cluster.settings(), edit(stored)?);
             let generation = account.generation;
             account.render(&cluster.signing(&settings), room)?;
-            let own = settings.config.credentials.as_ref().ok().filter(|own| own.user.account == aim.key);
+            let callout = settings.config.callout.iter().map(|callout| &callout.credentials);
+            let own = settings.config.credentials.iter().chain(callout).find(|own| own.user.account == aim.key);
             if let Some(own) = own.filter(|_| account.generation != generation)
                 && let Some(reason) =
                     account.served_claims()?.refusal_of(&own.user, settings.config.operator.is_strict())

@@ -16,16 +16,15 @@ use crate::{
 const POLL: Duration = Duration::from_millis(100);
 
 impl Accounts {
-    /// Each of the three steps has a deadline of its own.
-    pub(super) async fn purge(&self, aim: Aim, account: &Account) -> Result<Receipt, Failure> {
-        // First the lock-out, or a client could make a new stream.
-        let locked_out = aim.deliver(account).await?;
+    /// Comes after the lock-out is delivered, or a client could make a new stream. Removing the streams and delivering
+    /// the zeroed limits have a deadline each.
+    pub(super) async fn purge(&self, aim: Aim, locked_out: Receipt) -> Result<Receipt, Failure> {
         let finish = async {
-            let _turn = self.purging.take(aim.key).await;
+            let _turn = self.finishing.take(aim.key).await;
             // Whoever had the turn may have finished, and the account may since have been restored.
             let is_asked =
                 |account: &Account| matches!(account.overlay.standing, Standing::Deleted { purge: Purge::Asked, .. });
-            if is_asked(&self.stored(&account.cluster, aim.key)?) {
+            if is_asked(&self.stored(&aim.courier.cluster.name, aim.key)?) {
                 remove_streams(&aim.courier.cluster, aim.key).await?;
             }
             // Last the limits: without them a server would keep the files, and no longer list the streams.

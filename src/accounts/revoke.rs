@@ -1,10 +1,10 @@
 //! Taking access away, and giving it back. None of it waits for the servers before it is stored.
 
-use super::{Accounts, Write};
+use super::{Accounts, Aim, Write};
 use crate::{
     claims::{AccountKey, FOREVER, Target, UnixTime, User},
     clock,
-    model::{Code, Failure, Idempotency, Purge, Receipt, Room, Standing, Versioned, rfc3339},
+    model::{Account, Action, AuditEntry, Code, Failure, Idempotency, Purge, Receipt, Room, State, Versioned, rfc3339},
 };
 
 impl Accounts {
@@ -67,7 +67,9 @@ impl Accounts {
     pub async fn suspend(&self, write: &Write, key: AccountKey) -> Result<Receipt, Failure> {
         let aim = self.aim(write, key)?;
         aim.refuse_if_protected("it cannot be suspended")?;
-        aim.deliver(&self.edit(&aim, Some(write.entry()), Room::All, |account| account.suspend()).await?).await
+        let _finishing = self.finishing.mark(key);
+        let account = self.edit(&aim, Some(write.entry()), Room::All, |account| account.suspend()).await?;
+        self.finish_lock_out(&aim, &account).await
     }
 
     pub async fn resume(&self, write: &Write, key: AccountKey) -> Result<Receipt, Failure> {
@@ -79,18 +81,51 @@ impl Accounts {
     pub async fn delete(&self, write: &Write, key: AccountKey, purge: bool) -> Result<Receipt, Failure> {
         let aim = self.aim(write, key)?;
         aim.refuse_if_protected("it cannot be deleted")?;
-        let _purging = self.purging.mark(key);
+        let _finishing = self.finishing.mark(key);
         let step = if purge { Purge::Asked } else { Purge::NotAsked };
         let account = self.edit(&aim, Some(write.entry()), Room::All, |account| {
             account.delete(step);
             Ok(())
         });
         let account = account.await?;
-        self.erase_answers(key).await.map_err(|failure| failure.with_receipt(Receipt::stored(&account)))?;
-        match account.overlay.standing {
-            Standing::Deleted { purge: Purge::Asked, .. } if purge => self.purge(aim, &account).await,
-            _ => aim.deliver(&account).await,
+        let receipt = self.finish_lock_out(&aim, &account).await?;
+        if purge { self.purge(aim, receipt).await } else { Ok(receipt) }
+    }
+
+    /// Delivers a lock-out, and closes the connections that it misses: a server does not check a login that the
+    /// callout has already approved. A deleted account's logins and kept answers go too.
+    pub(super) async fn finish_lock_out(&self, aim: &Aim, account: &Account) -> Result<Receipt, Failure> {
+        if !account.overlay.ending {
+            return aim.deliver(account).await;
         }
+        let cluster = &aim.courier.cluster;
+        let end_callout_connections = async {
+            let has_callout = cluster.settings().config.callout.is_some();
+            if has_callout { self.logins.end_account(cluster, aim.key).await } else { Ok(()) }
+        };
+        let erase = async {
+            if account.state() == State::Deleted {
+                let entry = AuditEntry::own(clock::now(), Action::Delete).on(&cluster.name, Some(aim.key));
+                self.erase_answers(aim.key).await.and(self.logins.erase_account(aim.key, &entry).await)?;
+            }
+            Ok(())
+        };
+        let (delivered, ended, erased) = tokio::join!(aim.deliver(account), end_callout_connections, erase);
+        // Without a callout nothing of this waits for the servers, and the retries see to the delivery.
+        let mut finished = ended.and(erased);
+        if finished.is_ok() {
+            let done = self.edit(aim, None, Room::All, |current| {
+                // Otherwise it may have been resumed and locked again, which needs a sweep of its own.
+                current.overlay.ending &=
+                    (current.generation, current.state()) != (account.generation, account.state());
+                Ok(())
+            });
+            finished = done.await.map(drop);
+        }
+        let receipt = delivered?;
+        finished
+            .map(|()| receipt.clone())
+            .map_err(|failure| failure.with_receipt(Receipt { delivered: false, ..receipt }))
     }
 
     /// An answer that is kept for a replay holds a user's seed.

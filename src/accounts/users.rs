@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 use utoipa::ToSchema;
 
-use super::{Accounts, Write, check_label};
+use super::{Accounts, Aim, Write, check_label};
 use crate::{
     claims::{
         AccountClaims, AccountKey, AccountSeed, Credentials, NewUser, Permissions, UnixTime, User, UserKey, UserSeed,
     },
     clock,
-    model::{Account, Code, Failure, IssuedUser, Room, State},
+    model::{Account, Code, Failure, IssuedUser, Receipt, Room, State},
 };
 
 /// The default `max_control_line`, less what else a client puts in its CONNECT line.
@@ -106,24 +106,8 @@ impl Accounts {
         write.describe(applicant.key.to_string());
         let (cluster, vault) = (&aim.courier.cluster, self.keeper.vault().await?);
 
-        let mut delivered = self.stored(&cluster.name, key)?;
-        check_open(&delivered)?;
-        if delivered.own_seed().is_none() {
-            let entry = write.entry().detail("added claimward's signing key");
-            let with_key = self.edit(&aim, Some(entry), Room::Ordinary, |account| {
-                check_open(account)?;
-                if account.own_seed().is_none() {
-                    let seed = AccountSeed::generate();
-                    account.add_own_key(seed.public(), vault.seal(&account.seal_context(), &seed.expose()));
-                }
-                Ok(())
-            });
-            delivered = with_key.await?;
-        }
-        self.confirm_unchanged(&aim, &delivered).await.map_err(|mut failure| {
-            failure.receipt.iter_mut().for_each(|receipt| receipt.stored = false);
-            Failure { detail: format!("no user was issued, as {}", failure.detail), ..failure }
-        })?;
+        check_open(&self.stored(&cluster.name, key)?)?;
+        let (delivered, _) = self.with_own_key(write, &aim).await?;
 
         // A revocation covers its whole second.
         let mut account = self.stored(&cluster.name, key)?;
@@ -141,13 +125,38 @@ impl Accounts {
         self.record_user(write, record).await.map(|()| answer)
     }
 
+    /// The account as the servers have confirmed it, with a signing key of claimward's.
+    pub(super) async fn with_own_key(&self, write: &Write, aim: &Aim) -> Result<(Account, Receipt), Failure> {
+        let (mut account, vault) = (self.stored(&aim.courier.cluster.name, aim.key)?, self.keeper.vault().await?);
+        if account.own_seed().is_none() {
+            let entry = write.entry().detail("added claimward's signing key");
+            let with_key = self.edit(aim, Some(entry), Room::Ordinary, |account| {
+                account.require_not_deleted().and(account.check_validity(clock::now()))?;
+                if account.own_seed().is_none() {
+                    let seed = AccountSeed::generate();
+                    account.add_own_key(seed.public(), vault.seal(&account.seal_context(), &seed.expose()));
+                }
+                Ok(())
+            });
+            account = with_key.await?;
+        }
+        let receipt = self.confirm_unchanged(aim, &account).await.map_err(nothing_issued)?;
+        Ok((account, receipt))
+    }
+
     pub(super) async fn record_user(&self, write: &Write, user: IssuedUser) -> Result<(), Failure> {
         let entry = write.entry().detail(format!("user {}", user.key));
         self.log.update(&IssuedUser::id(user.account, user.key), Some(entry), |_| Ok(user.clone())).await.map(drop)
     }
 }
 
-fn check_open(account: &Account) -> Result<(), Failure> {
+/// For a delivery that had to come first. What the request itself asked for is not stored.
+pub(super) fn nothing_issued(mut failure: Failure) -> Failure {
+    failure.receipt.iter_mut().for_each(|receipt| receipt.stored = false);
+    Failure { detail: format!("nothing was issued, as {}", failure.detail), ..failure }
+}
+
+pub(super) fn check_open(account: &Account) -> Result<(), Failure> {
     account.require_not_deleted()?;
     match account.state() {
         State::Suspended => Err(Failure::new(

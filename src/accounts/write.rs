@@ -61,9 +61,7 @@ impl Write {
         let AuditEntry { actor, action, cluster, .. } = &entry;
         let account = entry.account.map(tracing::field::display);
         let known = self.known.lock();
-        if let Some(courier) =
-            known.courier.as_ref().filter(|_| !matches!(self.action, Action::Move | Action::ForgetServer))
-        {
+        if let Some(courier) = known.courier.as_ref().filter(|_| self.action.is_on_an_account()) {
             let metrics = &courier.cluster.metrics;
             match &outcome {
                 Ok(_) => metrics.pushes_delivered.inc(),

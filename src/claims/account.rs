@@ -184,13 +184,37 @@ impl AccountClaims {
             Some("the limit on connections, subscriptions or payload would be 0")
         } else if user.is_bearer() && nats["limits"]["disallow_bearer"] == true {
             Some("bearer users would be refused")
-        } else if !list(&nats["authorization"]["auth_users"]).is_empty()
+        } else if self.has_callout()
             && !list(&nats["authorization"]["auth_users"]).iter().any(|key| key == user.key.as_str())
         {
-            Some("it would be sent to an auth callout")
+            Some("it is not among the auth_users, so it would be sent to the auth callout")
         } else {
             None
         }
+    }
+
+    pub fn has_signing_key(&self, key: AccountKey) -> bool {
+        list(&self.0["nats"]["signing_keys"]).iter().any(|entry| rules::signing_key(entry) == key.as_str())
+    }
+
+    pub fn exports_subject(&self, literal: &str) -> bool {
+        list(&self.0["nats"]["exports"])
+            .iter()
+            .any(|export| super::subject::contains(string(&export["subject"]), literal))
+    }
+
+    pub fn has_callout(&self) -> bool {
+        !list(&self.0["nats"]["authorization"]["auth_users"]).is_empty()
+    }
+
+    pub fn callout_xkey(&self) -> Option<super::CurveKey> {
+        string(&self.0["nats"]["authorization"]["xkey"]).parse().ok()
+    }
+
+    pub fn callout_may_place(&self, account: AccountKey) -> bool {
+        list(&self.0["nats"]["authorization"]["allowed_accounts"])
+            .iter()
+            .any(|allowed| allowed == "*" || allowed == account.as_str())
     }
 
     /// Raises each target's revocation to the given time, and never lowers one.

@@ -3,14 +3,14 @@
 use std::{collections::HashSet, fmt};
 
 use data_encoding::{BASE32_NOPAD, BASE64URL_NOPAD};
-use ed25519_dalek::{Signature, Verifier, VerifyingKey};
+
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use sha2::{Digest, Sha512_256};
 
 use super::{
     ClaimError, UnixTime,
-    keys::{Key, Seed},
+    keys::{Key, Seed, is_signature_of},
     shape, text,
 };
 
@@ -75,10 +75,9 @@ impl Jwt {
         let signed = if jwt.is_version_1() { payload } else { &token[..header.len() + 1 + payload.len()] };
         let (_, issuer) = nkeys::from_public_key(jwt.issuer())
             .map_err(|_| ClaimError::Malformed("the JWT's iss is not a public nkey".into()))?;
-        let signature = base64(signature, "signature")?;
-        Signature::from_slice(&signature)
-            .and_then(|signature| VerifyingKey::from_bytes(&issuer)?.verify(signed.as_bytes(), &signature))
-            .map_err(|_| ClaimError::BadSignature)?;
+        if !is_signature_of(&issuer, signed.as_bytes(), &base64(signature, "signature")?) {
+            return Err(ClaimError::BadSignature);
+        }
 
         // Go merges the values of a repeated name and serde keeps the last, so we would check what no server sees.
         serde_json::from_slice::<NoRepeatedNames>(&bytes).map_err(|error| ClaimError::Invalid(error.to_string()))?;

@@ -2,6 +2,7 @@
 
 use std::{fmt, str::FromStr, sync::Arc};
 
+use ed25519_dalek::{Signature, Verifier, VerifyingKey};
 use nkeys::{KeyPair, KeyPairType};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -30,6 +31,14 @@ impl<const ROLE: char> Key<ROLE> {
 
     pub fn as_str(&self) -> &str {
         str::from_utf8(&self.0).expect("keys are base32")
+    }
+
+    pub fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
+        is_signature_of(&self.bytes(), message, signature)
+    }
+
+    pub(super) fn bytes(&self) -> [u8; 32] {
+        nkeys::from_public_key(self.as_str()).expect("keys are checked when they are made").1
     }
 }
 
@@ -120,7 +129,13 @@ impl<const ROLE: char> fmt::Debug for Seed<ROLE> {
     }
 }
 
-fn mismatch(expected: &'static str, text: &str) -> ClaimError {
+pub(super) fn is_signature_of(key: &[u8; 32], message: &[u8], signature: &[u8]) -> bool {
+    Signature::from_slice(signature)
+        .and_then(|signature| VerifyingKey::from_bytes(key)?.verify(message, &signature))
+        .is_ok()
+}
+
+pub(super) fn mismatch(expected: &'static str, text: &str) -> ClaimError {
     match text::describe(text) {
         found if found == expected => ClaimError::WrongKind { expected, found: "one with a wrong checksum" },
         found => ClaimError::WrongKind { expected, found },

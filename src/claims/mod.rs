@@ -1,6 +1,7 @@
 //! NATS JWTs and keys: decode, verify, validate, edit, sign. No I/O and no clock.
 
 mod account;
+mod callout;
 mod jwt;
 mod keys;
 mod operator;
@@ -9,15 +10,18 @@ mod shape;
 mod subject;
 pub mod text;
 mod user;
+mod xkey;
 
 #[cfg(test)]
 mod tests;
 
 pub use account::{AccountClaims, Reservation, Revocations, Target, merge_patch};
+pub use callout::{AuthRequest, Presented};
 pub use jwt::{Jwt, Kind, MAX_JWT_BYTES};
 pub use keys::{AccountKey, AccountSeed, OperatorKey, OperatorSeed, UserKey, UserSeed};
 pub use operator::{Operator, trusted_keys};
 pub use user::{Credentials, NewUser, Permissions, User};
+pub use xkey::{CurveKey, CurveSeed, Envelope};
 
 /// Seconds since 1970, as JWTs count them.
 pub type UnixTime = i64;

@@ -41,7 +41,7 @@ impl User {
 }
 
 /// `pub`, `sub` and `resp`, as a user JWT has them. The default allows everything.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Permissions(Option<Value>);
 
 impl Permissions {
@@ -79,6 +79,17 @@ pub struct NewUser<'a> {
 
 impl NewUser<'_> {
     pub fn sign(&self, signing_key: &AccountSeed, now: UnixTime) -> String {
+        jwt::sign(self.claims(), signing_key, now)
+    }
+
+    /// Whoever has a bearer JWT may connect with it, without its seed.
+    pub fn sign_as_bearer(&self, signing_key: &AccountSeed, now: UnixTime) -> String {
+        let mut claims = self.claims();
+        claims["nats"]["bearer_token"] = true.into();
+        jwt::sign(claims, signing_key, now)
+    }
+
+    fn claims(&self) -> Value {
         let mut nats = json!({
             "subs": -1, "data": -1, "payload": -1, "issuer_account": self.account, "type": "user", "version": 2,
         });
@@ -89,7 +100,7 @@ impl NewUser<'_> {
         if let Some(time) = self.expires_at {
             claims["exp"] = time.into();
         }
-        jwt::sign(claims, signing_key, now)
+        claims
     }
 }
 

@@ -2,13 +2,18 @@
 
 use std::{path::Path, time::Duration};
 
-use async_nats::{Auth, Client, ConnectError, ConnectErrorKind, ConnectOptions, Event};
+use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event};
 use futures_util::StreamExt;
+use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Error, files::shell_word, init, say};
+use super::{
+    Error,
+    files::{self, shell_word},
+    init, say,
+};
 use crate::{
     claims::{
         Credentials,
@@ -25,54 +30,53 @@ pub struct Demo {
     token: Secret,
     token_file: String,
     nats: Vec<String>,
+    sentinel: Credentials,
 }
 
 impl Demo {
     pub fn new(config: &Config, cluster: &ClusterConfig, dir: &Path) -> Result<Self, Error> {
         let path = dir.join(init::TOKEN);
-        let token = read_text(&path).map_err(|problem| format!("{} {problem}", path.display()))?;
+        let read = |path: &Path| read_text(path).map_err(|problem| format!("{} {problem}", path.display()));
+        let (token, sentinel) = (read(&path)?, read(&dir.join(init::SENTINEL))?);
         Ok(Self {
             // No roots, so that it also works where the system has none. The demonstration speaks plain HTTP.
             http: reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(2 * PATIENCE).build()?,
             api: format!("http://{}", config.listen.api),
             token: text::piece(&token, |_| true),
             token_file: shell_word(&path),
+            sentinel: Credentials::read(&sentinel, &sentinel)?,
             nats: cluster.url.servers().map(str::to_owned).collect(),
         })
     }
 
     pub async fn run(&self) -> Result<(), Error> {
         say("\n1. POST /v1/accounts creates a tenant with a user. The receipt:")?;
-        let mut tenant = self.post("/v1/accounts", json!({"name": "demo", "user": {"name": "first"}})).await?;
+        let mut tenant =
+            self.send(Method::POST, "/v1/accounts".into(), json!({"name": "demo", "user": {"name": "first"}})).await?;
         let user = tenant.as_object_mut().and_then(|tenant| tenant.shift_remove("user")).unwrap_or_default();
         say(format!("{tenant:#}"))?;
         let creds = user["creds"].as_str().unwrap_or_default();
         let credentials = Credentials::read(creds, creds)?;
 
-        let dropped = CancellationToken::new();
-        let client = self.connect(credentials.clone(), dropped.clone()).await?;
-        let mut greetings = client.subscribe("greetings").await?;
-        client.publish("greetings", "hello".into()).await?;
-        let message =
-            timeout(PATIENCE, greetings.next()).await.ok().flatten().ok_or("the message did not come back")?;
-        say(format!(
-            "\n2. Its user connected, published on \"greetings\", and received {:?}.",
-            String::from_utf8_lossy(&message.payload)
-        ))?;
-
         let account = credentials.user.account;
-        let receipt =
-            self.post(&format!("/v1/accounts/{account}/revocations"), json!({"user": credentials.user.key})).await?;
-        timeout(PATIENCE, dropped.cancelled()).await.map_err(|_| "the connection stayed open after its revocation")?;
-        match self.connect(credentials, CancellationToken::new()).await {
-            Err(error) if error.kind() == ConnectErrorKind::AuthorizationViolation => {}
-            Err(error) => return Err(error.into()),
-            Ok(_) => return Err("the user could connect again after its revocation".into()),
-        }
+        let revoke = self.send(
+            Method::POST,
+            format!("/v1/accounts/{account}/revocations"),
+            json!({"user": credentials.user.key}),
+        );
+        let greeting = self.connect_until(credentials, None, revoke).await?;
+        say(format!("\n2. Its user connected, published on \"greetings\", and received {greeting:?}."))?;
+        say("\n3. POST …/revocations revoked the user. The server dropped its connection, and refuses a new one.")?;
+
+        let (path, password) = ("/v1/logins/demo".to_owned(), files::random_secret()?.to_string());
+        self.send(Method::PUT, path.clone(), json!({"account": account, "password": password})).await?;
+        let greeting = self
+            .connect_until(self.sentinel.clone(), Some(password), self.send(Method::DELETE, path, json!({})))
+            .await?;
         say(format!(
-            "\n3. POST …/revocations revoked the user (generation {}). The server dropped its connection, and refuses a new one.",
-            receipt["generation"]
+            "\n4. PUT /v1/logins/demo made a password login. A client logged in with it, and received {greeting:?}."
         ))?;
+        say("\n5. DELETE /v1/logins/demo closed that connection, and the password no longer works.")?;
 
         let (api, token_file) = (&self.api, &self.token_file);
         say(format!(
@@ -82,25 +86,67 @@ Try next:
   auth="Authorization: Bearer $(cat {token_file})"
   curl -H "$auth" {api}/v1/accounts -d '{{"name": "orders", "user": {{}}}}'
   curl -H "$auth" {api}/v1/accounts/{account}/users -d '{{"name": "second"}}'
+  curl -H "$auth" {api}/v1/logins/app -X PUT -d '{{"account": "{account}", "token": true}}'
   curl -H "$auth" {api}/v1/clusters
   curl -H "$auth" {api}/v1/audit
 "#
         ))
     }
 
-    async fn post(&self, path: &str, body: Value) -> Result<Value, Error> {
-        let response =
-            self.http.post(format!("{}{path}", self.api)).bearer_auth(&*self.token).json(&body).send().await?;
+    async fn send(&self, method: Method, path: String, body: Value) -> Result<Value, Error> {
+        let response = self
+            .http
+            .request(method, format!("{}{path}", self.api))
+            .bearer_auth(&*self.token)
+            .json(&body)
+            .send()
+            .await?;
         let (status, answer) = (response.status(), response.json::<Value>().await?);
         if status.is_success() {
             Ok(answer)
         } else {
-            Err(format!("POST {path} answered {status}: {}", answer["detail"]).into())
+            Err(format!("{path} answered {status}: {}", answer["detail"]).into())
         }
     }
 
-    async fn connect(&self, credentials: Credentials, dropped: CancellationToken) -> Result<Client, ConnectError> {
-        let log_in = move |nonce: Vec<u8>| std::future::ready(Ok::<Auth, _>(crate::nats::log_in(&credentials, &nonce)));
+    /// Connects and sends itself a message, which it returns. Then it checks that `take_away` shuts it out.
+    async fn connect_until(
+        &self,
+        credentials: Credentials,
+        password: Option<String>,
+        take_away: impl Future<Output = Result<Value, Error>>,
+    ) -> Result<String, Error> {
+        let dropped = CancellationToken::new();
+        let client = self.connect(credentials.clone(), password.clone(), dropped.clone()).await?;
+        let mut greetings = client.subscribe("greetings").await?;
+        client.publish("greetings", "hello".into()).await?;
+        let message =
+            timeout(PATIENCE, greetings.next()).await.ok().flatten().ok_or("the message did not come back")?;
+
+        take_away.await?;
+        timeout(PATIENCE, dropped.cancelled())
+            .await
+            .map_err(|_| "the connection stayed open after its access was taken away")?;
+        match self.connect(credentials, password, CancellationToken::new()).await {
+            Err(error) if error.kind() == ConnectErrorKind::AuthorizationViolation => {
+                Ok(String::from_utf8_lossy(&message.payload).into_owned())
+            }
+            Err(error) => Err(error.into()),
+            Ok(_) => Err("the client could connect again after its access was taken away".into()),
+        }
+    }
+
+    async fn connect(
+        &self,
+        credentials: Credentials,
+        password: Option<String>,
+        dropped: CancellationToken,
+    ) -> Result<Client, ConnectError> {
+        let log_in = move |nonce: Vec<u8>| {
+            let mut auth = crate::nats::log_in(&credentials, &nonce);
+            (auth.username, auth.password) = (password.as_ref().map(|_| "demo".into()), password.clone());
+            std::future::ready(Ok(auth))
+        };
         let watch = move |event| {
             if event == Event::Disconnected {
                 dropped.cancel();

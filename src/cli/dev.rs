@@ -32,20 +32,18 @@ pub struct Options {
     /// Where keys, configuration and data are kept. It is set up, with the ports below, if it is not yet
     #[arg(long, default_value = ".dev")]
     dir: PathBuf,
-    /// The nats-server to run, 2.10 or later
-    #[arg(long, value_name = "PATH", default_value = "nats-server")]
-    nats_server: PathBuf,
+
     /// Exit after the demonstration
     #[arg(long)]
     once: bool,
     #[command(flatten)]
-    ports: init::Ports,
+    setup: init::Options,
 }
 
 pub async fn run(options: Options) -> Result<(), Error> {
     let (mut signals, config) = (Signals::listen()?, options.dir.join(init::CONFIG));
     if !config.exists() {
-        init::write(&options.dir, &options.ports)?;
+        init::write(&options.dir, &options.setup)?;
         say(format!("Wrote keys and configuration to {}.", options.dir.display()))?;
     }
     let mut service = Service::start(Origin::File(config)).await?;
@@ -79,15 +77,16 @@ async fn demonstrate(service: &Service, dir: &Path) -> Result<(), Error> {
         sleep(Duration::from_millis(20)).await;
     }
     // Only now, since until the server is up the log has nothing but failed connections.
-    logging::Options::text(Level::WARN).install();
+    logging::Options::text(Level::ERROR).install();
     Demo::new(&config, &config.clusters[name], dir)?.run().await
 }
 
 fn start_server(options: &Options) -> Result<Child, Error> {
     let log = File::create(options.dir.join(SERVER_LOG))?;
     // The child starts in another folder, where a relative path would mean something else.
-    let is_path = options.nats_server.components().count() > 1;
-    let program = if is_path { std::path::absolute(&options.nats_server)? } else { options.nats_server.clone() };
+    let is_path = options.setup.nats_server.components().count() > 1;
+    let program =
+        if is_path { std::path::absolute(&options.setup.nats_server)? } else { options.setup.nats_server.clone() };
     let mut command = Command::new(&program);
     command
         .args(["-c", init::SERVER_CONFIG])

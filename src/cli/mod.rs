@@ -39,7 +39,7 @@ enum Command {
         /// The folder to write to. No file in it is overwritten
         dir: PathBuf,
         #[command(flatten)]
-        ports: init::Ports,
+        options: init::Options,
     },
     /// Run claimward beside a nats-server, and show a tenant's life
     Dev(dev::Options),
@@ -66,7 +66,7 @@ pub fn run() -> ExitCode {
         let outcome = runtime.block_on(async {
             match command {
                 Command::Serve { config, logging } => serve::run(config.origin(), logging).await,
-                Command::Init { dir, ports } => init::run(&dir, &ports),
+                Command::Init { dir, options } => init::run(&dir, &options),
                 Command::Dev(options) => dev::run(options).await,
                 Command::Rekey(options) => rekey::run(options).await,
             }

@@ -6,10 +6,9 @@ use clap::Args;
 
 use super::{ConfigArg, Error, files, say};
 use crate::{
-    accounts::Keeper,
     clock,
     config::{MasterKey, read_text},
-    log::Log,
+    log::{Keeper, Log},
     model::{Action, AuditEntry, MasterKeyRecord},
     store::{Store, Vault},
 };

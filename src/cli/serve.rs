@@ -19,8 +19,8 @@ use tracing::{info, warn};
 
 use super::{Error, logging};
 use crate::{
-    accounts::{Accounts, Keeper},
-    clock,
+    accounts::Accounts,
+    callout, clock,
     config::{Origin, Reading},
     delivery::Clusters,
     http::{
@@ -29,7 +29,8 @@ use crate::{
         ops::{self, Ops},
         resolver,
     },
-    log::Log,
+    log::{Keeper, Log},
+    logins::Logins,
     metrics::Metrics,
     reconcile::{Parts, Reconciler},
     store::{Store, StoreError},
@@ -102,15 +103,17 @@ impl Service {
 
         let (log, clusters) = (Log::local(store.clone()), Arc::<Clusters>::default());
         let keeper = Arc::new(Keeper::new(store.clone(), log.clone()));
-        let accounts = Arc::new(Accounts::new(store.clone(), log.clone(), clusters.clone(), keeper.clone()));
-        let parts = Parts { store: store.clone(), log, clusters, resolver: Arc::default(), keeper, accounts, metrics };
+        let logins = Arc::new(Logins::new(store.clone(), log.clone(), clusters.clone(), keeper.clone()));
+        let accounts =
+            Arc::new(Accounts::new(store.clone(), log.clone(), clusters.clone(), keeper.clone(), logins.clone()));
+        let parts =
+            Parts { store: store.clone(), log, clusters, resolver: Arc::default(), keeper, logins, accounts, metrics };
         let reconciler = Arc::new(Reconciler::start(parts.clone(), config).await?);
-        let Parts { log, resolver, accounts, metrics, .. } = parts;
+        let Parts { clusters, resolver, logins, metrics, .. } = parts.clone();
 
         let (writes, reload, mut tasks) = (TaskTracker::new(), Arc::new(Notify::new()), JoinSet::new());
         let (stop_api, stop_rest) = (CancellationToken::new(), CancellationToken::new());
-        let api =
-            api::router(Api::new(accounts, reconciler.clone(), store.clone(), log, writes.clone()), metrics.clone());
+        let api = api::router(Api::new(parts, reconciler.clone(), writes.clone()), metrics.clone());
         let ops = ops::router(Ops { reconciler: reconciler.clone(), store: store.clone(), metrics });
         let (current, asked, tidied) = (reconciler.clone(), reload.clone(), store.clone());
         let lookups = move |request| std::future::ready(resolver::answer(&resolver, &request));
@@ -121,10 +124,17 @@ impl Service {
         tasks.spawn(resolver_listener.serve(|| None, lookups, stop_rest.clone()));
         tasks.spawn(api_listener.serve(tls, move |request| route(api.clone(), request), stop_api.clone()));
         tasks.spawn(ops_listener.serve(|| None, move |request| route(ops.clone(), request), stop_rest.clone()));
+        let (stop, responder) = (stop_rest.clone(), callout::serve(clusters, logins.clone()));
+        tasks.spawn(async move { stop.run_until_cancelled(responder).await.unwrap_or_default() });
         let stop = stop_api.clone();
         tasks.spawn(async move {
-            let background =
-                async { tokio::join!(current.follow(origin, fingerprint, &asked), keep_tidy(&tidied, &current)) };
+            let background = async {
+                tokio::join!(
+                    current.follow(origin, fingerprint, &asked),
+                    keep_tidy(&tidied, &current),
+                    logins.keep_ending()
+                )
+            };
             stop.run_until_cancelled(background).await;
         });
         Ok(Self { reconciler, store, reload, writes, stop_api, stop_rest, tasks })
@@ -137,7 +147,7 @@ impl Service {
                 _ = signals.terminate.recv() => return Ok(()),
                 _ = signals.interrupt.recv() => return Ok(()),
                 // Half a claimward would answer lookups and never deliver. A restart mends that.
-                _ = self.tasks.join_next() => return Err("a listener has crashed".into()),
+                _ = self.tasks.join_next() => return Err("a listener or the callout has crashed".into()),
                 () = self.reconciler.crashed() => return Err("a cluster's background work has crashed".into()),
             }
         }

@@ -9,13 +9,17 @@ use std::{
 
 use data_encoding::HEXLOWER_PERMISSIVE;
 
-use super::{ClusterConfig, Config, ConfigError, Listen, MasterKey, file, inputs::Inputs, tls};
+use super::{Callout, ClusterConfig, Config, ConfigError, Listen, MasterKey, file, inputs::Inputs, tls};
 use crate::{
-    claims::{AccountKey, Credentials, Operator, OperatorSeed, User, text},
+    claims::{AccountKey, AccountSeed, Credentials, CurveSeed, Operator, OperatorSeed, User, text},
     model::{AuditEntry, Caller, Push, TokenDigest, parse_duration},
 };
 
 const MIN_TOKEN_LENGTH: usize = 16;
+
+/// What a pod needs to fetch its cluster's service-account keys.
+const KUBERNETES_FILES: [&str; 2] =
+    ["/var/run/secrets/kubernetes.io/serviceaccount/ca.crt", "/var/run/secrets/kubernetes.io/serviceaccount/token"];
 
 pub fn config(settings: file::Settings, inputs: &mut Inputs) -> Result<Config, ConfigError> {
     let mut clusters = BTreeMap::new();
@@ -42,6 +46,12 @@ pub fn config(settings: file::Settings, inputs: &mut Inputs) -> Result<Config, C
         audit_retention: duration_or_never("audit_retention", settings.audit_retention.as_deref().unwrap_or("365d"))?,
         listen: listen(&settings.listen)?,
         tls: tls::server(&settings.api, inputs)?,
+        issuer_files: match settings.issuer_files {
+            Some(paths) if !paths.iter().all(|path| path.is_absolute()) => {
+                return Err(ConfigError::new("issuer_files", "each path must be absolute, as the API names it"));
+            }
+            paths => paths.unwrap_or_else(|| KUBERNETES_FILES.map(Into::into).into()),
+        },
         anonymous_pull: settings.api.anonymous_pull,
         tokens: tokens(&settings.api.tokens, &clusters, inputs)?,
         clusters,
@@ -91,11 +101,25 @@ fn cluster(at: &str, settings: &file::Cluster, inputs: &mut Inputs) -> Result<Cl
         previous_seed: previous_seed.transpose()?,
         credentials: credentials.map_err(|error| format!("the system credentials cannot be used: {error}")),
         preload,
+        callout: settings.callout.as_ref().map(|settings| callout(&key("callout"), settings, inputs)).transpose()?,
         tls: tls::client(at, settings, inputs)?,
         deadline,
         forget_after: duration_or_never(&key("forget_after"), settings.forget_after.as_deref().unwrap_or("5m"))?,
         audit_interval: duration(&key("audit_interval"), settings.audit_interval.as_deref().unwrap_or("5m"))?,
         operator,
+    })
+}
+
+fn callout(at: &str, settings: &file::Callout, inputs: &mut Inputs) -> Result<Callout, ConfigError> {
+    let xkey = settings
+        .xkey_seed_file
+        .as_ref()
+        .map(|input| inputs.parse(&format!("{at}.xkey_seed_file"), input, CurveSeed::read));
+    Ok(Callout {
+        credentials: inputs
+            .parse(&format!("{at}.creds_file"), &settings.creds_file, |text| Credentials::read(text, text))?,
+        issuer: inputs.parse(&format!("{at}.issuer_seed_file"), &settings.issuer_seed_file, AccountSeed::read)?,
+        xkey: xkey.transpose()?,
     })
 }
 

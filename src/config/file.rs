@@ -20,6 +20,7 @@ pub struct Settings {
     pub master_key_file: Option<Input>,
     pub default_cluster: Option<String>,
     pub audit_retention: Option<String>,
+    pub issuer_files: Option<Vec<PathBuf>>,
     #[serde(default)]
     pub listen: Listen,
     #[serde(default)]
@@ -78,11 +79,20 @@ pub struct Cluster {
     pub deadline: Option<String>,
     pub forget_after: Option<String>,
     pub audit_interval: Option<String>,
+    pub callout: Option<Callout>,
     /// The environment gives the credentials in two halves.
     #[serde(skip)]
     pub system_seed: Option<Input>,
     #[serde(skip)]
     pub system_account: Option<Input>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Callout {
+    pub creds_file: Input,
+    pub issuer_seed_file: Input,
+    pub xkey_seed_file: Option<Input>,
 }
 
 /// The settings, and on their own the tokens that they list, which a mistake elsewhere must not keep alive.

@@ -18,7 +18,7 @@ pub use inputs::{Fingerprint, read_text};
 pub use tls::NatsTls;
 
 use crate::{
-    claims::{Credentials, Operator, OperatorSeed, text},
+    claims::{AccountKey, AccountSeed, Credentials, CurveSeed, Operator, OperatorSeed, text},
     model::{Caller, ClusterUrl, Push},
 };
 
@@ -33,6 +33,8 @@ pub struct Config {
     pub listen: Listen,
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub anonymous_pull: bool,
+    /// The files that an issuer may name.
+    pub issuer_files: Vec<PathBuf>,
     pub tokens: Vec<Caller>,
     pub clusters: BTreeMap<String, Arc<ClusterConfig>>,
 }
@@ -59,6 +61,21 @@ pub struct ClusterConfig {
     pub deadline: Duration,
     pub forget_after: Option<Duration>,
     pub audit_interval: Duration,
+    pub callout: Option<Callout>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Callout {
+    pub credentials: Credentials,
+    /// Signs the answers.
+    pub issuer: AccountSeed,
+    pub xkey: Option<CurveSeed>,
+}
+
+impl Callout {
+    pub fn account(&self) -> AccountKey {
+        self.credentials.user.account
+    }
 }
 
 /// Where the configuration comes from.

@@ -12,7 +12,7 @@ use crate::{
     lookup::{Desk, StandIn},
     metrics::ClusterMetrics,
     model::{Account, ClusterRecord, ClusterUrl, Code, Failure, Phase, RosterRecord, Signing},
-    nats::{Endpoint, Link, Roster, Session},
+    nats::{Endpoint, Link, Role, Roster, Session},
     store::Store,
 };
 
@@ -104,6 +104,11 @@ impl Cluster {
         [own, settings.config.operator.system_account, settings.record.system_account].contains(&Some(key))
     }
 
+    /// The accounts that claimward itself depends on.
+    pub fn is_protected(&self, key: AccountKey) -> bool {
+        self.is_system_account(key) || self.settings.borrow().record.callout_account == Some(key)
+    }
+
     pub fn id(&self, key: AccountKey) -> AccountId<'_> {
         AccountId { cluster: &self.name, key, shared: self.is_system_account(key) }
     }
@@ -140,7 +145,7 @@ pub(super) type Target = Result<(ClusterUrl, Endpoint), String>;
 
 impl Settings {
     pub fn endpoint(&self) -> Result<Endpoint, String> {
-        Ok(Endpoint { credentials: self.config.credentials.clone()?, tls: self.config.tls.clone() })
+        Ok(Endpoint { credentials: self.config.credentials.clone()?, tls: self.config.tls.clone(), role: Role::System })
     }
 
     pub(super) fn target(&self) -> Target {

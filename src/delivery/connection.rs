@@ -6,9 +6,10 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, sleep};
 use tracing::{error, info};
 
-use super::{Courier, cluster::Target};
+use super::{Cluster, Courier, cluster::Target};
 use crate::{
     lookup::answer_lookups,
+    model::ClusterUrl,
     nats::{Endpoint, NatsError, Session},
 };
 
@@ -54,13 +55,7 @@ impl Courier {
             Ok(target) => target,
             Err(reason) => return reason.clone(),
         };
-        // An advertised address may belong to another cluster by now, so only a server that we know is taken there.
-        let is_ours = |server: &str, session: &Session| {
-            url.servers().any(|own| own == server)
-                || self.cluster.link.read(|link| link.roster.knows(&session.server().server_id))
-        };
-        let servers = url.servers().map(str::to_owned).chain(advertised.iter().cloned()).collect();
-        let session = match connect_to_any(servers, endpoint, is_ours).await {
+        let session = match self.cluster.connect(url, endpoint, advertised.clone()).await {
             Ok(session) => session,
             Err(error) => return error.to_string(),
         };
@@ -85,12 +80,37 @@ impl Courier {
             },
             answer_lookups(&self.cluster.desk, &session, lookups),
         );
-        let scheme = if url.servers().any(|server| server.starts_with("tls:")) { "tls" } else { "nats" };
-        let addresses = session.server().connect_urls.into_iter().map(|address| format!("{scheme}://{address}"));
-        *advertised =
-            addresses.filter(|address| url.servers().all(|own| own != address)).take(MAX_ADVERTISED).collect();
+        *advertised = advertised_by(&session, url);
         reason
     }
+}
+
+impl Cluster {
+    /// Tries the URL's servers, and then those that a server has told of.
+    pub async fn connect(
+        &self,
+        url: &ClusterUrl,
+        endpoint: &Endpoint,
+        advertised: Vec<String>,
+    ) -> Result<Session, NatsError> {
+        // An advertised address may belong to another cluster by now, so only a server that we know is taken there.
+        let is_ours = |server: &str, session: &Session| {
+            url.servers().any(|own| own == server)
+                || self.link.read(|link| link.roster.knows(&session.server().server_id))
+        };
+        connect_to_any(url.servers().map(str::to_owned).chain(advertised).collect(), endpoint, is_ours).await
+    }
+
+    pub fn advertised_servers(&self) -> Vec<String> {
+        let url = self.settings().record.url.clone();
+        self.link.read(|link| link.usable().map(|session| advertised_by(session, &url)).unwrap_or_default())
+    }
+}
+
+fn advertised_by(session: &Session, url: &ClusterUrl) -> Vec<String> {
+    let scheme = if url.servers().any(|server| server.starts_with("tls:")) { "tls" } else { "nats" };
+    let addresses = session.server().connect_urls.into_iter().map(|address| format!("{scheme}://{address}"));
+    addresses.filter(|address| url.servers().all(|own| own != address)).take(MAX_ADVERTISED).collect()
 }
 
 /// The first session that `accept` takes. Of the errors a refusal is the most telling, and then the first server's.

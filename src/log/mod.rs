@@ -3,10 +3,12 @@
 //! Use cases write only through [`Log`], and every prefix of their writes is safe, so nothing above depends on the
 //! log being one SQLite file. When a commit returns, every lookup serves it.
 
+mod keeper;
 mod turns;
 
 use std::sync::Arc;
 
+pub use keeper::Keeper;
 pub use turns::Turns;
 
 use crate::{

@@ -6,7 +6,7 @@ use prometheus::{
     TextEncoder, core::Collector,
 };
 
-use crate::model::{Outcome, State};
+use crate::model::{Method, Outcome, Reason, State};
 
 pub struct Metrics {
     registry: Registry,
@@ -17,6 +17,9 @@ pub struct Metrics {
     resigned: IntCounterVec,
     drift_repaired: IntCounterVec,
     delivery_seconds: HistogramVec,
+    callouts: IntCounterVec,
+    callout_denials: IntCounterVec,
+    callout_seconds: HistogramVec,
     pub responses: IntCounterVec,
     pub refused_connections: IntCounterVec,
     pub config_rejected: IntGauge,
@@ -36,6 +39,11 @@ pub struct ClusterMetrics {
     pub drift_repaired: IntCounter,
     pub delivery_seconds: Histogram,
     acks: [(Outcome, IntCounter); 5],
+    name: String,
+    /// For each method: allowed, denied, error.
+    callouts: [[IntCounter; 3]; Method::ALL.len()],
+    callout_denials: IntCounterVec,
+    callout_seconds: Histogram,
 }
 
 pub struct Lookups {
@@ -56,6 +64,7 @@ pub struct Levels {
     pub rotation_remaining: i64,
     pub rotation_waiting: bool,
     pub move_pending: bool,
+    pub callout_ready: Option<bool>,
     pub expiring: i64,
     pub untrusted: i64,
     pub operator_expires_at: Option<i64>,
@@ -83,6 +92,9 @@ const GAUGES: &[Gauge] = &[
         one(levels.rotation_waiting)
     }),
     ("move_pending", "1 while a changed URL waits to be confirmed.", None, |levels| one(levels.move_pending)),
+    ("callout_ready", "1 if the cluster's auth callout is connected and has no problem.", None, |levels| {
+        levels.callout_ready.map(one).unwrap_or_default()
+    }),
     ("expiring_accounts", "Accounts that have expired, or will within 14 days.", None, |levels| one(levels.expiring)),
     ("untrusted_accounts", "Accounts whose issuer the operator JWT does not list.", None, |levels| {
         one(levels.untrusted)
@@ -109,7 +121,16 @@ impl Metrics {
         let delivery =
             HistogramOpts::from(options("delivery_seconds", "From a commit to the last server's confirmation."))
                 .buckets(vec![0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 2.5, 4.0, 10.0]);
+        let callout = HistogramOpts::from(options("callout_seconds", "From receiving an auth callout to its answer."))
+            .buckets(vec![0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0]);
         Self {
+            callouts: counter("callouts_total", "Auth callouts, by how they ended.", &["cluster", "method", "outcome"]),
+            callout_denials: counter(
+                "callout_denials_total",
+                "Auth callouts that did not admit, by reason.",
+                &["cluster", "reason"],
+            ),
+            callout_seconds: register(&registry, HistogramVec::new(callout, &["cluster"])),
             pushes: counter(
                 "pushes_total",
                 "Requests that write to an account, by how they ended.",
@@ -149,6 +170,13 @@ impl Metrics {
         let outcomes =
             [Outcome::Confirmed, Outcome::Refused, Outcome::WrongAccount, Outcome::Malformed, Outcome::Silent];
         ClusterMetrics {
+            name: name.to_owned(),
+            callouts: Method::ALL.map(|method| {
+                ["allowed", "denied", "error"]
+                    .map(|outcome| self.callouts.with_label_values(&[name, &method.name(), outcome]))
+            }),
+            callout_denials: self.callout_denials.clone(),
+            callout_seconds: self.callout_seconds.with_label_values(&[name]),
             pushes_delivered: self.pushes.with_label_values(&[name, "delivered"]),
             pushes_undelivered: self.pushes.with_label_values(&[name, "undelivered"]),
             pushes_rejected: self.pushes.with_label_values(&[name, "rejected"]),
@@ -178,6 +206,14 @@ impl Metrics {
 }
 
 impl ClusterMetrics {
+    pub fn count_callout(&self, method: Method, denial: Option<Reason>, took: std::time::Duration) {
+        self.callouts[method as usize][denial.map_or(0, |reason| 1 + usize::from(reason.is_error()))].inc();
+        if let Some(reason) = denial {
+            self.callout_denials.with_label_values(&[&self.name, &reason.name()]).inc();
+        }
+        self.callout_seconds.observe(took.as_secs_f64());
+    }
+
     pub fn count_ack(&self, outcome: Outcome) {
         self.acks.iter().filter(|(counted, _)| *counted == outcome).for_each(|(_, counter)| counter.inc());
     }

@@ -37,6 +37,8 @@ pub struct Overlay {
     pub standing: Standing,
     pub revocations: Revocations,
     pub own_keys: Vec<OwnKey>,
+    /// It is locked out, and may still have connections that the callout approved or, if deleted, logins.
+    pub ending: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,7 +125,7 @@ impl Account {
         match self.overlay.standing {
             Standing::Pending { until } => Some(until),
             Standing::Deleted { purge: Purge::Asked, .. } => Some(0),
-            _ => None,
+            _ => self.overlay.ending.then_some(0),
         }
     }
 
@@ -198,6 +200,7 @@ impl Account {
 
     pub fn suspend(&mut self) -> Result<(), Failure> {
         self.require_not_deleted()?;
+        self.overlay.ending |= self.overlay.standing != Standing::Suspended;
         self.overlay.standing = Standing::Suspended;
         Ok(())
     }
@@ -207,13 +210,14 @@ impl Account {
         if self.overlay.standing == Standing::Suspended {
             // Servers would not apply an expired JWT, and would stay locked.
             super::push::check_validity(&self.source_claims()?, now)?;
-            self.overlay.standing = Standing::Active;
+            (self.overlay.standing, self.overlay.ending) = (Standing::Active, false);
         }
         Ok(())
     }
 
     /// Locks the account out for good and erases its seeds. A purge never goes back a step.
     pub fn delete(&mut self, purge: Purge) {
+        self.overlay.ending |= matches!(self.overlay.standing, Standing::Active | Standing::Suspended);
         self.overlay.standing = match self.overlay.standing {
             Standing::Deleted { purge: earlier, abandoned } => {
                 Standing::Deleted { purge: purge.max(earlier), abandoned }

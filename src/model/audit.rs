@@ -36,6 +36,19 @@ pub enum Action {
     Repair,
     TearDown,
     Rekey,
+    PutLogin,
+    DeleteLogin,
+    PutIssuer,
+    DeleteIssuer,
+}
+
+impl Action {
+    pub fn is_on_an_account(self) -> bool {
+        !matches!(
+            self,
+            Self::Move | Self::ForgetServer | Self::PutLogin | Self::DeleteLogin | Self::PutIssuer | Self::DeleteIssuer
+        )
+    }
 }
 
 impl AuditEntry {

@@ -16,6 +16,7 @@ pub struct ClusterRecord {
     pub operator_jwt: String,
     /// As a server confirmed it.
     pub system_account: Option<AccountKey>,
+    pub callout_account: Option<AccountKey>,
     pub signing_key: Option<OperatorKey>,
     pub retired_keys: Vec<OperatorKey>,
     pub rotation: Option<Rotation>,
@@ -65,6 +66,7 @@ impl ClusterRecord {
             url,
             operator_jwt,
             system_account: None,
+            callout_account: None,
             signing_key: None,
             retired_keys: Vec::new(),
             rotation: None,

@@ -49,6 +49,8 @@ pub enum Code {
     SameCluster,
     CannotLockOut,
     ServerPresent,
+    NoCallout,
+    CredentialInUse,
     Deleted,
     PreconditionFailed,
     TooLarge,

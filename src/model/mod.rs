@@ -7,6 +7,8 @@ mod account;
 mod audit;
 mod cluster;
 mod failure;
+mod issuer;
+mod login;
 mod push;
 mod receipt;
 mod served;
@@ -25,6 +27,8 @@ pub use account::{Account, Purge, Sealed, Source, Standing, State};
 pub use audit::{Action, AuditEntry};
 pub use cluster::{ClusterRecord, Moved, Phase, RosterRecord, Rotation, Routing, StoredServer};
 pub use failure::{Code, Failure};
+pub use issuer::{Issuer, Provider, Rule, is_loopback, key_url};
+pub use login::{Credential, CredentialIndex, Denial, Gate, Login, Method, Reason, Terms, check_gate_name};
 pub use push::{Push, PushOptions};
 pub use receipt::{Outcome, Receipt, ServerOutcome};
 pub use served::{Room, Signing};
@@ -53,5 +57,10 @@ pub trait Record: Serialize + DeserializeOwned {
 
     fn expires_at(&self) -> Option<UnixTime> {
         None
+    }
+
+    /// Whether it has a step left that claimward must finish by itself.
+    fn is_unfinished(&self) -> bool {
+        false
     }
 }

@@ -52,10 +52,10 @@ impl Push {
         refuse_lock_out(&self.claims)?;
         check_validity(&self.claims, now)?;
         if let Standing::Deleted { purge, .. } = account.overlay.standing {
-            if purge == Purge::Asked {
+            if purge == Purge::Asked || account.overlay.ending {
                 return Err(Failure::new(
                     Code::Deleted,
-                    "the account's streams are being purged; restore it after that",
+                    "the account's deletion or purge has not finished; restore it after that",
                 ));
             }
             account.overlay.standing = Standing::Active;

@@ -72,7 +72,10 @@ fn a_pulled_jwt_cannot_bring_back_the_signing_key_of_a_deleted_account() {
     account.delete(Purge::NotAsked);
     account.render(&fixture.signing(), Room::All).unwrap();
     assert_eq!(account.own_seed(), None);
-    let mut restored = pulled.apply(account, PushOptions { restore: true, force: false }, NOW).unwrap();
+    let options = PushOptions { restore: true, force: false };
+    assert_eq!(pulled.apply(account.clone(), options, NOW).unwrap_err().code, Code::Deleted);
+    account.overlay.ending = false;
+    let mut restored = pulled.apply(account, options, NOW).unwrap();
     restored.render(&fixture.signing(), Room::Ordinary).unwrap();
     assert_eq!(restored.served_claims().unwrap().json()["nats"]["signing_keys"], json!([]));
 }

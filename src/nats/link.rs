@@ -17,6 +17,8 @@ pub struct LinkState {
     /// Whether every server has had the time to answer over this session.
     pub surveyed: bool,
     pub roster: Roster,
+    /// Whether auth callouts are being answered, or why not.
+    pub responder: Result<(), String>,
 }
 
 impl Link {
@@ -24,6 +26,7 @@ impl Link {
         Self(watch::Sender::new(LinkState {
             session: Err("not connected to NATS yet".into()),
             surveyed: false,
+            responder: Err("not connected to NATS yet".into()),
             roster,
         }))
     }

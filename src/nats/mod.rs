@@ -1,5 +1,6 @@
 //! One cluster's link, its roster, and the system requests.
 
+mod connections;
 mod link;
 mod replies;
 mod requests;
@@ -9,8 +10,9 @@ mod session;
 #[cfg(test)]
 mod tests;
 
+pub use connections::Whose;
 pub use link::{Link, LinkState};
-pub use replies::{Ack, Facts, Loaded, Presence, Standalone};
-pub use requests::{Event, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE};
+pub use replies::{Ack, Facts, Loaded, Presence, Standalone, is_at_least};
+pub use requests::{AUTH_REQUESTS, Event, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE};
 pub use roster::{Member, Roster, Wiring};
-pub use session::{Endpoint, NatsError, Replies, Session, log_in};
+pub use session::{Endpoint, NatsError, Replies, Role, Session, log_in};

@@ -121,9 +121,14 @@ impl Facts {
 
     /// Releases before 2.14 are not known to load an account that imports one service from two accounts.
     pub fn allows_overlapping_service_imports(&self) -> bool {
-        let numbers: Vec<u32> = self.version.split('.').map_while(|number| number.parse().ok()).collect();
-        numbers[..] >= [2, 14][..]
+        is_at_least(&self.version, &[2, 14])
     }
+}
+
+/// Compares a server's version, such as `2.11.2-RC.1`.
+pub fn is_at_least(version: &str, oldest: &[u32]) -> bool {
+    let numbers: Vec<u32> = version.trim().split(['.', '-']).map_while(|number| number.parse().ok()).collect();
+    numbers[..] >= *oldest
 }
 
 /// An account as a server holds it in memory.

@@ -18,9 +18,14 @@ pub const SYSTEM_PUBLISH: &[&str] = &[
     "$SYS.REQ.SERVER.*.CONNZ",
     "$SYS.REQ.SERVER.*.JSZ",
     "$JS.API.ACCOUNT.PURGE.*",
-    "$SYS._INBOX.>",
+    "$SYS.REQ.SERVER.*.KICK",
+    REPLIES_TO_SERVERS,
 ];
 pub const SYSTEM_SUBSCRIBE: &[&str] = &["_INBOX.claimward.>", LOOKUPS, HEARTBEATS, SHUTDOWNS, LAME_DUCKS];
+
+/// These two are all that the callout user has to be allowed.
+pub const AUTH_REQUESTS: &str = "$SYS.REQ.USER.AUTH";
+pub const REPLIES_TO_SERVERS: &str = "$SYS._INBOX.>";
 
 const LOOKUPS: &str = "$SYS.REQ.ACCOUNT.*.CLAIMS.LOOKUP";
 const HEARTBEATS: &str = "$SYS.SERVER.*.STATSZ";
@@ -115,7 +120,12 @@ impl Session {
         Ok(details.filter_map(|detail| detail["stream_detail"].as_array()).map(Vec::len).sum())
     }
 
-    async fn ask_server(&self, server: &str, endpoint: &str, body: String) -> Result<bytes::Bytes, NatsError> {
+    pub(super) async fn ask_server(
+        &self,
+        server: &str,
+        endpoint: &str,
+        body: String,
+    ) -> Result<bytes::Bytes, NatsError> {
         self.request(format!("$SYS.REQ.SERVER.{server}.{endpoint}"), body, PATIENCE).await
     }
 }

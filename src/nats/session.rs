@@ -1,4 +1,4 @@
-//! One connection as the system user, and requests that may have many replies.
+//! One connection to a server, and requests that may have many replies.
 //!
 //! A session never reconnects. The client would send queued commands after a reconnect, and a late push of an old
 //! JWT undoes a newer one.
@@ -34,11 +34,22 @@ const SEND_TIMEOUT: Duration = Duration::from_secs(1);
 /// Replies that one request may have waiting. More are dropped, and count as silence.
 const REPLY_QUEUE: usize = 1024;
 
+/// Messages that one subscription may have waiting. More are dropped, and logged.
+const SUBSCRIPTION_QUEUE: usize = 16_384;
+
 /// How to log in to a cluster's servers.
 #[derive(Debug, Clone)]
 pub struct Endpoint {
     pub credentials: Credentials,
     pub tls: NatsTls,
+    pub role: Role,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    System,
+    /// It only answers, and so has no inbox.
+    Callout,
 }
 
 impl PartialEq for Endpoint {
@@ -49,7 +60,7 @@ impl PartialEq for Endpoint {
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum NatsError {
-    #[error("{0} refused the system credentials; check that it trusts the operator and can load the system account")]
+    #[error("{0} refused the credentials; check that it trusts the operator and can load their account")]
     Refused(String),
     #[error("cannot connect to {0}: {1}")]
     Unreachable(String, String),
@@ -101,8 +112,10 @@ impl Session {
         })?;
 
         let (inbox, waiting) = (client.new_inbox(), Waiting::default());
-        let replies = client.subscribe(format!("{inbox}.*")).await.map_err(|_| NatsError::Closed)?;
-        tokio::spawn(dispatch(replies, waiting.clone(), closed.clone()));
+        if endpoint.role == Role::System {
+            let replies = client.subscribe(format!("{inbox}.*")).await.map_err(|_| NatsError::Closed)?;
+            tokio::spawn(dispatch(replies, waiting.clone(), closed.clone()));
+        }
         let guard = closed.clone().drop_guard();
         Ok(Self(Arc::new(Shared {
             client,
@@ -119,8 +132,13 @@ impl Session {
         self.0.client.server_info()
     }
 
+    /// The latest permission that the server has denied.
+    pub fn denial(&self) -> Option<String> {
+        self.0.denial.lock().clone()
+    }
+
     pub fn explain_silence(&self) -> String {
-        match &*self.0.denial.lock() {
+        match self.denial() {
             Some(denial) => format!("the system credentials lack a permission: {denial}"),
             None => "connected to NATS, but its servers have not answered".into(),
         }
@@ -140,6 +158,11 @@ impl Session {
 
     pub(super) async fn subscribe(&self, subject: &'static str) -> Result<Subscriber, NatsError> {
         self.0.client.subscribe(subject).await.map_err(|_| NatsError::Closed)
+    }
+
+    /// In a queue group, so that each request has one responder.
+    pub async fn auth_requests(&self) -> Result<Subscriber, NatsError> {
+        self.0.client.queue_subscribe(super::AUTH_REQUESTS, "claimward".into()).await.map_err(|_| NatsError::Closed)
     }
 
     pub async fn reply(&self, to: &Message, body: Bytes) -> Result<(), NatsError> {
@@ -256,6 +279,7 @@ fn options(endpoint: &Endpoint, closed: CancellationToken, denial: Arc<Mutex<Opt
         .custom_inbox_prefix("_INBOX.claimward")
         .connection_timeout(CONNECT_TIMEOUT)
         .ping_interval(Duration::from_secs(5))
+        .subscription_capacity(SUBSCRIPTION_QUEUE)
         .max_reconnects(1)
         .ignore_discovered_servers()
         .no_echo()

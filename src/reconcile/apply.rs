@@ -18,6 +18,7 @@ impl Reconciler {
     pub(super) async fn apply(&self, config: Arc<Config>) -> Result<(), Failure> {
         let parts = &self.parts;
         parts.keeper.configure(&config);
+        parts.logins.configure(&config);
         if let Some(problem) = parts.keeper.problem() {
             error!(%problem, "creating tenants and issuing users will fail; lookups, pushes and revocations go on");
         }
@@ -76,7 +77,7 @@ impl Reconciler {
         {
             let census = store.census(&name)?;
             let mut tenants = census.total() - census.in_state(State::Deleted);
-            if let Some(key) = record.value.known_system_account() {
+            for key in record.value.known_system_account().into_iter().chain(record.value.callout_account) {
                 tenants -= i64::from(
                     store.account(&name, key)?.is_some_and(|account| account.value.state() != State::Deleted),
                 );

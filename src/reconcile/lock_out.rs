@@ -67,7 +67,7 @@ impl Steward {
             let batch = self.parts.store.not_signed_by(&cluster.name, None, after, BATCH).await?;
             let Some(last) = batch.last() else { return outcome };
             after = last.version;
-            let tenants = batch.iter().map(|account| account.value).filter(|&key| !cluster.is_system_account(key));
+            let tenants = batch.iter().map(|account| account.value).filter(|&key| !cluster.is_protected(key));
             for locked in join_all(tenants.map(|key| self.lock_out_one(&old, &servers, key))).await {
                 match locked {
                     Err(failure) if failure.code.is_temporary() => return Err(failure),

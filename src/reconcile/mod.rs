@@ -20,10 +20,11 @@ pub use moves::OldCluster;
 pub use status::ClusterStatus;
 
 use crate::{
-    accounts::{Accounts, Keeper},
+    accounts::Accounts,
     config::Config,
     delivery::Clusters,
-    log::Log,
+    log::{Keeper, Log},
+    logins::Logins,
     lookup::Resolver,
     metrics::Metrics,
     model::{Code, Failure},
@@ -39,6 +40,7 @@ pub struct Parts {
     pub clusters: Arc<Clusters>,
     pub resolver: Arc<Resolver>,
     pub keeper: Arc<Keeper>,
+    pub logins: Arc<Logins>,
     pub accounts: Arc<Accounts>,
     pub metrics: Arc<Metrics>,
 }

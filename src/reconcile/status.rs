@@ -40,6 +40,8 @@ pub struct ClusterStatus {
     pub rotation: Option<RotationStatus>,
     #[serde(rename = "move")]
     pub pending_move: Option<MoveStatus>,
+    /// Null if the cluster has no auth callout.
+    pub callout: Option<CalloutStatus>,
     pub warnings: Vec<String>,
     /// Why the latest reload of the configuration was rejected.
     pub reload_error: Option<String>,
@@ -93,6 +95,16 @@ pub struct MoveStatus {
     pub code: String,
 }
 
+#[derive(Serialize, ToSchema)]
+#[schema(as = Callout)]
+pub struct CalloutStatus {
+    #[schema(value_type = String)]
+    pub account: AccountKey,
+    pub connected: bool,
+    /// Why the callout account cannot work or is unsafe. While there is any, every login is denied.
+    pub problems: Vec<String>,
+}
+
 impl Reconciler {
     /// Why the cluster cannot take writes, if it cannot.
     pub fn writable(&self, name: &str) -> Result<(), Failure> {
@@ -140,6 +152,7 @@ impl Reconciler {
             absent: Vec::new(),
             rotation: None,
             pending_move: None,
+            callout: None,
             warnings: self.parts.keeper.problem().map(|problem| problem.detail).into_iter().collect(),
             reload_error: self.reload_error.lock().clone(),
         };
@@ -147,6 +160,7 @@ impl Reconciler {
             let settings = steward.cluster().settings();
             steward.describe_servers(&mut status, &settings);
             steward.describe_changes(&mut status, &settings, &record, &census);
+            steward.describe_callout(&mut status, &settings);
             steward.warn(&mut status, &settings, &census, now);
         }
         Ok(status)
@@ -212,6 +226,17 @@ impl Steward {
             Some(Phase::Waiting | Phase::Signing) => ClusterState::Rotating,
             Some(Phase::Finished { .. }) | None => ClusterState::Ready,
         };
+    }
+
+    fn describe_callout(&self, status: &mut ClusterStatus, settings: &Settings) {
+        let Some(callout) = &settings.config.callout else { return };
+        let (responder, problems) = (self.cluster().link.read(|link| link.responder.clone()), self.callout_problems());
+        status.levels.callout_ready = Some(responder.is_ok() && problems.is_empty());
+        status.warnings.extend(problems.clone());
+        status
+            .warnings
+            .extend(responder.clone().err().map(|reason| format!("the callout is not being answered: {reason}")));
+        status.callout = Some(CalloutStatus { account: callout.account(), connected: responder.is_ok(), problems });
     }
 
     fn warn(&self, status: &mut ClusterStatus, settings: &Settings, census: &Census, now: UnixTime) {

@@ -84,6 +84,14 @@ impl Steward {
             }
         }
         *self.preload_errors.lock() = errors;
+        for problem in self.callout_problems() {
+            error!(cluster = self.cluster().name, problem, "every callout login is denied");
+        }
+    }
+
+    pub fn callout_problems(&self) -> Vec<String> {
+        crate::logins::callout_problems(&self.parts.store, self.cluster())
+            .unwrap_or_else(|failure| vec![failure.detail])
     }
 
     pub async fn run(self: Arc<Self>) {
@@ -153,6 +161,7 @@ impl Steward {
 fn follow(stored: Option<ClusterRecord>, config: &ClusterConfig) -> ClusterRecord {
     let mut record = stored.unwrap_or_else(|| ClusterRecord::new(config.url.clone(), String::new()));
     record.operator_jwt = config.operator.jwt.token().to_owned();
+    record.callout_account = config.callout.as_ref().map(|callout| callout.account());
     if let Some(seed) = &config.seed {
         record.aim_at(seed.public());
     }

@@ -21,6 +21,21 @@ impl Store {
         self.read(all)
     }
 
+    pub fn page<R: Record>(&self, after: &str, limit: u32) -> Result<Vec<(String, Versioned<R>)>, StoreError> {
+        let sql = "SELECT id, version, body FROM records WHERE kind = ? AND id > ? ORDER BY id LIMIT ?";
+        self.read(|db| rows(db, sql, (R::KIND, after, limit), record))
+    }
+
+    pub fn unfinished_records<R: Record>(
+        &self,
+        after: &str,
+        limit: u32,
+    ) -> Result<Vec<(String, Versioned<R>)>, StoreError> {
+        let sql = "SELECT id, version, body FROM records INDEXED BY records_unfinished
+                   WHERE kind = ? AND unfinished AND id > ? ORDER BY id LIMIT ?";
+        self.read(|db| rows(db, sql, (R::KIND, after, limit), record))
+    }
+
     /// An account's records of one kind, in order of id.
     pub fn owned_by<R: Record>(
         &self,
@@ -66,8 +81,9 @@ pub(super) fn all<R: Record>(db: &Connection) -> Result<Vec<(String, Versioned<R
 pub(super) fn write_record<R: Record>(db: &Connection, id: &str, record: &R) -> Result<Version, StoreError> {
     let version = next_version(db)?;
     let owner = record.owner().map(|key| key.to_string());
-    let columns = (R::KIND, id, version, owner, record.expires_at(), serde_json::to_string(record)?);
-    execute(db, "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?)", columns)?;
+    let columns =
+        (R::KIND, id, version, owner, record.expires_at(), record.is_unfinished(), serde_json::to_string(record)?);
+    execute(db, "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", columns)?;
     Ok(version)
 }
 

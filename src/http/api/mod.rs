@@ -5,6 +5,8 @@ mod accounts;
 mod audit;
 mod call;
 mod clusters;
+mod issuers;
+mod logins;
 mod problem;
 mod revocations;
 mod tenants;
@@ -27,9 +29,10 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use crate::{
     accounts::Accounts,
     log::Log,
+    logins::Logins,
     metrics::Metrics,
     model::{Code, Failure},
-    reconcile::Reconciler,
+    reconcile::{Parts, Reconciler},
     store::Store,
 };
 
@@ -37,6 +40,7 @@ const MAX_WRITES: usize = 512;
 
 pub struct Api {
     accounts: Arc<Accounts>,
+    logins: Arc<Logins>,
     reconciler: Arc<Reconciler>,
     store: Store,
     log: Log,
@@ -46,14 +50,9 @@ pub struct Api {
 }
 
 impl Api {
-    pub fn new(
-        accounts: Arc<Accounts>,
-        reconciler: Arc<Reconciler>,
-        store: Store,
-        log: Log,
-        writes: TaskTracker,
-    ) -> Self {
-        Self { accounts, reconciler, store, log, writes, places: Arc::new(Semaphore::new(MAX_WRITES)) }
+    pub fn new(parts: Parts, reconciler: Arc<Reconciler>, writes: TaskTracker) -> Self {
+        let Parts { accounts, logins, store, log, .. } = parts;
+        Self { accounts, logins, reconciler, store, log, writes, places: Arc::new(Semaphore::new(MAX_WRITES)) }
     }
 }
 
@@ -75,6 +74,10 @@ pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
         .routes(routes!(revocations::revoke_jwt))
         .routes(routes!(revocations::suspend))
         .routes(routes!(revocations::resume))
+        .routes(routes!(logins::list))
+        .routes(routes!(logins::get, logins::put, logins::delete))
+        .routes(routes!(issuers::list))
+        .routes(routes!(issuers::get, issuers::put, issuers::delete))
         .routes(routes!(clusters::list))
         .routes(routes!(clusters::get))
         .routes(routes!(clusters::confirm_move))

@@ -65,7 +65,9 @@ fn status(code: Code) -> StatusCode {
         | WrongCode
         | SameCluster
         | CannotLockOut
-        | ServerPresent => StatusCode::CONFLICT,
+        | ServerPresent
+        | NoCallout
+        | CredentialInUse => StatusCode::CONFLICT,
         Deleted => StatusCode::GONE,
         PreconditionFailed => StatusCode::PRECONDITION_FAILED,
         TooLarge => StatusCode::PAYLOAD_TOO_LARGE,

@@ -2,9 +2,9 @@
 
 use parking_lot::RwLock;
 
+use super::Log;
 use crate::{
     config::{Config, ConfigError, MasterKey},
-    log::Log,
     model::{Code, Failure, MasterKeyRecord},
     store::{Store, Vault},
 };
@@ -37,9 +37,14 @@ impl Keeper {
         self.checked(setting).err().filter(|_| !is_unused)
     }
 
+    /// For opening secrets only, which needs no write.
+    pub fn opener(&self) -> Result<Vault, Failure> {
+        self.checked(&self.setting.read())
+    }
+
     /// The first use ties the store to this key.
     pub async fn vault(&self) -> Result<Vault, Failure> {
-        let vault = self.checked(&self.setting.read())?;
+        let vault = self.opener()?;
         let record =
             self.log.update(MasterKeyRecord::ID, None, |stored| Ok(stored.unwrap_or_else(|| vault.record()))).await?;
         if record == vault.record() { Ok(vault) } else { Err(wrong_key()) }

@@ -1,0 +1,162 @@
+//! Decides whether a client may connect. A login writes nothing.
+
+use data_encoding::HEXLOWER;
+use tokio::time::Instant;
+
+use super::{Logins, callout_problems, certificate, end::Approval};
+use crate::{
+    claims::{AccountKey, AccountSeed, AuthRequest, NewUser, Permissions, Presented, UnixTime, UserKey},
+    clock,
+    delivery::Cluster,
+    model::{
+        Credential, CredentialIndex, Denial, Failure, Gate, Issuer, Login, Method, Reason, State, Terms, TokenDigest,
+    },
+};
+
+pub struct Admission {
+    pub jwt: String,
+    pub account: AccountKey,
+    pub connection_name: String,
+    /// An OIDC token's `sub`, quoted.
+    pub subject: Option<String>,
+}
+
+/// What a good credential is worth.
+pub(super) struct Grant {
+    pub gate: String,
+    pub revision: i64,
+    pub connection_name: String,
+    pub account: AccountKey,
+    pub permissions: Permissions,
+    pub expires_at: Option<UnixTime>,
+    pub subject: Option<String>,
+}
+
+pub fn method_of(presented: &Presented) -> Method {
+    match presented {
+        Presented::Password { .. } => Method::Password,
+        // Generated tokens have no dot.
+        Presented::Token(token) if token.contains('.') => Method::Oidc,
+        Presented::Token(_) => Method::Token,
+        Presented::Nkey { .. } => Method::Nkey,
+        Presented::Certificate(_) => Method::Certificate,
+        Presented::Nothing => Method::None,
+    }
+}
+
+pub(super) fn token_credential(token: &str) -> Credential {
+    Credential::Token(HEXLOWER.encode(&TokenDigest::of(token.as_bytes()).0))
+}
+
+impl Logins {
+    /// Slow checks give up at the deadline.
+    pub async fn admit(
+        &self,
+        cluster: &Cluster,
+        request: &AuthRequest,
+        deadline: Instant,
+    ) -> Result<Admission, Denial> {
+        if let Some(problem) = callout_problems(&self.store, cluster)?.pop() {
+            return Err(Reason::CalloutUnsafe.because(problem));
+        }
+        let grant = self.grant(&cluster.name, request, deadline).await?;
+
+        // Noted before the records are read again. A writer commits and then reads the notes, so either we see its
+        // change, or it sees this approval and closes the connection.
+        self.approvals.note(Approval::of(&cluster.name, request, &grant))?;
+        let revision = match method_of(&request.presented) {
+            Method::Oidc => self.gate::<Issuer>(&grant.gate)?.map(|gate| gate.value.revision),
+            _ => self.gate::<Login>(&grant.gate)?.map(|gate| gate.value.revision),
+        };
+        if revision != Some(grant.revision) {
+            return Err(Reason::UnknownLogin.because(format!("{} was changed during the check", grant.connection_name)));
+        }
+
+        // A server checks neither a lock-out nor an expiry for a user that the callout has approved.
+        let (key, now) = (grant.account, clock::now());
+        let account = self.store.account(&cluster.name, key).map_err(Failure::from)?.map(|found| found.value);
+        let account = account.filter(|account| account.state() == State::Active && !cluster.is_protected(key));
+        let account = account.ok_or_else(|| {
+            Reason::AccountLocked.because(format!("account {key} is suspended, deleted or protected"))
+        })?;
+        if account.served.expires_at.is_some_and(|time| time <= now) {
+            return Err(Reason::AccountExpired.because(format!("account {key} has expired")));
+        }
+        let sealed = account.own_seed().ok_or_else(|| {
+            Reason::Internal.because(format!("account {key} has lost its seed; put one of its logins again"))
+        })?;
+        let signing_key =
+            AccountSeed::read(&self.keeper.opener()?.open(&account.seal_context(), sealed)?).map_err(Failure::from)?;
+        let Grant { connection_name, permissions, expires_at, subject, .. } = grant;
+        let jwt =
+            NewUser { key: request.user, account: key, name: &connection_name, permissions: &permissions, expires_at }
+                .sign(&signing_key, now);
+        Ok(Admission { jwt, account: key, connection_name, subject })
+    }
+
+    async fn grant(&self, cluster: &str, request: &AuthRequest, deadline: Instant) -> Result<Grant, Denial> {
+        // A name that is unknown may be a password in the wrong field, so it is never shown.
+        let unknown = || Reason::UnknownLogin.because("no login has this name or credential");
+        match &request.presented {
+            Presented::Password { name, password } => {
+                let found = self.login_in(cluster, name)?;
+                let hash = match &found {
+                    Some((Credential::Password(hash), _)) => Some(hash.as_str()),
+                    _ => None,
+                };
+                let (known, right) =
+                    (hash.is_some(), self.passwords.check(name, hash, password, &request.address, deadline).await?);
+                match found {
+                    Some((_, grant)) if right => Ok(grant),
+                    _ if known => Err(Reason::WrongSecret.because(format!("the password of login {name} is wrong"))),
+                    _ => Err(unknown()),
+                }
+            }
+            Presented::Token(token) if method_of(&request.presented) == Method::Oidc => {
+                self.grant_for_token(cluster, token, deadline).await
+            }
+            Presented::Token(token) => self.holder_of(cluster, &token_credential(token))?.ok_or_else(unknown),
+            Presented::Nkey { key, nonce, signature } => {
+                // Without a nonce, one signature would do for every connection.
+                let key = key
+                    .parse::<UserKey>()
+                    .ok()
+                    .filter(|key| !nonce.is_empty() && key.has_signed(nonce.as_bytes(), signature));
+                let key =
+                    key.ok_or_else(|| Reason::BadSignature.because("the nkey has not signed this connection's nonce"))?;
+                self.holder_of(cluster, &Credential::Nkey(key))?.ok_or_else(unknown)
+            }
+            Presented::Certificate(pem) => {
+                let names = certificate::names(pem)
+                    .ok_or_else(|| Reason::InvalidRequest.because("the certificate cannot be read"))?;
+                let holder = names
+                    .into_iter()
+                    .find_map(|name| self.holder_of(cluster, &Credential::Certificate(name)).transpose());
+                holder.transpose()?.ok_or_else(unknown)
+            }
+            Presented::Nothing => Err(Reason::NoCredential.because("the client sent only the sentinel")),
+        }
+    }
+
+    fn holder_of(&self, cluster: &str, credential: &Credential) -> Result<Option<Grant>, Failure> {
+        let Some(id) = credential.index_id() else { return Ok(None) };
+        let Some(index) = self.store.record::<CredentialIndex>(&id)? else { return Ok(None) };
+        Ok(self.login_in(cluster, &index.value.login)?.filter(|(held, _)| held == credential).map(|(_, grant)| grant))
+    }
+
+    fn login_in(&self, cluster: &str, name: &str) -> Result<Option<(Credential, Grant)>, Failure> {
+        let Some(Gate { terms: Some(login), revision, .. }) = self.gate::<Login>(name)?.map(|gate| gate.value) else {
+            return Ok(None);
+        };
+        let grant = Grant {
+            gate: name.to_owned(),
+            revision,
+            connection_name: Login::connection_name(name),
+            account: login.account,
+            permissions: login.permissions,
+            expires_at: login.session.map(|seconds| clock::now() + seconds),
+            subject: None,
+        };
+        Ok((login.cluster == cluster).then_some((login.credential, grant)))
+    }
+}

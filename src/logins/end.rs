@@ -1,0 +1,226 @@
+//! Ends the connections of a login, an issuer or an account, also those whose approval is on its way.
+
+use std::{collections::VecDeque, time::Duration};
+
+use futures_util::future::{join_all, try_join_all};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tracing::{info, warn};
+
+use super::{Logins, admit::Grant};
+use crate::{
+    claims::{AccountKey, AuthRequest, UnixTime},
+    clock,
+    delivery::Cluster,
+    model::{Code, Denial, Failure, Gate, Issuer, Login, Outcome, Reason, Receipt, ServerOutcome, Terms, Versioned},
+    nats::{Member, NatsError, Session, Whose},
+};
+
+const MAX_APPROVALS: usize = 100_000;
+
+/// An approval takes effect when the server has fetched the account, and it gives that up after 1.9 s.
+const LANDING: Duration = Duration::from_secs(2);
+
+/// A connection that began this long after a change cannot have been approved under the earlier terms.
+const COMMIT_MARGIN: UnixTime = 10;
+
+const RETRY_EVERY: Duration = Duration::from_secs(2);
+const PAGE: u32 = 256;
+
+/// Approvals that a server may not have applied yet, and so cannot find by name.
+#[derive(Default)]
+pub(super) struct Approvals(Mutex<VecDeque<Approval>>);
+
+pub(super) struct Approval {
+    at: Instant,
+    until: Instant,
+    cluster: String,
+    server: String,
+    client: u64,
+    name: String,
+    account: AccountKey,
+}
+
+impl Approval {
+    pub fn of(cluster: &str, request: &AuthRequest, grant: &Grant) -> Self {
+        let (at, cluster, server) = (Instant::now(), cluster.to_owned(), request.server.clone());
+        let until = at + request.timeout + LANDING;
+        Self {
+            at,
+            until,
+            cluster,
+            server,
+            client: request.client,
+            name: grant.connection_name.clone(),
+            account: grant.account,
+        }
+    }
+}
+
+impl Approvals {
+    pub fn note(&self, approval: Approval) -> Result<(), Denial> {
+        let mut approvals = self.0.lock();
+        while approvals.front().is_some_and(|oldest| oldest.until < approval.at) {
+            approvals.pop_front();
+        }
+        if approvals.len() >= MAX_APPROVALS {
+            return Err(Reason::Overloaded.because("too many logins are being answered"));
+        }
+        approvals.push_back(approval);
+        Ok(())
+    }
+
+    /// The server and client of each.
+    fn of(&self, cluster: &str, whose: Whose, min_age: Duration) -> Vec<(String, u64)> {
+        let (approvals, now) = (self.0.lock(), Instant::now());
+        let is_meant = |approval: &&Approval| {
+            let is_theirs = whose == Whose::Named(&approval.name) || whose == Whose::Account(approval.account);
+            is_theirs && approval.cluster == cluster && approval.until >= now && now - approval.at >= min_age
+        };
+        approvals.iter().filter(is_meant).map(|approval| (approval.server.clone(), approval.client)).collect()
+    }
+}
+
+impl Logins {
+    /// Ends what a login's or issuer's earlier terms let in. The receipt has the servers that did.
+    pub async fn finish<T: Terms>(&self, name: &str) -> Result<Receipt, Failure> {
+        let mut receipt = Receipt { stored: true, ..Receipt::default() };
+        let Some(Versioned { version, value: gate }) =
+            self.gate::<T>(name)?.filter(|gate| !gate.value.ending.is_empty())
+        else {
+            return Ok(Receipt { delivered: true, ..receipt });
+        };
+        // While a server is away this is repeated, and must not keep closing what the new terms let in.
+        let spared = gate.terms.as_ref().map_or(0, |_| clock::now() - gate.changed_at - COMMIT_MARGIN);
+        let (connection_name, min_age) =
+            (T::connection_name(name), Duration::from_secs(spared.try_into().unwrap_or(0)));
+        let mut outcome = Ok(());
+        for cluster in &gate.ending {
+            let ended = match self.clusters.get(Some(cluster)) {
+                Err(failure) if failure.code == Code::UnknownCluster => continue,
+                Err(failure) => Err(failure),
+                Ok(courier) => self.end(&courier.cluster, Whose::Named(&connection_name), min_age, &mut receipt).await,
+            };
+            receipt.cluster = Some(cluster.clone());
+            outcome = outcome.and(ended);
+        }
+        if let Err(failure) = outcome {
+            return Err(failure.with_receipt(receipt));
+        }
+        // After a conflict, whoever changed the record has connections of their own to end.
+        self.log.compare_and_set(name, Some(version), Gate { ending: Default::default(), ..gate }, None).await?;
+        Ok(Receipt { delivered: true, ..receipt })
+    }
+
+    /// To be called once the account's lock-out is committed.
+    pub async fn end_account(&self, cluster: &Cluster, account: AccountKey) -> Result<(), Failure> {
+        self.end(cluster, Whose::Account(account), Duration::ZERO, &mut Receipt::default()).await
+    }
+
+    /// Finishes what a 503 or a crash has left. It never returns, and may be dropped at any point.
+    pub async fn keep_ending(&self) {
+        loop {
+            sleep(RETRY_EVERY).await;
+            let (logins, issuers) = tokio::join!(self.finish_all::<Login>(), self.finish_all::<Issuer>());
+            if let Err(error) = logins.and(issuers) {
+                warn!(%error, "connections of a changed login or issuer may still be open; will try again");
+            }
+        }
+    }
+
+    async fn finish_all<T: Terms>(&self) -> Result<(), Failure> {
+        let (mut after, mut outcome) = (String::new(), Ok(()));
+        loop {
+            let page = self.store.unfinished_records::<Gate<T>>(&after, PAGE)?;
+            let Some((last, _)) = page.last() else { return outcome };
+            after = last.clone();
+            // The request that made a change gets the first try.
+            let due = page.iter().filter(|(_, gate)| (clock::now() - gate.value.changed_at).abs() >= 2);
+            for finished in join_all(due.map(|(name, _)| self.finish::<T>(name))).await {
+                outcome = outcome.and(finished.map(drop));
+            }
+        }
+    }
+
+    async fn end(
+        &self,
+        cluster: &Cluster,
+        whose: Whose<'_>,
+        min_age: Duration,
+        receipt: &mut Receipt,
+    ) -> Result<(), Failure> {
+        let (deadline, approved) = (cluster.deadline(), self.approvals.of(&cluster.name, whose, min_age));
+        let mut done: Vec<String> = Vec::new();
+        // Servers may leave, restart or return meanwhile, so the roster is read again until nobody is missing.
+        loop {
+            let session = cluster.session(deadline).await?;
+            let (servers, absent) = cluster.link.read(|link| {
+                (
+                    link.roster.present(Instant::now()).cloned().collect::<Vec<Member>>(),
+                    link.roster.absent(Instant::now()),
+                )
+            });
+            let (session, approved) = (&session, &approved);
+            let attempts = servers.iter().filter(|server| !done.contains(&server.id)).map(|server| async move {
+                let ended = timeout_at(deadline, self.end_on(session, &server.id, whose, min_age, approved)).await;
+                (server, ended.unwrap_or(Err(NatsError::Timeout)))
+            });
+            let mut errors = Vec::new();
+            for (server, ended) in join_all(attempts).await {
+                match ended {
+                    Ok(connections) => {
+                        if connections > 0 {
+                            info!(
+                                cluster = cluster.name,
+                                server = server.name,
+                                ?whose,
+                                connections,
+                                "closed connections"
+                            );
+                        }
+                        done.push(server.id.clone());
+                    }
+                    Err(error) => errors.push((server, error.to_string())),
+                }
+            }
+            let is_complete = errors.is_empty() && absent.is_empty() && !servers.is_empty();
+            let pause = Duration::from_millis(100);
+            if !is_complete && Instant::now() + pause < deadline {
+                sleep(pause).await;
+                continue;
+            }
+
+            let reason = |server: &Member| {
+                errors.iter().find(|(failed, _)| failed.id == server.id).map(|(_, error)| error.clone())
+            };
+            receipt.servers.extend(servers.iter().map(|server| {
+                let outcome = if reason(server).is_none() { Outcome::Confirmed } else { Outcome::Silent };
+                ServerOutcome { id: server.id.clone(), name: server.name.clone(), outcome, reason: reason(server) }
+            }));
+            let causes = errors.iter().map(|(server, error)| format!("{}: {error}", server.name));
+            let causes: Vec<String> = causes.chain(absent.iter().map(|name| format!("{name}: it is absent"))).collect();
+            receipt.absent.extend(absent);
+            let detail = format!("not every server has closed its connections ({})", causes.join("; "));
+            return if is_complete { Ok(()) } else { Err(Failure::new(Code::Undelivered, detail)) };
+        }
+    }
+
+    async fn end_on(
+        &self,
+        session: &Session,
+        server: &str,
+        whose: Whose<'_>,
+        min_age: Duration,
+        approved: &[(String, u64)],
+    ) -> Result<usize, NatsError> {
+        if server.is_empty() {
+            return Err(NatsError::NoResponders);
+        }
+        try_join_all(approved.iter().filter(|(on, _)| on == server).map(|(_, client)| session.kick(server, *client)))
+            .await?;
+        if let Some(restarted_at) = self.restarted_at {
+            sleep_until(restarted_at + LANDING).await;
+        }
+        session.kick_all(server, whose, min_age).await
+    }
+}

@@ -1,0 +1,237 @@
+//! Logins: a credential that the auth callout takes, and the account that it leads to.
+
+use std::{collections::BTreeSet, fmt};
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Code, Failure, Record, Version};
+use crate::claims::{AccountKey, Permissions, UnixTime, UserKey, text::quote};
+
+/// For how long a deleted login or issuer is remembered, so that repeating the deletion is no 404.
+const TOMBSTONE_LIFETIME: UnixTime = 24 * 3600;
+
+/// A login or an issuer, by name. Changing or deleting it has to end the connections that it let in.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Gate<T> {
+    /// `None` once it is deleted.
+    pub terms: Option<T>,
+    /// Rises with each change of the terms.
+    pub revision: i64,
+    pub changed_at: UnixTime,
+    /// The clusters that may still have connections from earlier terms.
+    pub ending: BTreeSet<String>,
+}
+
+pub trait Terms: Clone + PartialEq + Serialize + serde::de::DeserializeOwned + Send + Sync + 'static {
+    const KIND: &'static str;
+
+    /// What its connections are called, which is how servers can find them.
+    fn connection_name(name: &str) -> String;
+
+    fn clusters(&self) -> BTreeSet<String>;
+
+    fn owner(&self) -> Option<AccountKey>;
+}
+
+impl<T: Terms> Gate<T> {
+    /// The gate with other terms. The same terms change nothing.
+    pub fn with(earlier: Option<Self>, terms: Option<T>, now: UnixTime) -> Self {
+        let mut gate = earlier.unwrap_or(Self { terms: None, revision: 0, changed_at: now, ending: BTreeSet::new() });
+        if gate.terms != terms {
+            gate.ending.extend(std::mem::replace(&mut gate.terms, terms).iter().flat_map(T::clusters));
+            (gate.revision, gate.changed_at) = (gate.revision + 1, now);
+        }
+        gate
+    }
+
+    /// The clusters that it leads to, or still has connections in.
+    pub fn clusters(&self) -> BTreeSet<String> {
+        self.terms.iter().flat_map(T::clusters).chain(self.ending.iter().cloned()).collect()
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.terms.is_none() && self.ending.is_empty()
+    }
+}
+
+impl<T: Terms> Record for Gate<T> {
+    const KIND: &str = T::KIND;
+
+    fn owner(&self) -> Option<AccountKey> {
+        self.terms.as_ref()?.owner()
+    }
+
+    fn expires_at(&self) -> Option<UnixTime> {
+        self.is_gone().then_some(self.changed_at + TOMBSTONE_LIFETIME)
+    }
+
+    fn is_unfinished(&self) -> bool {
+        !self.ending.is_empty()
+    }
+}
+
+/// Names become user names on servers, and must not be mistaken for a user key or an issuer's connections.
+pub fn check_gate_name(name: &str) -> Result<(), Failure> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.@+-".contains(&byte));
+    let is_key = name.len() >= 56 && name.bytes().all(|byte| byte.is_ascii_uppercase() || byte.is_ascii_digit());
+    if is_plain && !is_key && (1..=128).contains(&name.len()) {
+        return Ok(());
+    }
+    Err(Failure::new(
+        Code::Malformed,
+        format!("{} is no name: one has 1 to 128 letters, digits and _.@+- and is not a key", quote(name)),
+    ))
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Login {
+    pub cluster: String,
+    pub account: AccountKey,
+    pub credential: Credential,
+    pub permissions: Permissions,
+    /// Seconds after which a connection ends.
+    pub session: Option<i64>,
+}
+
+impl Terms for Login {
+    const KIND: &str = "login";
+
+    fn connection_name(name: &str) -> String {
+        name.to_owned()
+    }
+
+    fn clusters(&self) -> BTreeSet<String> {
+        [self.cluster.clone()].into()
+    }
+
+    fn owner(&self) -> Option<AccountKey> {
+        Some(self.account)
+    }
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Credential {
+    /// An Argon2 or bcrypt hash.
+    Password(String),
+    /// The SHA-256 of a generated token, which is too random to need a slow hash.
+    Token(String),
+    Nkey(UserKey),
+    /// A subject in its canonical form, or an alternative name.
+    Certificate(String),
+}
+
+impl Credential {
+    pub fn method(&self) -> Method {
+        match self {
+            Self::Password(_) => Method::Password,
+            Self::Token(_) => Method::Token,
+            Self::Nkey(_) => Method::Nkey,
+            Self::Certificate(_) => Method::Certificate,
+        }
+    }
+
+    /// The id under which a credential that comes without a name leads to its login.
+    pub fn index_id(&self) -> Option<String> {
+        match self {
+            Self::Password(_) => None,
+            Self::Token(digest) => Some(format!("token {digest}")),
+            Self::Nkey(key) => Some(format!("nkey {key}")),
+            Self::Certificate(name) => Some(format!("certificate {name}")),
+        }
+    }
+}
+
+impl fmt::Debug for Credential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Credential({:?})", self.method())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Method {
+    Password,
+    Token,
+    Oidc,
+    Nkey,
+    Certificate,
+    None,
+}
+
+impl Method {
+    pub const ALL: [Self; 6] = [Self::Password, Self::Token, Self::Oidc, Self::Nkey, Self::Certificate, Self::None];
+
+    pub fn name(self) -> String {
+        super::audit::wire_name(self)
+    }
+}
+
+/// Which login has a credential. It is written before the login, and counts only while that login agrees.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct CredentialIndex {
+    pub login: String,
+    /// The login's version when this was written. While that stands and `until` is ahead, its write may yet come.
+    pub login_version: Option<Version>,
+    pub until: UnixTime,
+    /// Set once the login has given the credential up.
+    pub expires_at: Option<UnixTime>,
+}
+
+impl Record for CredentialIndex {
+    const KIND: &str = "credential";
+
+    fn expires_at(&self) -> Option<UnixTime> {
+        self.expires_at
+    }
+}
+
+/// Why a client is turned away. `detail` never holds what the client sent.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Denial {
+    pub reason: Reason,
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    UnknownLogin,
+    WrongSecret,
+    BadSignature,
+    InvalidToken,
+    NoRule,
+    UnsafeClaim,
+    AccountLocked,
+    AccountExpired,
+    NoCredential,
+    Throttled,
+    Overloaded,
+    InvalidRequest,
+    Late,
+    KeysUnavailable,
+    CalloutUnsafe,
+    Internal,
+}
+
+impl Reason {
+    pub fn because(self, detail: impl ToString) -> Denial {
+        Denial { reason: self, detail: detail.to_string() }
+    }
+
+    /// Whether the fault is on our side, and the client's credential may be good.
+    pub fn is_error(self) -> bool {
+        matches!(self, Self::Late | Self::KeysUnavailable | Self::CalloutUnsafe | Self::Internal)
+    }
+
+    pub fn name(self) -> String {
+        super::audit::wire_name(self)
+    }
+}
+
+impl From<Failure> for Denial {
+    fn from(failure: Failure) -> Self {
+        Reason::Internal.because(failure)
+    }
+}
