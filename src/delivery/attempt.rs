@@ -162,10 +162,10 @@ impl Attempt<'_> {
             if !skipped.is_empty() {
                 // Only a loaded account has its file in the cache replaced.
                 let loads = join_all(skipped.iter().map(|id| session.load(id, pushed.key)));
-                let errors =
+                let mut errors =
                     timeout_at(self.deadline, loads).await.unwrap_or_default().into_iter().filter_map(Result::err);
                 let cause = errors
-                    .last()
+                    .next()
                     .map_or_else(|| "a cache resolver does not load the account".into(), |error| error.to_string());
                 self.pause_until(Instant::now() + TICK, &cause).await?;
                 first_loaded = None;

@@ -22,6 +22,9 @@ const CLAIM_SECONDS: UnixTime = 30;
 const FIRST_FETCH: Duration = Duration::from_secs(2);
 const PAGE: u32 = 256;
 
+/// Gates with their names, and the name to go on after.
+type Page<T> = (Vec<(String, Gate<T>)>, Option<String>);
+
 /// A credential as a request gives it. It has no `Debug`.
 pub enum NewCredential {
     Password(Secret),
@@ -47,14 +50,14 @@ impl Logins {
         require_clusters(caller, &gate).map(|()| gate)
     }
 
-    /// Those among the next `limit` that the caller may see, and the name to go on after.
+    /// Those among the next `limit` that the caller may see.
     pub fn list<T: Terms>(
         &self,
         caller: &Caller,
         account: Option<AccountKey>,
         after: &str,
         limit: u32,
-    ) -> Result<(Vec<(String, Gate<T>)>, Option<String>), Failure> {
+    ) -> Result<Page<T>, Failure> {
         let mut page = match account {
             Some(account) => self.store.owned_by::<Gate<T>>(account, after, limit + 1)?,
             None => self.store.page::<Gate<T>>(after, limit + 1)?,

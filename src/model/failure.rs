@@ -27,6 +27,7 @@ impl Failure {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[expect(clippy::enum_variant_names, reason = "the names are those on the wire")]
 pub enum Code {
     Malformed,
     Unauthenticated,

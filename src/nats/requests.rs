@@ -11,7 +11,7 @@ use crate::claims::AccountKey;
 
 /// All that the system user has to be allowed.
 pub const SYSTEM_PUBLISH: &[&str] = &[
-    "$SYS.REQ.ACCOUNT.*.CLAIMS.UPDATE",
+    PUSHES,
     "$SYS.REQ.SERVER.*.STATSZ",
     "$SYS.REQ.SERVER.*.VARZ",
     "$SYS.REQ.SERVER.*.ACCOUNTZ",
@@ -21,13 +21,17 @@ pub const SYSTEM_PUBLISH: &[&str] = &[
     "$SYS.REQ.SERVER.*.KICK",
     REPLIES_TO_SERVERS,
 ];
-pub const SYSTEM_SUBSCRIBE: &[&str] = &["_INBOX.claimward.>", LOOKUPS, HEARTBEATS, SHUTDOWNS, LAME_DUCKS];
+pub const SYSTEM_SUBSCRIBE: &[&str] =
+    &["_INBOX.claimward.>", LOOKUPS, HEARTBEATS, SHUTDOWNS, LAME_DUCKS, PUSHES, OLD_PUSHES, NSC_PUSHES];
 
 /// These two are all that the callout user has to be allowed.
 pub const AUTH_REQUESTS: &str = "$SYS.REQ.USER.AUTH";
 pub const REPLIES_TO_SERVERS: &str = "$SYS._INBOX.>";
 
 const LOOKUPS: &str = "$SYS.REQ.ACCOUNT.*.CLAIMS.LOOKUP";
+const PUSHES: &str = "$SYS.REQ.ACCOUNT.*.CLAIMS.UPDATE";
+const OLD_PUSHES: &str = "$SYS.ACCOUNT.*.CLAIMS.UPDATE";
+const NSC_PUSHES: &str = "$SYS.REQ.CLAIMS.UPDATE";
 const HEARTBEATS: &str = "$SYS.SERVER.*.STATSZ";
 const SHUTDOWNS: &str = "$SYS.SERVER.*.SHUTDOWN";
 const LAME_DUCKS: &str = "$SYS.SERVER.*.LAMEDUCK";
@@ -67,6 +71,15 @@ impl Session {
                 _ => Event::Heartbeat(id),
             }
         }))
+    }
+
+    /// What others push straight to the servers. Our own pushes are not among it.
+    pub async fn direct_pushes(&self) -> Result<impl Stream<Item = Message> + use<>, NatsError> {
+        Ok(select_all([
+            self.subscribe(PUSHES).await?,
+            self.subscribe(OLD_PUSHES).await?,
+            self.subscribe(NSC_PUSHES).await?,
+        ]))
     }
 
     pub async fn lookups(&self) -> Result<Subscriber, NatsError> {

@@ -5,6 +5,7 @@
 mod rig;
 
 mod access;
+mod callout;
 mod clusters;
 mod configuration;
 mod delivery;

@@ -32,6 +32,7 @@ pub async fn throughout(period: Duration, what: &str, mut condition: impl AsyncF
 /// Longer than claimward's polling of files and servers, and than the window of a late lookup.
 pub const A_FEW_POLLS: Duration = Duration::from_secs(3);
 
+#[expect(clippy::disallowed_methods)]
 pub fn now() -> i64 {
     let since = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH);
     since.unwrap().as_secs().try_into().unwrap()

@@ -1,0 +1,129 @@
+//! Guessing, floods, crowds, and providers that hang.
+
+use std::process::Command;
+
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::harness::*;
+
+on!(guessing_throttles_the_address_and_never_the_name: one_url);
+async fn guessing_throttles_the_address_and_never_the_name(setup: Setup) {
+    let site = Site::start(setup).await;
+    let account = site.account("orders").await.id;
+    site.put_login("alice", &account, cheap_password()).await.delivered();
+    let (alice, robot) = (site.password("alice", PASSWORD), site.token_login("robot", &account).await);
+    let guess = |n: u32| site.password("alice", &format!("guess-{n}"));
+
+    // Neither one stale password, again and again, nor guesses from many addresses lock anyone out.
+    for n in 0..30 {
+        assert!(!site.admits(&guess(0)).await && !site.admits(&guess(n).at_address(10 + n)).await);
+    }
+    site.enter(&alice).await;
+    assert_eq!(site.denials("throttled").await, 0.0);
+
+    let mut guesses = 0;
+    // A failure may be forgiven between any two attempts, so this takes as many rounds as it takes.
+    eventually("even the right password is refused", async || {
+        for _ in 0..25 {
+            guesses += 1;
+            assert!(!site.admits(&guess(guesses).at_address(1)).await);
+        }
+        !site.admits(&alice.clone().at_address(1)).await
+    })
+    .await;
+
+    assert!(site.denials("throttled").await > 0.0);
+    site.enter(&robot.at_address(1)).await;
+    site.enter(&alice.clone().at_address(2)).await;
+    eventually("the address is forgiven", async || site.admits(&alice.clone().at_address(1)).await).await;
+}
+
+on!(a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on: one_url);
+async fn a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on(setup: Setup) {
+    allow_many_sockets();
+    let mut site = Site::prepare(setup);
+    // The shell leaves the process id behind and becomes claimward.
+    let (serve, mut command) = (site.ward.configured("serve"), Command::new("sh"));
+    command.env_clear().args(["-c", r#"echo $$ >"$0"; exec "$@""#]).arg(site.folder.path("pid"));
+    site.ward.start_as(command.arg(serve.get_program()).args(serve.get_args())).await;
+    site.nats.start().await;
+    site.settle().await;
+    site.wait_for_responder().await;
+    let account = site.account("orders").await.id;
+    site.password_login("alice", &account).await;
+    let robot = site.token_login("robot", &account).await;
+
+    // Each guess comes from an address of its own, so that throttling does not help.
+    let flood = stream::iter(1..).for_each_concurrent(1000, async |n| {
+        let guess = site.password(["alice", "nobody"][n as usize % 2], &format!("guess-{n}")).at_address(n);
+        let refusal = guess.attempt(&site.nats[0]).await.err().expect("a refusal");
+        assert!(refusal.contains("Authorization Violation"), "left without an answer: {refusal:?}");
+    });
+    let meanwhile = async {
+        eventually("requests are shed", async || site.denials("overloaded").await > 0.0).await;
+        assert_fast_paths_work(&site, &robot).await;
+    };
+    tokio::select! {
+        () = flood => unreachable!("the flood has no end"),
+        () = meanwhile => {}
+    }
+
+    // A thousand Argon2 hashes at once would take 19 GiB.
+    let status = std::fs::read_to_string(format!("/proc/{}/status", site.folder.read("pid").trim())).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    assert!(peak.trim_end_matches("kB").trim().parse::<i64>().unwrap() * 1024 < 1024 * MIB, "memory rose to {peak}");
+}
+
+on!(a_provider_that_hangs_holds_up_only_its_own_tokens: one_url);
+async fn a_provider_that_hangs_holds_up_only_its_own_tokens(setup: Setup) {
+    let (site, provider, healthy) =
+        (Site::start(setup).await, Provider::start(None).await, Provider::start(None).await);
+    let account = site.account("orders").await.id;
+    let (robot, partner) =
+        (site.token_login("robot", &account).await, site.oidc_login("partner", &healthy, &account).await);
+    provider.state().hangs = true;
+    let issuer = merged(provider.issuer_for(&account), json!({"jwks_url": format!("{}/keys", provider.url)}));
+    assert!(!list(&site.put_issuer("corp", issuer).await.ok()["warnings"]).is_empty());
+    let alice = site.token(&provider.token(json!({})));
+
+    let waiting = join_all((0..50).map(|_| alice.attempt(&site.nats[0])));
+    let (attempts, (), _) = tokio::join!(waiting, assert_fast_paths_work(&site, &robot), site.enter(&partner));
+
+    for attempt in attempts {
+        assert!(attempt.is_err_and(|said| said.contains("Authorization Violation")));
+    }
+    eventually("each is counted", async || site.denials("keys_unavailable|overloaded").await == 50.0).await;
+    provider.state().hangs = false;
+    eventually("the keys arrive", async || site.admits(&alice).await).await;
+}
+
+on!(five_hundred_clients_with_one_password_get_in_at_once: one_url);
+async fn five_hundred_clients_with_one_password_get_in_at_once(setup: Setup) {
+    allow_many_sockets();
+    let mut site = Site::start(setup).await;
+    let fleet = site.password_login("fleet", &site.account("orders").await.id).await;
+    // A new process has verified no password yet.
+    site.restart_ward().await;
+    site.wait_for_responder().await;
+
+    let mut guests = join_all((0..500).map(|_| site.enter(&fleet))).await;
+
+    site.ward.wait_for_metric("claimward_callouts_total", &["outcome=allowed"], 500.0).await;
+    // More than one page of the server's list of connections.
+    guests.extend(join_all((0..600).map(|_| site.enter(&fleet))).await);
+    site.api.delete("/v1/logins/fleet").await.ok();
+    assert_all_gone(&mut guests).await;
+}
+
+async fn assert_fast_paths_work(site: &Site, by_token: &Credential) {
+    join_all((0..10).map(|_| site.enter(by_token))).await;
+    let account = site.account("meanwhile").await;
+    site.ward.served(&account.id).await;
+}
+
+fn allow_many_sockets() {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+}
