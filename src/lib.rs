@@ -28,6 +28,7 @@ mod accounts;
 mod reconcile;
 
 mod callout;
+mod direct;
 mod http;
 
 mod cli;

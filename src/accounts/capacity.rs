@@ -58,8 +58,8 @@ impl Accounts {
         if account.state() == State::Suspended {
             warnings.push("the account is suspended, and admits nobody until it is resumed".into());
         }
-        for limit in ["conn", "subs", "payload"].into_iter().filter(|limit| claims.limit(limit) == 0) {
-            warnings.push(format!("nats.limits.{limit} is 0 or missing, which allows none; -1 is unlimited"));
+        for limit in claims.closed_limits() {
+            warnings.push(format!("nats.limits.{limit} is 0, missing or below -1, which allows none; -1 is unlimited"));
         }
         if aim.courier.cluster.settings().record.callout_account == Some(aim.key) {
             warnings.extend(crate::logins::callout_problems(&self.store, &aim.courier.cluster)?);

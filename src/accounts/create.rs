@@ -14,10 +14,10 @@ use super::{
     claims::AUTHORITY,
     push::check_against_versions,
     unique::{Claim, Names},
-    users::Applicant,
+    users::{Applicant, check_length, check_open},
 };
 use crate::{
-    claims::{AccountClaims, AccountSeed, Reservation, text::Secret},
+    claims::{AccountClaims, AccountSeed, Reservation, User, text::Secret},
     clock,
     model::{
         Account, Action, AuditEntry, Code, Creation, Failure, Idempotency, Purge, Receipt, Room, Scope, Source,
@@ -118,6 +118,7 @@ impl Accounts {
         account.clone().render(&cluster.signing(&cluster.settings()), Room::Ordinary)?;
         cluster.session(aim.deadline).await?;
         check_against_versions(cluster, &claims)?;
+        user.iter().try_for_each(|(user, _)| check_length(cluster, user))?;
         let budget = if claims.uses_jetstream() { self.budget(aim).await? } else { None };
         budget.as_ref().map(|budget| budget.check(Reservation::default(), claims.reservation())).transpose()?;
         let account = self.commit(aim, Some(write.entry()), Room::Ordinary, |_| Ok(account.clone())).await?;
@@ -181,7 +182,8 @@ impl Accounts {
         let Creation { account: key, cluster, .. } = &record.creation;
         write.concerns(*key);
         write.caller.require_cluster(cluster)?;
-        self.stored(cluster, *key)?.require_not_deleted()?;
+        let account = self.stored(cluster, *key)?;
+        check_open(&account)?;
         let lost = || {
             Failure::new(
                 Code::NoMasterKey,
@@ -190,7 +192,16 @@ impl Accounts {
         };
         let answer = vault.open(&Idempotency::seal_context(id), &record.answer.ok_or_else(lost)?)?;
         // The parser's message could quote a seed.
-        serde_json::from_str(&answer).map_err(|_| Failure::new(Code::StoreUnavailable, "the stored answer is damaged"))
+        let created: Created = serde_json::from_str(&answer)
+            .map_err(|_| Failure::new(Code::StoreUnavailable, "the stored answer is damaged"))?;
+        if let Some(user) = &created.user
+            && let Some(reason) = account.served_claims()?.refusal_of(&User::read(&user.jwt)?, true)
+        {
+            let detail =
+                format!("account {key} was created, and no longer admits its first user ({reason}); issue another");
+            return Err(Failure::new(Code::InvalidClaims, detail));
+        }
+        Ok(created)
     }
 
     async fn existing(&self, write: &Write, creation: &Creation, named: Option<&str>) -> Result<Created, Failure> {

@@ -167,22 +167,8 @@ impl Accounts {
     ) -> Result<Account, Failure> {
         let cluster = &aim.courier.cluster;
         let entry = entry.map(|entry| entry.on(&cluster.name, Some(aim.key)));
-        let updated = self.log.update_account(cluster.id(aim.key), entry, |stored| {
-            let (settings, mut account) = (cluster.settings(), edit(stored)?);
-            let generation = account.generation;
-            account.render(&cluster.signing(&settings), room)?;
-            let callout = settings.config.callout.iter().map(|callout| &callout.credentials);
-            let own = settings.config.credentials.iter().chain(callout).find(|own| own.user.account == aim.key);
-            if let Some(own) = own.filter(|_| account.generation != generation)
-                && let Some(reason) =
-                    account.served_claims()?.refusal_of(&own.user, settings.config.operator.is_strict())
-            {
-                let detail = format!("this would shut out claimward's own user, {}: {reason}", own.user.key);
-                return Err(Failure::new(Code::ProtectedAccount, detail));
-            }
-            Ok(account)
-        });
-        let updated = updated.await?;
+        let updated =
+            self.log.update_account(cluster.id(aim.key), entry, |stored| cluster.render(edit(stored)?, room)).await?;
         if updated.account.generation != updated.replaced && updated.account.is_signed_again() {
             cluster.metrics.resigned.inc();
         }
@@ -195,7 +181,9 @@ impl Accounts {
         if is_owed()? {
             self.store.settle().await?;
         }
-        aim.courier.deliver(account, if is_owed()? { Need::of(account) } else { Need::WhoIsThere }, aim.deadline).await
+        aim.courier
+            .deliver(account, if is_owed()? { Need::of(account) } else { Need::Acknowledgement }, aim.deadline)
+            .await
     }
 
     fn stored(&self, cluster: &str, key: AccountKey) -> Result<Account, Failure> {

@@ -12,11 +12,12 @@ use crate::{
         AccountClaims, AccountKey, AccountSeed, Credentials, NewUser, Permissions, UnixTime, User, UserKey, UserSeed,
     },
     clock,
+    delivery::Cluster,
     model::{Account, Code, Failure, IssuedUser, Receipt, Room, State},
 };
 
-/// The default `max_control_line`, less what else a client puts in its CONNECT line.
-const PORTABLE_JWT_BYTES: usize = 3500;
+/// What else a client puts in its CONNECT line: the signature, its name and its options.
+const CONNECT_OVERHEAD: usize = 512;
 
 pub struct UserRequest {
     pub name: String,
@@ -33,8 +34,6 @@ pub struct UserAnswer {
     /// A creds file. It is not kept, and is left out if the caller brought the key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub creds: Option<String>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub warnings: Vec<String>,
 }
 
 /// A user with its key, before it is signed.
@@ -69,14 +68,9 @@ impl Applicant {
         if let Some(reason) = held.iter().find_map(|claims| claims.refusal_of(&user, true)) {
             return Err(Failure::new(Code::InvalidClaims, format!("the account would not admit this user: {reason}")));
         }
-        let too_long = format!(
-            "the JWT has {} bytes, so the servers need a max_control_line above their default of 4096",
-            jwt.len()
-        );
         let answer = UserAnswer {
             key: self.key,
             creds: self.seed.as_ref().map(|seed| Credentials::file(&jwt, seed).to_string()),
-            warnings: (jwt.len() > PORTABLE_JWT_BYTES).then_some(too_long).into_iter().collect(),
             jwt,
         };
         Ok((
@@ -90,6 +84,23 @@ impl Applicant {
                 expires_at,
             },
         ))
+    }
+}
+
+/// A server closes a client whose CONNECT line is too long.
+pub(super) fn check_length(cluster: &Cluster, user: &UserAnswer) -> Result<(), Failure> {
+    let limit = cluster
+        .link
+        .read(|link| link.roster.members().filter_map(|member| Some(member.facts.as_ref()?.max_control_line)).min());
+    match limit.map(|limit| limit.saturating_sub(CONNECT_OVERHEAD)).filter(|&room| user.jwt.len() > room) {
+        None => Ok(()),
+        Some(room) => Err(Failure::new(
+            Code::TooLarge,
+            format!(
+                "the user's JWT would have {} bytes, and the servers' max_control_line leaves room for {room}; use fewer permissions, or raise it",
+                user.jwt.len()
+            ),
+        )),
     }
 }
 
@@ -122,6 +133,7 @@ impl Accounts {
         let signing_key = AccountSeed::read(&vault.open(&account.seal_context(), sealed)?)?;
         let held = [delivered.served_claims()?, account.served_claims()?];
         let (answer, record) = applicant.sign(key, &signing_key, &held, clock::now())?;
+        check_length(cluster, &answer)?;
         self.record_user(write, record).await.map(|()| answer)
     }
 

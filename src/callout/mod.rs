@@ -2,18 +2,17 @@
 
 mod respond;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::StreamExt;
 use tokio::{
     sync::Semaphore,
-    task::JoinSet,
     time::{Instant, interval, sleep},
 };
 use tracing::{error, info};
 
 use crate::{
-    delivery::{Cluster, Clusters, Courier},
+    delivery::{Cluster, Courier},
     logins::Logins,
     model::ClusterUrl,
     nats::{Endpoint, NatsError, Session},
@@ -26,30 +25,8 @@ const REMINDER: Duration = Duration::from_secs(60);
 /// Requests of one cluster that are being decided. More are denied at once.
 const MAX_UNDER_WAY: usize = 8192;
 
-/// Keeps a responder running for each cluster. It returns only if one crashes, and may be dropped at any point.
-pub async fn serve(clusters: Arc<Clusters>, logins: Arc<Logins>) {
-    let (mut tasks, mut running) = (JoinSet::new(), HashMap::<String, (Arc<Courier>, tokio::task::AbortHandle)>::new());
-    loop {
-        running.retain(|name, (courier, task)| {
-            let is_current = clusters.get(Some(name)).is_ok_and(|current| Arc::ptr_eq(&current, courier));
-            if !is_current {
-                task.abort();
-            }
-            is_current
-        });
-        for courier in clusters.names().iter().filter_map(|name| clusters.get(Some(name)).ok()) {
-            let start = || (courier.clone(), tasks.spawn(stay_connected(courier.clone(), logins.clone())));
-            running.entry(courier.cluster.name.clone()).or_insert_with(start);
-        }
-        if tasks.try_join_next().is_some_and(|ended| ended.is_err_and(|error| error.is_panic())) {
-            return;
-        }
-        sleep(POLL).await;
-    }
-}
-
-/// The responder has a connection of its own, since requests come in the callout account.
-async fn stay_connected(courier: Arc<Courier>, logins: Arc<Logins>) {
+/// Never returns. The responder has a connection of its own, since requests come in the callout account.
+pub async fn serve(courier: Arc<Courier>, logins: Arc<Logins>) {
     let (cluster, mut reported) = (&courier.cluster, None::<(String, Instant)>);
     loop {
         if let Some(target) = target(cluster) {

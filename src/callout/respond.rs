@@ -18,9 +18,6 @@ use crate::{
     nats::Session,
 };
 
-/// A denial has to reach the server before it gives up, or clients take it for an outage.
-const ANSWER_MARGIN: Duration = Duration::from_millis(300);
-
 /// A server has a new key after each restart.
 const MAX_ENVELOPES: usize = 512;
 const LOG_LINES_PER_SECOND: u32 = 50;
@@ -54,7 +51,9 @@ impl Responder {
             let denial = Reason::Late.because("its deadline had passed; if this is constant, compare the clocks");
             return self.record(Some(&request), &Err(denial), received);
         }
-        let deadline = (received + request.timeout).min(Instant::now() + left.min(request.timeout)) - ANSWER_MARGIN;
+        // A denial has to reach the server before it gives up, or clients take it for an outage.
+        let deadline =
+            (received + request.timeout).min(Instant::now() + left.min(request.timeout)) - request.timeout / 4;
         let verdict = self.logins.admit(&self.courier.cluster, &request, deadline).await;
 
         let reason = verdict.as_ref().err().map(|denial| denial.reason.name()).unwrap_or_default();

@@ -117,8 +117,11 @@ impl AccountClaims {
         integer(&self.0["nbf"])
     }
 
-    pub fn limit(&self, name: &str) -> i64 {
-        integer(&self.0["nats"]["limits"][name])
+    /// The limits that leave a client nothing. Only -1 is unlimited, and a missing one is 0.
+    pub fn closed_limits(&self) -> impl Iterator<Item = &'static str> {
+        ["conn", "subs", "payload"]
+            .into_iter()
+            .filter(|name| !matches!(integer(&self.0["nats"]["limits"][name]), -1 | 1..))
     }
 
     pub fn imported_accounts(&self) -> BTreeSet<AccountKey> {
@@ -180,8 +183,8 @@ impl AccountClaims {
             Some("the key that issued it would be scoped")
         } else if self.revoked_until(user.key).is_some_and(|time| time >= user.jwt.issued_at()) {
             Some("it would be revoked")
-        } else if ["conn", "subs", "payload"].iter().any(|limit| self.limit(limit) == 0) {
-            Some("the limit on connections, subscriptions or payload would be 0")
+        } else if self.closed_limits().next().is_some() {
+            Some("the limit on connections, subscriptions or payload would be 0 or below -1")
         } else if user.is_bearer() && nats["limits"]["disallow_bearer"] == true {
             Some("bearer users would be refused")
         } else if self.has_callout()

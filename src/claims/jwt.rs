@@ -104,6 +104,12 @@ impl Jwt {
         }
     }
 
+    /// Whether a claimward signed exactly these claims, going by the form of the `jti`.
+    pub fn is_signed_by_claimward(&self) -> bool {
+        let mut claims = self.claims.clone();
+        std::mem::replace(&mut claims["jti"], "".into()) == id_of(&claims)
+    }
+
     pub fn token(&self) -> &str {
         &self.token
     }
@@ -147,7 +153,7 @@ pub(super) fn sign<const ROLE: char>(mut claims: Value, issuer: &Seed<ROLE>, iss
     claims["iat"] = issued_at.into();
     claims["iss"] = issuer.public().as_str().into();
     // Unlike the `jti` of other producers this one covers all claims, so different JWTs never share one.
-    claims["jti"] = BASE32_NOPAD.encode(&Sha512_256::digest(claims.to_string())).into();
+    claims["jti"] = id_of(&claims).into();
 
     let mut token = format!("{HEADER}.");
     BASE64URL_NOPAD.encode_append(claims.to_string().as_bytes(), &mut token);
@@ -155,6 +161,10 @@ pub(super) fn sign<const ROLE: char>(mut claims: Value, issuer: &Seed<ROLE>, iss
     token.push('.');
     BASE64URL_NOPAD.encode_append(&signature, &mut token);
     token
+}
+
+fn id_of(claims: &Value) -> String {
+    BASE32_NOPAD.encode(&Sha512_256::digest(claims.to_string()))
 }
 
 /// The claims of a token, without a look at its signature.

@@ -33,8 +33,9 @@ impl<const ROLE: char> Key<ROLE> {
         str::from_utf8(&self.0).expect("keys are base32")
     }
 
-    pub fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
-        is_signature_of(&self.bytes(), message, signature)
+    /// Without a nonce, one signature would do for every connection.
+    pub fn has_signed_nonce(&self, nonce: &str, signature: &[u8]) -> bool {
+        !nonce.is_empty() && is_signature_of(&self.bytes(), nonce.as_bytes(), signature)
     }
 
     pub(super) fn bytes(&self) -> [u8; 32] {

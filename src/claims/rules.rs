@@ -233,7 +233,12 @@ fn check_info(at: &str, holder: &Value) -> Checked {
     // The url crate mends text that Go's parser refuses, so the plain form is demanded as well.
     let escapes_are_whole =
         link.split('%').skip(1).all(|rest| rest.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2);
-    let plain = escapes_are_whole && !link.contains(|c: char| c.is_control() || c == '\\') && !link.starts_with(' ');
+    let authority = link.split_once("://").and_then(|(_, rest)| rest.split(['/', '?', '#']).next()).unwrap_or_default();
+    let plain_host = authority.chars().all(|c| c.is_alphanumeric() || "-._~:@[]".contains(c));
+    let plain = plain_host
+        && escapes_are_whole
+        && !link.contains(|c: char| c.is_control() || c == '\\')
+        && !link.starts_with(' ');
     let absolute = link.split_once("://").is_some_and(|(_, rest)| !rest.starts_with('/'))
         && url::Url::parse(link).is_ok_and(|url| url.has_host());
     require(link.is_empty() || (plain && absolute), at, "info_url must be a URL with a scheme and a host")

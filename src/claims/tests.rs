@@ -9,9 +9,13 @@ use super::*;
 
 /// Signs a payload exactly as written.
 fn token_of(payload: &str, issuer: &OperatorSeed) -> String {
+    signed(payload, |text| issuer.sign(text))
+}
+
+fn signed(payload: &str, sign: impl Fn(&[u8]) -> Vec<u8>) -> String {
     let encode = |text: &[u8]| BASE64URL_NOPAD.encode(text);
     let signed = format!("{}.{}", encode(br#"{"typ":"JWT","alg":"ed25519-nkey"}"#), encode(payload.as_bytes()));
-    format!("{signed}.{}", encode(&issuer.sign(signed.as_bytes())))
+    format!("{signed}.{}", encode(&sign(signed.as_bytes())))
 }
 
 fn unlimited() -> AccountClaims {
@@ -167,6 +171,9 @@ fn claims_that_a_server_would_not_load_are_refused_with_their_place() {
         (json!({"default_permissions": {"pub": {"allow": ["a queue"]}}}), "has a space"),
         (json!({"trace": {"dest": "a.*"}}), "wildcard"),
         (json!({"info_url": "example.com"}), "scheme and a host"),
+        (json!({"info_url": "http://a "}), "scheme and a host"),
+        (json!({"info_url": "http://us er@a/"}), "scheme and a host"),
+        (json!({"info_url": "http://%61/"}), "scheme and a host"),
         (json!({"limits": {"conn": "10"}}), "nats.limits.conn: must be a whole number"),
         (json!({"limits": {"conn": 1.0}}), "must be a whole number"),
         (json!({"revocations": {"*": u64::MAX}}), "fits 64 bits"),
@@ -288,4 +295,74 @@ fn the_wrong_kind_of_thing_is_named_and_no_secret_is_shown() {
     let shown =
         format!("{:?} {} {}", Credentials::read(&creds, &creds).unwrap(), text::quote(&secret), text::scrub(&creds));
     assert!(!shown.contains(secret.as_str()) && !shown.contains(&jwt), "{shown}");
+}
+
+fn auth_request(account: AccountKey, patch: Value) -> Result<AuthRequest, ClaimError> {
+    let server = nkeys::KeyPair::new(nkeys::KeyPairType::Server).unwrap();
+    let mut claims = json!({
+        "iss": server.public_key(), "sub": account, "aud": "nats-authorization-request", "iat": 100, "exp": 102,
+        "nats": {
+            "type": "authorization_request", "version": 2, "user_nkey": UserSeed::generate().public(),
+            "server_id": {"id": server.public_key()}, "client_info": {"id": 7, "host": "::1", "nonce": "n"},
+        },
+    });
+    merge_patch(&mut claims, &patch);
+    AuthRequest::read(&signed(&claims.to_string(), |text| server.sign(text).unwrap()), account)
+}
+
+#[test]
+fn only_a_servers_own_request_to_this_account_is_read() {
+    let (account, other_server) =
+        (AccountSeed::generate().public(), nkeys::KeyPair::new(nkeys::KeyPairType::Server).unwrap().public_key());
+    let request = auth_request(account, json!({})).unwrap();
+    assert_eq!((request.client, request.timeout.as_secs(), request.expires_at), (7, 2, 102));
+    for (patch, cause) in [
+        (json!({"iss": other_server, "nats": {"server_id": {"id": other_server}}}), "signature"),
+        (json!({"nats": {"server_id": {"id": other_server}}}), "iss:"),
+        (json!({"aud": "other"}), "aud:"),
+        (json!({"sub": AccountSeed::generate().public()}), "sub:"),
+        (json!({"exp": null}), "exp:"),
+        (json!({"nats": {"type": "user"}}), "nats.type:"),
+        (json!({"nats": {"user_nkey": account}}), "a user public key"),
+    ] {
+        assert!(auth_request(account, patch.clone()).err().unwrap().to_string().contains(cause), "{patch}");
+    }
+}
+
+#[test]
+fn the_first_credential_decides_and_the_sentinels_nkey_is_none() {
+    let (signing_key, sentinel, own) =
+        (AccountSeed::generate(), UserSeed::generate().public(), UserSeed::generate().public());
+    let jwt = NewUser {
+        key: sentinel,
+        account: signing_key.public(),
+        name: "",
+        permissions: &Permissions::default(),
+        expires_at: None,
+    }
+    .sign_as_bearer(&signing_key, 1);
+    let presented = |mut options: Value| {
+        options["jwt"] = jwt.clone().into();
+        let patch = json!({"nats": {"connect_opts": options, "client_tls": {"verified_chains": [["leaf", "root"]]}}});
+        auth_request(signing_key.public(), patch).unwrap().presented
+    };
+    assert!(matches!(
+        presented(json!({"user": "a", "pass": "b", "auth_token": "t", "nkey": own})),
+        Presented::Password { .. }
+    ));
+    assert!(matches!(presented(json!({"user": "a", "auth_token": "t", "nkey": own})), Presented::Token(_)));
+    for sig in ["+/8=", "-_8"] {
+        assert!(
+            matches!(presented(json!({"nkey": own, "sig": sig})), Presented::Nkey { signature, .. } if signature == [0xFB, 0xFF])
+        );
+    }
+    assert!(matches!(presented(json!({"nkey": sentinel})), Presented::Certificate(leaf) if leaf == "leaf"));
+}
+
+#[test]
+fn an_nkey_proves_nothing_without_a_nonce() {
+    let seed = UserSeed::generate();
+    assert!(seed.public().has_signed_nonce("nonce", &seed.sign(b"nonce")));
+    assert!(!seed.public().has_signed_nonce("other", &seed.sign(b"nonce")));
+    assert!(!seed.public().has_signed_nonce("", &seed.sign(b"")));
 }

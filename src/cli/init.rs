@@ -30,6 +30,7 @@ pub const SENTINEL: &str = "sentinel.creds";
 pub const TOKEN: &str = "admin.token";
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Options {
     /// The nats-server that will run, 2.10 or later. Its version decides whether `default_sentinel` is set
     #[arg(long, value_name = "PATH", default_value = "nats-server")]

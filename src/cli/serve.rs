@@ -9,6 +9,7 @@ use axum::{
 use hyper::{Request, body::Incoming, service::Service as _};
 use hyper_util::service::TowerToHyperService;
 use tokio::{
+    runtime::{Builder, Handle, Runtime},
     signal::unix::{Signal, SignalKind, signal},
     sync::Notify,
     task::JoinSet,
@@ -23,6 +24,7 @@ use crate::{
     callout, clock,
     config::{Origin, Reading},
     delivery::Clusters,
+    direct::Direct,
     http::{
         Listener,
         api::{self, Api},
@@ -83,6 +85,28 @@ pub struct Service {
     stop_api: CancellationToken,
     stop_rest: CancellationToken,
     tasks: JoinSet<()>,
+    _threads: [Threads; 2],
+}
+
+/// A runtime for one kind of work, so that a flood of another kind cannot queue up ahead of it.
+struct Threads {
+    handle: Handle,
+    runtime: Option<Runtime>,
+}
+
+impl Threads {
+    fn named(name: &str) -> std::io::Result<Self> {
+        let count = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8));
+        let runtime = Builder::new_multi_thread().worker_threads(count).thread_name(name).enable_all().build()?;
+        Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
+    }
+}
+
+impl Drop for Threads {
+    /// A runtime's own `drop` blocks, which async code must not.
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
 }
 
 impl Service {
@@ -109,35 +133,45 @@ impl Service {
         let parts =
             Parts { store: store.clone(), log, clusters, resolver: Arc::default(), keeper, logins, accounts, metrics };
         let reconciler = Arc::new(Reconciler::start(parts.clone(), config).await?);
-        let Parts { clusters, resolver, logins, metrics, .. } = parts.clone();
+        let Parts { clusters, resolver, logins, metrics, accounts, log, .. } = parts.clone();
+        let direct = Direct { accounts, store: store.clone(), log };
 
         let (writes, reload, mut tasks) = (TaskTracker::new(), Arc::new(Notify::new()), JoinSet::new());
         let (stop_api, stop_rest) = (CancellationToken::new(), CancellationToken::new());
         let api = api::router(Api::new(parts, reconciler.clone(), writes.clone()), metrics.clone());
         let ops = ops::router(Ops { reconciler: reconciler.clone(), store: store.clone(), metrics });
-        let (current, asked, tidied) = (reconciler.clone(), reload.clone(), store.clone());
+        let (lookup_threads, callout_threads) = (Threads::named("lookups")?, Threads::named("callouts")?);
+
         let lookups = move |request| std::future::ready(resolver::answer(&resolver, &request));
-        let tls = {
-            let reconciler = reconciler.clone();
-            move || reconciler.config().tls.clone()
-        };
-        tasks.spawn(resolver_listener.serve(|| None, lookups, stop_rest.clone()));
+        tasks.spawn_on(resolver_listener.serve(|| None, lookups, stop_rest.clone()), &lookup_threads.handle);
+        let current = reconciler.clone();
+        let tls = move || current.config().tls.clone();
         tasks.spawn(api_listener.serve(tls, move |request| route(api.clone(), request), stop_api.clone()));
         tasks.spawn(ops_listener.serve(|| None, move |request| route(ops.clone(), request), stop_rest.clone()));
-        let (stop, responder) = (stop_rest.clone(), callout::serve(clusters, logins.clone()));
-        tasks.spawn(async move { stop.run_until_cancelled(responder).await.unwrap_or_default() });
-        let stop = stop_api.clone();
-        tasks.spawn(async move {
-            let background = async {
-                tokio::join!(
-                    current.follow(origin, fingerprint, &asked),
-                    keep_tidy(&tidied, &current),
-                    logins.keep_ending()
-                )
-            };
-            stop.run_until_cancelled(background).await;
-        });
-        Ok(Self { reconciler, store, reload, writes, stop_api, stop_rest, tasks })
+
+        let (all, checker) = (clusters.clone(), logins.clone());
+        let callouts = async move { all.for_each(|courier| callout::serve(courier, checker.clone())).await };
+        tasks.spawn_on(until(&stop_rest, callouts), &callout_threads.handle);
+        tasks.spawn(until(&stop_rest, async move { clusters.for_each(|courier| direct.clone().serve(courier)).await }));
+
+        let (current, asked, tidied) = (reconciler.clone(), reload.clone(), store.clone());
+        tasks.spawn(until(&stop_api, async move {
+            tokio::join!(
+                current.follow(origin, fingerprint, &asked),
+                keep_tidy(&tidied, &current),
+                logins.keep_ending()
+            );
+        }));
+        Ok(Self {
+            reconciler,
+            store,
+            reload,
+            writes,
+            stop_api,
+            stop_rest,
+            tasks,
+            _threads: [lookup_threads, callout_threads],
+        })
     }
 
     pub async fn run_until_stopped(&mut self, signals: &mut Signals) -> Result<(), Error> {
@@ -147,7 +181,7 @@ impl Service {
                 _ = signals.terminate.recv() => return Ok(()),
                 _ = signals.interrupt.recv() => return Ok(()),
                 // Half a claimward would answer lookups and never deliver. A restart mends that.
-                _ = self.tasks.join_next() => return Err("a listener or the callout has crashed".into()),
+                _ = self.tasks.join_next() => return Err("a listener or a responder has crashed".into()),
                 () = self.reconciler.crashed() => return Err("a cluster's background work has crashed".into()),
             }
         }
@@ -168,6 +202,11 @@ impl Service {
         info!("stopped");
         Ok(())
     }
+}
+
+fn until<F: Future<Output = ()>>(stop: &CancellationToken, work: F) -> impl Future<Output = ()> + use<F> {
+    let stopped = stop.clone().run_until_cancelled_owned(work);
+    async { stopped.await.unwrap_or_default() }
 }
 
 async fn route(router: Router, request: Request<Incoming>) -> Response {

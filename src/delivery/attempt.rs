@@ -12,8 +12,9 @@ use super::{
 };
 use crate::{
     claims::AccountKey,
-    model::{Account, Code, Failure, Outcome, Receipt},
-    nats::{Ack, NatsError, Replies, Session},
+    lookup::Desk,
+    model::{Account, Code, Failure, Outcome, Receipt, State},
+    nats::{Ack, LinkState, NatsError, Replies, Session},
 };
 
 /// A push is lost if a route drops, and a server may join just after it.
@@ -27,13 +28,42 @@ const TICK: Duration = Duration::from_millis(25);
 pub enum Need {
     /// Any server may hold an older JWT, an absent one too.
     Everyone,
-    /// No server can hold an older JWT. The present ones have to confirm, and there has to be one.
+    /// The store has served no other JWT, but a directory may have one from before. The present servers have to
+    /// confirm, and there has to be one.
     WhoIsThere,
+    /// The same, for an account of which no server can hold another JWT. An acknowledgement is then enough.
+    Acknowledgement,
 }
 
 impl Need {
     pub fn of(account: &Account) -> Self {
-        if account.generation > 1 { Self::Everyone } else { Self::WhoIsThere }
+        match account.state() {
+            _ if account.generation > 1 => Self::Everyone,
+            State::Pending => Self::Acknowledgement,
+            _ => Self::WhoIsThere,
+        }
+    }
+}
+
+/// Until when a lookup that served an older generation may still land.
+///
+/// Lookups from now on serve this generation, so only earlier ones count. But a server applies a JWT only after it has
+/// fetched each account that it imports from, and those lookups may go on. Each counts once, or a client that keeps
+/// asking for one of them would hold up every write.
+struct Race<'a> {
+    desk: &'a Desk,
+    until: Option<Instant>,
+    imports: Vec<AccountKey>,
+}
+
+impl Race<'_> {
+    fn lasts_until(&mut self) -> Option<Instant> {
+        self.imports.retain(|&import| {
+            let settled_at = self.desk.settled_at([import]);
+            self.until = self.until.max(settled_at);
+            settled_at.is_none()
+        });
+        self.until.filter(|&time| time > Instant::now())
     }
 }
 
@@ -44,6 +74,8 @@ pub(super) struct Attempt<'a> {
     pub deadline: Instant,
     /// A caller would rather wait for an absent server than be told to try again.
     wait_for_absent: bool,
+    /// Whether it has made a cache load the account before. Doing so again is paced.
+    has_loaded: bool,
     /// What is confirmed in the end. A later generation's push confirms this one, and its writer sees to the rest.
     pub generation: i64,
     pub verdict: Verdict,
@@ -79,6 +111,7 @@ impl Courier {
             need,
             deadline,
             wait_for_absent,
+            has_loaded: false,
             generation,
             verdict: Verdict::default(),
         };
@@ -125,63 +158,84 @@ impl Courier {
 impl Attempt<'_> {
     async fn run(&mut self) -> Result<(), Failure> {
         let Courier { cluster, store, .. } = self.courier;
-        let may_race = self.need == Need::Everyone && store.owed(&cluster.name, self.account.key)?.is_some();
-        // Lookups from now on serve this generation, so only earlier ones count. But a server applies the JWT only
-        // after it has fetched every account that it imports from, and those lookups may go on.
-        let (own, imports) = (cluster.desk.settled_at([self.account.key]), &self.account.imports);
-        let racing_until = || {
-            own.filter(|&time| time > Instant::now())
-                .max(cluster.desk.settled_at(imports.iter().copied()))
-                .filter(|_| may_race)
-        };
-
-        let (mut racing, mut drifts, mut first_loaded) = (racing_until().is_some(), 0, None);
+        let mut race = Race { desk: &cluster.desk, until: None, imports: Vec::new() };
+        if self.need == Need::Everyone && store.owed(&cluster.name, self.account.key)?.is_some() {
+            (race.until, race.imports) =
+                (cluster.desk.settled_at([self.account.key]), self.account.imports.iter().copied().collect());
+        }
         loop {
-            let session = cluster.session(self.deadline).await?;
-            let (courier, account, deadline) = (self.courier, self.account, self.deadline);
+            self.deliver_to_present(&mut race).await?;
+            let Some(failure) = self.verdict.failure(self.need) else { return Ok(()) };
+            // Only absent servers are missing, and the rest enforce it.
+            let absent = &self.verdict.absent;
+            let has_changed =
+                |link: &LinkState| (link.roster.absent(Instant::now()).len() < absent.len()).then_some(());
+            if !self.wait_for_absent || cluster.link.wait(self.deadline, has_changed).await.is_none() {
+                return Err(failure);
+            }
+        }
+    }
+
+    async fn deliver_to_present(&mut self, race: &mut Race<'_>) -> Result<(), Failure> {
+        let (courier, account, deadline) = (self.courier, self.account, self.deadline);
+        let (mut racing, mut drifts, mut first_loaded) = (race.lasts_until().is_some(), 0, None);
+        loop {
+            let session = courier.cluster.session(deadline).await?;
+            let unfenced = self.need == Need::Everyone
+                && courier.cluster.link.read(|link| link.roster.has_unfenced(Instant::now()));
             // Servers take requests in order, so the question is answered as of before the push.
-            let (loaded_before, round) = tokio::join!(biased; courier.loaded_before(&session, account, deadline), self.push_and_collect(&session));
+            let before = courier.loaded_before(&session, account, deadline);
+            let (loaded_before, round) = tokio::join!(biased; before, self.push_and_collect(&session));
             let Some((pushed, tally)) = round? else { continue };
             // Pushing the same bytes again changes nothing in a directory, so the first answer is the one that counts.
             let loaded_before = first_loaded.get_or_insert(loaded_before);
-            if let Some(failure) = self.verdict.failure(self.need) {
-                return Err(failure);
-            }
+            self.verdict.failure(Need::WhoIsThere).map_or(Ok(()), Err)?;
             if std::mem::take(&mut racing) {
-                while let Some(time) = racing_until() {
+                while let Some(time) = race.lasts_until() {
                     self.pause_until(time, "a server has just looked the account up, and may yet apply the older JWT")
                         .await?;
                 }
                 continue;
             }
-            if self.need == Need::WhoIsThere {
+            if unfenced {
+                self.pause_until(Instant::now() + TICK, "an earlier connection of ours may yet deliver an older JWT")
+                    .await?;
+                continue;
+            }
+            if self.need == Need::Acknowledgement {
                 return Ok(());
             }
-
-            let skipped: Vec<&String> = tally.skipped().filter(|_| !is_expired(&pushed)).collect();
-            if !skipped.is_empty() {
-                // Only a loaded account has its file in the cache replaced.
-                let loads = join_all(skipped.iter().map(|id| session.load(id, pushed.key)));
-                let mut errors =
-                    timeout_at(self.deadline, loads).await.unwrap_or_default().into_iter().filter_map(Result::err);
-                let cause = errors
-                    .next()
-                    .map_or_else(|| "a cache resolver does not load the account".into(), |error| error.to_string());
-                self.pause_until(Instant::now() + TICK, &cause).await?;
+            if !is_expired(&pushed) && self.load_where_skipped(&session, &tally).await? {
                 first_loaded = None;
                 continue;
             }
+
             let in_doubt = self.read_back(&session, &pushed, loaded_before).await?;
-            let Some(failure) = self.verdict.failure(self.need) else { return Ok(()) };
+            let Some(failure) = self.verdict.failure(Need::WhoIsThere) else { return Ok(()) };
             drifts = (drifts + 1).max(if in_doubt { 2 } else { 0 });
+            let may_sign = !is_expired(&pushed) && !self.verdict.has(Outcome::Silent);
             match drifts {
                 1 => sleep(TICK).await,
-                2 if !is_expired(&pushed) && !self.verdict.has(Outcome::Silent) && self.sign_again(&pushed).await => {
-                    first_loaded = None
-                }
+                2 if may_sign && self.sign_again(&pushed).await => first_loaded = None,
                 _ => return Err(failure),
             }
         }
+    }
+
+    /// A `cache` resolver replaces its file only for an account that it has loaded. Says whether any had not.
+    async fn load_where_skipped(&mut self, session: &Session, tally: &Tally) -> Result<bool, Failure> {
+        let skipped: Vec<&String> = tally.skipped().collect();
+        if skipped.is_empty() {
+            return Ok(false);
+        }
+        const CAUSE: &str = "its cache resolver has not loaded the account, and may have an older JWT on disk";
+        skipped.iter().for_each(|id| self.verdict.overrule(id, Outcome::Silent, CAUSE.into()));
+        let loads = join_all(skipped.iter().map(|id| session.load(id, self.account.key)));
+        let error = timeout_at(self.deadline, loads).await.unwrap_or_default().into_iter().find_map(Result::err);
+        let pause = if std::mem::replace(&mut self.has_loaded, true) { 4 * TICK } else { Duration::ZERO };
+        self.pause_until(Instant::now() + pause, &error.map_or_else(|| CAUSE.into(), |error| error.to_string()))
+            .await
+            .map(|()| true)
     }
 
     /// Pushes the current JWT, and waits until more waiting cannot change the verdict. `None` if the session ends.
@@ -204,8 +258,8 @@ impl Attempt<'_> {
             if self.verdict.strangers > 0 {
                 self.courier.roll_call_now.notify_one();
             }
-            let misses_absent = self.wait_for_absent && self.need == Need::Everyone && !self.verdict.absent.is_empty();
-            let is_open = self.verdict.has(Outcome::Silent) || self.verdict.servers.is_empty() || misses_absent;
+
+            let is_open = self.verdict.has(Outcome::Silent) || self.verdict.servers.is_empty();
             if self.verdict.has(Outcome::Untrusted) || !is_open || Instant::now() >= self.deadline {
                 if !self.verdict.has(Outcome::Untrusted) {
                     let silent = self.verdict.servers.iter().filter(|server| server.outcome == Outcome::Silent).count();

@@ -26,6 +26,7 @@ use crate::{
 };
 
 const AT_ONCE: usize = 8;
+const PAGE: u32 = 1024;
 const GENTLE_PAUSE: Duration = Duration::from_millis(5);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
 
@@ -121,9 +122,21 @@ impl Courier {
         let servers = self.cluster.link.read(|link| link.reachable());
         let lists = try_join_all(servers.iter().map(|server| session.loaded_accounts(&server.id))).await?;
         let loaded: HashSet<AccountKey> = lists.into_iter().flatten().collect();
-        let keys = self.store.by_recency(&self.cluster.name, loaded.into_iter().collect()).await?;
+        let keys = self.store.by_recency(&self.cluster.name, loaded.iter().copied().collect()).await?;
         debug!(cluster = self.cluster.name, accounts = keys.len(), "auditing the servers");
-        self.verify_all(&session, keys, gently, blindly).await
+        let mut outcome =
+            self.verify_all(&session, keys, gently, blindly).await.and(self.adopt_unknown(&session).await);
+
+        // A directory's file counts too, since the server would load it without asking.
+        let mut after = 0;
+        while self.directories() > 0 {
+            let page = self.store.not_signed_by(&self.cluster.name, None, after, PAGE).await?;
+            let Some(last) = page.last() else { break };
+            after = last.version;
+            let keys = page.iter().map(|account| account.value).filter(|key| !loaded.contains(key)).collect();
+            outcome = outcome.and(self.verify_all(&session, keys, gently, Blindly::None).await);
+        }
+        outcome
     }
 
     async fn verify_all(
@@ -164,23 +177,29 @@ impl Courier {
             return Ok(());
         }
 
-        let servers = drifted.join(", ");
-        warn!(cluster = self.cluster.name, account = %key, servers, "servers hold another JWT than the store; repairing");
+        self.repair(session, key, &drifted.join(", ")).await
+    }
+
+    /// Delivers an account of which `place` has, or had, another JWT. If that one is newer, a directory's is taken.
+    pub async fn repair(&self, session: &Session, key: AccountKey, place: &str) -> Result<(), Failure> {
         let _delivering = self.delivering.mark(key);
         self.store.owe(&self.cluster.name, key, clock::now()).await?;
-        let outcome = match self.deliver_in_background(&account, Need::Everyone).await {
-            Ok(_) => "delivered".into(),
-            Err(failure) => failure.code.name(),
-        };
-        if self.compare(session, &self.current(key)?).await?.0.is_empty() {
-            self.cluster.metrics.drift_repaired.inc();
+        let adopted = self.adopt_newer(session, key).await?;
+        let delivered = self.deliver_in_background(&self.current(key)?, Need::Everyone).await;
+        if adopted {
+            return Ok(());
         }
+        warn!(cluster = self.cluster.name, account = %key, place, "pushed an account again, as another JWT of it was found");
+        let outcome = delivered.map_or_else(|failure| failure.code.name(), |_| "delivered".into());
         self.log.note(
             AuditEntry::own(clock::now(), Action::Repair)
                 .on(&self.cluster.name, Some(key))
                 .outcome(outcome)
-                .detail(servers),
+                .detail(place),
         );
+        if self.compare(session, &self.current(key)?).await?.0.is_empty() {
+            self.cluster.metrics.drift_repaired.inc();
+        }
         Ok(())
     }
 
@@ -193,6 +212,13 @@ impl Courier {
             .into_iter()
             .zip(loaded)
             .filter(|(_, loaded)| loaded.as_ref().is_some_and(|loaded| !holds(loaded, account)));
-        Ok((differing.map(|(server, _)| server.name).collect(), opaque))
+        let mut places: Vec<String> = differing.map(|(server, _)| server.name).collect();
+        // Servers remove the files of expired accounts.
+        if !is_expired(account)
+            && self.files(session, account.key).await?.iter().any(|file| *file != account.served.jwt)
+        {
+            places.push("a server's directory".into());
+        }
+        Ok((places, opaque))
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     log::AccountId,
     lookup::{Desk, StandIn},
     metrics::ClusterMetrics,
-    model::{Account, ClusterRecord, ClusterUrl, Code, Failure, Phase, RosterRecord, Signing},
+    model::{Account, ClusterRecord, ClusterUrl, Code, Failure, Phase, Room, RosterRecord, Signing},
     nats::{Endpoint, Link, Role, Roster, Session},
     store::Store,
 };
@@ -113,6 +113,21 @@ impl Cluster {
         AccountId { cluster: &self.name, key, shared: self.is_system_account(key) }
     }
 
+    /// The account with the JWT that follows from its source and overlay, unless that would shut claimward out.
+    pub fn render(&self, mut account: Account, room: Room) -> Result<Account, Failure> {
+        let (settings, generation) = (self.settings(), account.generation);
+        account.render(&self.signing(&settings), room)?;
+        let callout = settings.config.callout.iter().map(|callout| &callout.credentials);
+        let own = settings.config.credentials.iter().chain(callout).find(|own| own.user.account == account.key);
+        if let Some(own) = own.filter(|_| account.generation != generation)
+            && let Some(reason) = account.served_claims()?.refusal_of(&own.user, settings.config.operator.is_strict())
+        {
+            let detail = format!("this would shut out claimward's own user, {}: {reason}", own.user.key);
+            return Err(Failure::new(Code::ProtectedAccount, detail));
+        }
+        Ok(account)
+    }
+
     /// How to sign now. During a rotation that is with the old key for as long as a server may need it.
     pub fn signing<'a>(&self, settings: &'a Settings) -> Signing<'a> {
         let Settings { config, record, previous_seed } = settings;
@@ -128,11 +143,19 @@ impl Cluster {
                 }
                 _ => current,
             });
-            let payload_limits = link.roster.members().filter_map(|member| Some(member.facts.as_ref()?.max_payload));
+            let payload_limits = link.roster.members().filter_map(|member| member.max_payload);
             Signing {
                 operator: &config.operator,
                 seed: seed.cloned(),
                 retired: record.retired_keys.clone(),
+                trusted_by_servers: link
+                    .roster
+                    .members()
+                    .filter_map(|member| Some(member.facts.as_ref()?.trusted.clone()))
+                    .reduce(|mut all, one| {
+                        all.retain(|key| one.contains(key));
+                        all
+                    }),
                 max_bytes: payload_limits.fold(MAX_JWT_BYTES, usize::min),
                 now: clock::now(),
             }

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
-use tracing::{debug, error, info};
+use tracing::{debug, error, info, warn};
 
 use super::Courier;
 use crate::nats::{NatsError, Session, Wiring};
@@ -42,6 +42,7 @@ impl Courier {
             Some(known)
         });
         let Some((before, was_inspected)) = known else { return Ok(false) };
+        self.fence(session, id).await?;
         let interval = if matches!(before, Wiring::Broken(_)) { PROBE_BROKEN_EVERY } else { PROBE_WIRED_EVERY };
         if was_inspected && last_probe.is_some_and(|time| time.elapsed() < interval) {
             return Ok(false);
@@ -52,6 +53,12 @@ impl Courier {
             Wiring::Broken(_) if !matches!(before, Wiring::Broken(_)) => self.probe(session, id).await?,
             wiring => wiring,
         };
+        if wiring == Wiring::Directory {
+            let has_full_resolver = session.has_full_resolver().await.inspect_err(|error| {
+                warn!(cluster = self.cluster.name, %error, "cannot read the servers' directories, so no account is adopted");
+            });
+            link.update(|link| link.has_full_resolver = has_full_resolver.ok());
+        }
         if !was_inspected {
             // A server's confirmation counts only once a restart of ours cannot forget the server.
             self.save_roster().await;
@@ -70,6 +77,7 @@ impl Courier {
             }
         }
         if wiring != before || !was_inspected {
+            self.catch_up().await;
             self.retry_soon();
         }
         if matches!(before, Wiring::Broken(_)) != matches!(wiring, Wiring::Broken(_)) {
@@ -77,6 +85,25 @@ impl Courier {
             self.audit_now.notify_one();
         }
         Ok(true)
+    }
+
+    /// Closes our earlier connections to the server.
+    async fn fence(&self, session: &Session, id: &str) -> Result<(), NatsError> {
+        let link = &self.cluster.link;
+        let abandoned = link
+            .read(|link| link.roster.members().find(|member| member.id == id).map(|member| member.abandoned.clone()));
+        for client in abandoned.unwrap_or_default() {
+            // Asked first, so that a system user without the right to kick works as long as connections end cleanly.
+            if session.is_open(id, client).await? {
+                session.kick(id, client).await?;
+                warn!(cluster = self.cluster.name, server = id, client, "closed an earlier connection of ours");
+                self.audit_returned_server();
+            }
+            link.update(|link| {
+                link.roster.get_mut(id).into_iter().for_each(|member| member.abandoned.retain(|&other| other != client))
+            });
+        }
+        Ok(())
     }
 
     async fn probe(&self, session: &Session, id: &str) -> Result<Wiring, NatsError> {

@@ -4,6 +4,7 @@ mod attempt;
 mod audit;
 mod cluster;
 mod connection;
+mod directory;
 mod inspection;
 mod read_back;
 mod retry;
@@ -13,10 +14,15 @@ mod tally;
 use std::{
     collections::BTreeMap,
     sync::{Arc, atomic::AtomicBool},
+    time::Duration,
 };
 
 use parking_lot::RwLock;
-use tokio::sync::Notify;
+use tokio::{
+    sync::Notify,
+    task::{AbortHandle, JoinSet},
+    time::sleep,
+};
 
 pub use attempt::Need;
 pub use cluster::{Cluster, Settings};
@@ -106,6 +112,28 @@ impl Clusters {
             ),
             None => Failure::new(Code::UnknownCluster, format!("there is no cluster {}", quote(name))),
         })
+    }
+
+    /// Keeps a task running for each cluster. It returns only if one panics, and may be dropped at any point.
+    pub async fn for_each<F: Future<Output = ()> + Send + 'static>(&self, task: impl Fn(Arc<Courier>) -> F) {
+        let (mut tasks, mut running) = (JoinSet::new(), Vec::<(Arc<Courier>, AbortHandle)>::new());
+        loop {
+            let couriers: Vec<_> = self.0.read().couriers.values().cloned().collect();
+            for (_, removed) in
+                running.extract_if(.., |(known, _)| !couriers.iter().any(|courier| Arc::ptr_eq(courier, known)))
+            {
+                removed.abort();
+            }
+            for courier in couriers {
+                if !running.iter().any(|(known, _)| Arc::ptr_eq(&courier, known)) {
+                    running.push((courier.clone(), tasks.spawn(task(courier))));
+                }
+            }
+            if tasks.try_join_next().is_some_and(|ended| ended.is_err_and(|error| error.is_panic())) {
+                return;
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
     }
 
     /// Includes the clusters whose removal is blocked.

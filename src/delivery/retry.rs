@@ -9,8 +9,8 @@ use tracing::{info, warn};
 use super::{Courier, Need};
 use crate::{
     claims::AccountKey,
-    model::{Failure, Version},
-    nats::{Session, Wiring},
+    model::{Failure, Room, Version},
+    nats::{Member, Session, Wiring},
 };
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
@@ -66,7 +66,10 @@ impl Courier {
             }
             // Some may have been confirmed a moment ago.
             self.store.settle().await?;
-            if self.cluster.settings().record.is_rotating() {
+            // A push to a cache makes its server load the account, which is too slow to do for many.
+            let many_for_caches = keys.len() > AT_ONCE
+                && self.cluster.link.read(|link| link.has_directories() && link.has_full_resolver == Some(false));
+            if many_for_caches || self.cluster.settings().record.is_rotating() {
                 keys = self.excuse_unloaded(session, keys).await?;
             }
             let mut attempts = stream::iter(keys).map(|key| self.retry(session, key)).buffer_unordered(AT_ONCE);
@@ -86,18 +89,29 @@ impl Courier {
         {
             return Ok(false);
         }
-        let account = self.current(key)?;
+        let mut account = self.current(key)?;
+        if account.generation == 1 && self.adopt_newer(session, key).await? {
+            account = self.current(key)?;
+        }
+        if self.cluster.is_distrusted(&account) {
+            // It may have been signed with a key that the servers were expected to learn, while there was no other.
+            let signed = self.log.update_account(self.cluster.id(key), None, |stored| {
+                self.cluster.render(stored.unwrap_or_else(|| account.clone()), Room::All)
+            });
+            account = signed.await?.account;
+        }
         self.deliver_in_background(&account, Need::of(&account)).await.map(|_| true)
     }
 
-    /// Under URL resolvers, an account that no server has loaded or just looked up is delivered by being stored.
-    /// Returns the others.
+    /// Under URL and `cache` resolvers, an account that no server has loaded, cached or just looked up is delivered by
+    /// being stored. Returns the others.
     async fn excuse_unloaded(&self, session: &Session, keys: Vec<AccountKey>) -> Result<Vec<AccountKey>, Failure> {
         let Some(servers) = self.cluster.link.read(|link| {
             let servers = link.reachable();
-            let all_by_url = servers.len() == link.roster.members().count()
-                && servers.iter().all(|server| server.wiring == Wiring::Url);
-            all_by_url.then_some(servers)
+            let asks_us = |server: &Member| {
+                server.wiring == Wiring::Url || (server.is_wired() && link.has_full_resolver == Some(false))
+            };
+            (servers.len() == link.roster.members().count() && servers.iter().all(asks_us)).then_some(servers)
         }) else {
             return Ok(keys);
         };
@@ -113,7 +127,15 @@ impl Courier {
             }
         }
         let lists = try_join_all(servers.iter().map(|server| session.loaded_accounts(&server.id))).await?;
-        let loaded: HashSet<AccountKey> = lists.into_iter().flatten().collect();
+        let mut loaded: HashSet<AccountKey> = lists.into_iter().flatten().collect();
+        let caches = servers.iter().filter(|server| server.wiring == Wiring::Directory).count();
+        if caches > 0 {
+            match session.stored_accounts(caches).await {
+                Ok((cached, lists)) if lists == caches => loaded.extend(cached),
+                // Without every list, any of them may be on a disk.
+                _ => loaded.extend(quiet.iter().map(|(key, _)| key)),
+            }
+        }
         for (key, generation) in quiet {
             if loaded.contains(&key) {
                 rest.push(key);

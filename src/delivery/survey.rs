@@ -12,7 +12,7 @@ use tracing::{error, info, warn};
 use super::Courier;
 use crate::{
     clock,
-    model::{Action, AuditEntry, Failure, RosterRecord, StoredServer, Version},
+    model::{Action, AuditEntry, RosterRecord, StoredServer, Version},
     nats::{Event, NatsError, Presence, Session, Wiring},
 };
 
@@ -48,7 +48,7 @@ impl Courier {
     /// answer, which shows that this is the system account.
     pub(super) async fn survey(&self, session: &Session, adopt: impl FnOnce()) -> String {
         let Ok(mut events) = session.events().await else { return NatsError::Closed.to_string() };
-        let (link, mut adopt) = (&self.cluster.link, Some(adopt));
+        let (link, mut adopt, own) = (&self.cluster.link, Some(adopt), session.server());
         let (mut inspections, mut inspecting, mut probed) = (FuturesUnordered::new(), HashSet::new(), HashMap::new());
         let (mut heard_at, mut saved) = (Instant::now(), None);
         let reason = 'session: loop {
@@ -83,6 +83,8 @@ impl Courier {
                             let id = presence.id.clone();
                             link.update(|link| {
                                 link.roster.heard(&presence, heard_at);
+                                link.roster.connected_through(&own.server_id, own.client_id);
+                                link.known_servers = presence.known_servers.max(answers.0.values().map(|other| other.known_servers).max().unwrap_or(0));
                                 answers.0.insert(id.clone(), presence);
                                 link.surveyed |= answers.are_complete();
                             });
@@ -142,9 +144,7 @@ impl Courier {
             warn!(cluster = cluster.name, server, "forgot a server that has been absent for forget_after");
             self.log.note(AuditEntry::own(clock::now(), Action::ForgetServer).on(&cluster.name, None).detail(server));
         }
-        if let Err(error) = self.catch_up(answers).await {
-            error!(cluster = cluster.name, %error, "cannot note what a returning server has missed");
-        }
+        self.catch_up().await;
 
         let servers = cluster.link.read(|link| link.roster.record().servers);
         let servers: Vec<_> = servers.into_iter().map(|server| StoredServer { holds_through: 0, ..server }).collect();
@@ -164,25 +164,28 @@ impl Courier {
 
     /// A server that was away is audited. One with a directory is also sent what changed meanwhile, since it would
     /// load its old files without a lookup.
-    async fn catch_up(&self, answers: &Answers) -> Result<(), Failure> {
-        let servers = self.cluster.link.read(|link| link.reachable());
-        for server in servers.iter().filter(|server| answers.0.contains_key(&server.id) && server.awaits_catch_up()) {
+    pub(super) async fn catch_up(&self) {
+        let cluster = &self.cluster;
+        for server in cluster.link.read(|link| link.roster.awaiting_catch_up(Instant::now())) {
             if server.wiring == Wiring::Directory {
-                let accounts = self.store.owe_since(&self.cluster.name, server.holds_through, clock::now()).await?;
-                info!(
-                    cluster = self.cluster.name,
-                    server = server.name,
-                    accounts,
-                    "sending a server what it has missed"
-                );
+                match self.store.owe_since(&cluster.name, server.holds_through, clock::now()).await {
+                    Ok(accounts) => info!(
+                        cluster = cluster.name,
+                        server = server.name,
+                        accounts,
+                        "sending a server what it has missed"
+                    ),
+                    Err(error) => {
+                        return error!(cluster = cluster.name, %error, "cannot note what a returning server has missed");
+                    }
+                }
             }
-            self.cluster
+            cluster
                 .link
                 .update(|link| link.roster.get_mut(&server.id).into_iter().for_each(|member| member.behind = false));
             self.retry_soon();
             self.audit_returned_server();
         }
-        Ok(())
     }
 
     /// Says whether it worked. If it does not, neither do writes, so nothing is promised on a roster that is lost.

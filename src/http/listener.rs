@@ -27,7 +27,8 @@ const MAX_EXCHANGE: Duration = Duration::from_secs(300);
 
 pub struct Listener {
     name: &'static str,
-    socket: TcpListener,
+    /// Not tied to a runtime yet, so that any can serve it.
+    socket: std::net::TcpListener,
     limits: Listen,
     refused: IntCounter,
 }
@@ -39,7 +40,12 @@ impl Listener {
         };
         let socket = TcpListener::bind(address).await.map_err(named)?;
         info!(listener = name, address = %socket.local_addr()?, "listening");
-        Ok(Self { name, socket, limits, refused: metrics.refused_connections.with_label_values(&[name]) })
+        Ok(Self {
+            name,
+            socket: socket.into_std()?,
+            limits,
+            refused: metrics.refused_connections.with_label_values(&[name]),
+        })
     }
 
     /// Serves until `stop`, and then until the requests under way are answered. `tls` is asked for each connection.
@@ -50,6 +56,10 @@ impl Listener {
         stop: CancellationToken,
     ) {
         let Self { name, socket, limits, refused } = self;
+        let socket = match TcpListener::from_std(socket) {
+            Ok(socket) => socket,
+            Err(error) => return error!(listener = name, %error, "cannot listen"),
+        };
         let (places, connections) = (Arc::new(Semaphore::new(limits.max_connections)), TaskTracker::new());
         while let Some(accepted) = stop.run_until_cancelled(socket.accept()).await {
             let stream = match accepted {

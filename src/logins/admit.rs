@@ -117,11 +117,7 @@ impl Logins {
             }
             Presented::Token(token) => self.holder_of(cluster, &token_credential(token))?.ok_or_else(unknown),
             Presented::Nkey { key, nonce, signature } => {
-                // Without a nonce, one signature would do for every connection.
-                let key = key
-                    .parse::<UserKey>()
-                    .ok()
-                    .filter(|key| !nonce.is_empty() && key.has_signed(nonce.as_bytes(), signature));
+                let key = key.parse::<UserKey>().ok().filter(|key| key.has_signed_nonce(nonce, signature));
                 let key =
                     key.ok_or_else(|| Reason::BadSignature.because("the nkey has not signed this connection's nonce"))?;
                 self.holder_of(cluster, &Credential::Nkey(key))?.ok_or_else(unknown)

@@ -1,4 +1,4 @@
-//! Lookups that `full` and `cache` resolvers send over NATS.
+//! Lookups over NATS: from `full` and `cache` resolvers, and from nsc.
 
 use async_nats::Subscriber;
 use bytes::Bytes;
@@ -7,17 +7,23 @@ use futures_util::StreamExt;
 use super::{Answer, Desk, Via};
 use crate::nats::Session;
 
+const MAX_PEERS: usize = 256;
+
 /// Runs until the session ends.
 pub async fn answer_lookups(desk: &Desk, session: &Session, requests: Subscriber) {
     let mut requests = std::pin::pin!(requests.take_until(session.closed()));
     while let Some(request) = requests.next().await {
         let Some(key) = request.subject.split('.').nth(3).and_then(|key| key.parse().ok()) else { continue };
         // A server takes one empty reply for each of its peers as "not found".
-        let peers = desk.link.read(|link| link.roster.members().count().saturating_sub(1));
+        let (peers, no_peer_answers) = desk.link.read(|link| {
+            let peers = link.roster.members().count().max(link.known_servers).clamp(1, MAX_PEERS) - 1;
+            let all_inspected = link.roster.members().all(|member| member.inspected);
+            (peers, peers == 0 || link.has_full_resolver == Some(false) || (all_inspected && !link.has_directories()))
+        });
         let replies = match desk.look_up(key, Via::Nats) {
             Ok(Answer::Jwt(jwt)) => vec![Bytes::from(jwt)],
             Ok(Answer::Probe) => vec![Bytes::new(); peers.max(1)],
-            Ok(Answer::Unknown) if peers == 0 => vec![Bytes::new()],
+            Ok(Answer::Unknown) if no_peer_answers => vec![Bytes::new(); peers.max(1)],
             // An empty reply of ours would count against a peer that has the account.
             Ok(Answer::Unknown) | Err(_) => Vec::new(),
         };

@@ -32,6 +32,7 @@ pub enum Action {
     Move,
     ForgetServer,
     Preload,
+    Adopt,
     Rotate,
     Repair,
     TearDown,
@@ -54,6 +55,9 @@ impl Action {
 impl AuditEntry {
     /// The actor of what claimward does on its own. No token can have this name.
     pub const OWN_ACTOR: &str = "claimward";
+
+    /// The actor of pushes that came over NATS.
+    pub const NATS_ACTOR: &str = "$SYS";
 
     pub fn new(time: UnixTime, actor: &str, action: Action) -> Self {
         let (actor, action) = (actor.to_owned(), wire_name(action));

@@ -148,6 +148,9 @@ pub struct StoredServer {
     pub behind: bool,
     /// It has every change up to this version.
     pub holds_through: Version,
+    pub max_payload: Option<usize>,
+    /// Our connections to it that may still be open.
+    pub connections: Vec<u64>,
 }
 
 impl Record for RosterRecord {

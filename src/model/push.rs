@@ -69,7 +69,10 @@ impl Push {
                 format!("the JWT's iat, {}, is more than 5 minutes ahead; check the signer's clock", shown(issued_at));
             return Err(Failure::new(Code::NotYetValid, detail));
         }
-        let stored = account.source_issued_at()?;
+        // Our own `iat` runs ahead of the clock after a burst of changes, so a JWT that was served before the latest
+        // edit can look newer than that edit.
+        let was_served = account.source != self.source() && self.jwt.is_signed_by_claimward();
+        let stored = account.source_issued_at()?.max(if was_served { account.served.issued_at } else { 0 });
         if issued_at < stored && !options.force {
             let detail = format!(
                 "the JWT is from {}, and the stored one from {}; sign it again, or as an administrator use ?force=true",

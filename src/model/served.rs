@@ -27,6 +27,8 @@ pub struct Signing<'a> {
     pub seed: Option<OperatorSeed>,
     /// Keys that a rotation has replaced.
     pub retired: Vec<OperatorKey>,
+    /// The keys that every known server trusts. `None` if no server is known.
+    pub trusted_by_servers: Option<Vec<OperatorKey>>,
     pub max_bytes: usize,
     pub now: UnixTime,
 }
@@ -49,7 +51,12 @@ impl Signing<'_> {
     pub fn should_replace(&self, issuer: Option<OperatorKey>) -> bool {
         issuer.is_none_or(|issuer| {
             let is_ours = self.seed.as_ref().is_some_and(|seed| seed.public() == issuer);
-            !is_ours && (self.retired.contains(&issuer) || !self.operator.trusts(issuer))
+            let only_ours_works = self
+                .trusted_by_servers
+                .as_ref()
+                .zip(self.seed.as_ref())
+                .is_some_and(|(trusted, seed)| trusted.contains(&seed.public()) && !trusted.contains(&issuer));
+            !is_ours && (self.retired.contains(&issuer) || !self.operator.trusts(issuer) || only_ours_works)
         })
     }
 }
@@ -81,6 +88,10 @@ impl Account {
             Err(failure) if failure.code == Code::TooLarge && claims.is_locked_out() => {
                 claims.retain_revocations(|target, _| target == Target::Everyone);
                 self.sign(&claims, signing, signing.max_bytes)
+            }
+            // An account that is too large already, as after max_payload was lowered, must be able to shrink.
+            Err(failure) if failure.code == Code::TooLarge && self.served.jwt.len() > limit => {
+                self.sign(&claims, signing, self.served.jwt.len() - 1).map_err(|_| failure)
             }
             result => result,
         }

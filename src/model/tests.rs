@@ -24,6 +24,7 @@ impl Fixture {
             operator: &self.operator,
             seed: Some(self.seed.clone()),
             retired: Vec::new(),
+            trusted_by_servers: None,
             max_bytes: 2000,
             now: NOW,
         }

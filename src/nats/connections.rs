@@ -28,6 +28,11 @@ impl Session {
         }
     }
 
+    pub async fn is_open(&self, server: &str, client: u64) -> Result<bool, NatsError> {
+        let page = replies::data(&self.ask_server(server, "CONNZ", json!({"cid": client}).to_string()).await?)?;
+        Ok(page["connections"].as_array().is_some_and(|connections| !connections.is_empty()))
+    }
+
     /// Closes the connections that exist now and are at least `min_age` old, and says how many there were.
     pub async fn kick_all(&self, server: &str, whose: Whose<'_>, min_age: Duration) -> Result<usize, NatsError> {
         let mut options = json!({"sort": "cid", "limit": PAGE});

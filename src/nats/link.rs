@@ -17,6 +17,10 @@ pub struct LinkState {
     /// Whether every server has had the time to answer over this session.
     pub surveyed: bool,
     pub roster: Roster,
+    /// How many servers they count themselves. Dead ones stay in that count for minutes.
+    pub known_servers: usize,
+    /// Whether the directories are those of `full` resolvers rather than caches, if that is known.
+    pub has_full_resolver: Option<bool>,
     /// Whether auth callouts are being answered, or why not.
     pub responder: Result<(), String>,
 }
@@ -26,6 +30,8 @@ impl Link {
         Self(watch::Sender::new(LinkState {
             session: Err("not connected to NATS yet".into()),
             surveyed: false,
+            known_servers: 0,
+            has_full_resolver: None,
             responder: Err("not connected to NATS yet".into()),
             roster,
         }))
@@ -67,6 +73,10 @@ impl LinkState {
             Err(reason) => reason.clone(),
         };
         Err(Failure::new(Code::ClusterUnavailable, reason))
+    }
+
+    pub fn has_directories(&self) -> bool {
+        self.roster.members().any(|member| member.wiring == Wiring::Directory)
     }
 
     /// The present servers that can be asked things.

@@ -13,6 +13,6 @@ mod tests;
 pub use connections::Whose;
 pub use link::{Link, LinkState};
 pub use replies::{Ack, Facts, Loaded, Presence, Standalone, is_at_least};
-pub use requests::{AUTH_REQUESTS, Event, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE};
+pub use requests::{AUTH_REQUESTS, Event, NSC_PUSHES, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE};
 pub use roster::{Member, Roster, Wiring};
 pub use session::{Endpoint, NatsError, Replies, Role, Session, log_in};

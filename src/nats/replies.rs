@@ -78,6 +78,7 @@ pub struct Facts {
     pub trusted: Vec<OperatorKey>,
     pub system_account: Option<AccountKey>,
     pub max_payload: usize,
+    pub max_control_line: usize,
     pub jetstream: bool,
     /// Set if it has JetStream and no peers. Only such a server reserves storage for accounts.
     pub standalone: Option<Standalone>,
@@ -111,6 +112,7 @@ impl Facts {
             trusted: varz["trusted_operators_claim"].as_array().into_iter().flatten().flat_map(trusted_keys).collect(),
             system_account: varz["system_account"].as_str().and_then(|key| key.parse().ok()),
             max_payload: max_payload as usize,
+            max_control_line: varz["max_control_line"].as_u64().unwrap_or(4096) as usize,
             jetstream: config.is_object(),
             standalone: (config.is_object() && !clustered).then(|| Standalone {
                 capacity: bytes(&config["max_memory"], &config["max_storage"]),

@@ -1,17 +1,20 @@
 //! The system requests and events that claimward uses.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use async_nats::{Message, Subscriber};
 use futures_util::{Stream, StreamExt, stream::select_all};
 use serde_json::json;
+use tokio::time::timeout;
 
 use super::{Facts, Loaded, NatsError, Replies, Session, replies};
-use crate::claims::AccountKey;
+use crate::claims::{AccountKey, AccountSeed};
 
 /// All that the system user has to be allowed.
 pub const SYSTEM_PUBLISH: &[&str] = &[
     PUSHES,
+    LOOKUPS,
+    LISTS,
     "$SYS.REQ.SERVER.*.STATSZ",
     "$SYS.REQ.SERVER.*.VARZ",
     "$SYS.REQ.SERVER.*.ACCOUNTZ",
@@ -20,9 +23,11 @@ pub const SYSTEM_PUBLISH: &[&str] = &[
     "$JS.API.ACCOUNT.PURGE.*",
     "$SYS.REQ.SERVER.*.KICK",
     REPLIES_TO_SERVERS,
+    // Replies to nsc.
+    "_INBOX.>",
 ];
 pub const SYSTEM_SUBSCRIBE: &[&str] =
-    &["_INBOX.claimward.>", LOOKUPS, HEARTBEATS, SHUTDOWNS, LAME_DUCKS, PUSHES, OLD_PUSHES, NSC_PUSHES];
+    &["_INBOX.claimward.>", LOOKUPS, HEARTBEATS, SHUTDOWNS, LAME_DUCKS, PUSHES, OLD_PUSHES, NSC_PUSHES, PACKS];
 
 /// These two are all that the callout user has to be allowed.
 pub const AUTH_REQUESTS: &str = "$SYS.REQ.USER.AUTH";
@@ -31,7 +36,9 @@ pub const REPLIES_TO_SERVERS: &str = "$SYS._INBOX.>";
 const LOOKUPS: &str = "$SYS.REQ.ACCOUNT.*.CLAIMS.LOOKUP";
 const PUSHES: &str = "$SYS.REQ.ACCOUNT.*.CLAIMS.UPDATE";
 const OLD_PUSHES: &str = "$SYS.ACCOUNT.*.CLAIMS.UPDATE";
-const NSC_PUSHES: &str = "$SYS.REQ.CLAIMS.UPDATE";
+pub const NSC_PUSHES: &str = "$SYS.REQ.CLAIMS.UPDATE";
+const LISTS: &str = "$SYS.REQ.CLAIMS.LIST";
+const PACKS: &str = "$SYS.REQ.CLAIMS.PACK";
 const HEARTBEATS: &str = "$SYS.SERVER.*.STATSZ";
 const SHUTDOWNS: &str = "$SYS.SERVER.*.SHUTDOWN";
 const LAME_DUCKS: &str = "$SYS.SERVER.*.LAMEDUCK";
@@ -80,6 +87,59 @@ impl Session {
             self.subscribe(OLD_PUSHES).await?,
             self.subscribe(NSC_PUSHES).await?,
         ]))
+    }
+
+    /// In the queue group in which `full` resolvers answer.
+    pub async fn pack_requests(&self) -> Result<Subscriber, NatsError> {
+        self.queue_subscribe(PACKS, "responder").await
+    }
+
+    /// In a queue group, so that each request has one responder.
+    pub async fn auth_requests(&self) -> Result<Subscriber, NatsError> {
+        self.queue_subscribe(AUTH_REQUESTS, "claimward").await
+    }
+
+    /// Only `full` resolvers answer a lookup.
+    pub async fn has_full_resolver(&self) -> Result<bool, NatsError> {
+        match self.stored_jwts(AccountSeed::generate().public(), 1).await {
+            Err(NatsError::NoResponders) => Ok(false),
+            files => files.map(|_| true),
+        }
+    }
+
+    /// The account's file in each of that many directories. It is empty where there is none.
+    pub async fn stored_jwts(&self, account: AccountKey, servers: usize) -> Result<Vec<String>, NatsError> {
+        let files = self.gather(LOOKUPS.replace('*', account.as_str()), servers).await?;
+        Ok(files.iter().map(|file| String::from_utf8_lossy(file).trim().to_owned()).collect())
+    }
+
+    /// The accounts in any of that many directories, and how many of them answered.
+    pub async fn stored_accounts(&self, servers: usize) -> Result<(HashSet<AccountKey>, usize), NatsError> {
+        let (mut accounts, lists) = (HashSet::new(), self.gather(LISTS.into(), servers).await?);
+        for reply in &lists {
+            let list = replies::without_error(reply)?;
+            accounts.extend(
+                list["data"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter_map(|key| key.as_str()?.parse::<AccountKey>().ok()),
+            );
+        }
+        Ok((accounts, lists.len()))
+    }
+
+    /// Up to `expected` replies, and at least one. The rest get less time, as a server may have just gone.
+    async fn gather(&self, subject: String, expected: usize) -> Result<Vec<bytes::Bytes>, NatsError> {
+        let mut replies = self.inbox();
+        replies.ask(subject, String::new()).await?;
+        let mut gathered = vec![timeout(PATIENCE, replies.next()).await.map_err(|_| NatsError::Timeout)??];
+        while gathered.len() < expected
+            && let Ok(reply) = timeout(PATIENCE / 4, replies.next()).await
+        {
+            gathered.push(reply?);
+        }
+        Ok(gathered)
     }
 
     pub async fn lookups(&self) -> Result<Subscriber, NatsError> {

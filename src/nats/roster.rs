@@ -38,6 +38,11 @@ pub struct Member {
     pub inspected: bool,
     pub behind: bool,
     pub holds_through: Version,
+    /// Kept across our restarts, so that an account cannot outgrow it while the server is away.
+    pub max_payload: Option<usize>,
+    /// Earlier connections of ours to it. A push that is stuck in one could land at any time, until it is closed.
+    pub abandoned: Vec<u64>,
+    connection: Option<u64>,
     heard_at: Instant,
     heard_this_round: bool,
     lame_duck: bool,
@@ -61,6 +66,8 @@ impl Roster {
             left: server.left,
             behind: server.behind,
             holds_through: server.holds_through,
+            max_payload: server.max_payload,
+            abandoned: server.connections,
             settling: if server.newcomer { ROUNDS_TO_SETTLE } else { 0 },
             ..Member::new(server.id, server.name, now)
         };
@@ -75,6 +82,8 @@ impl Roster {
             newcomer: member.settling > 0,
             behind: member.behind,
             holds_through: member.holds_through,
+            max_payload: member.max_payload,
+            connections: member.abandoned.iter().copied().chain(member.connection).collect(),
         };
         RosterRecord { url: self.url.clone(), servers: self.members.iter().map(stored).collect() }
     }
@@ -117,11 +126,33 @@ impl Roster {
         }
         for member in &mut self.members {
             (member.inspected, member.heard_this_round) = (false, false);
+            member.abandoned.extend(member.connection.take());
             // Nobody was listening, so their silence meant nothing.
             if outage >= self.patience && !member.behind {
                 member.heard_at = now;
             }
         }
+    }
+
+    /// Notes which connection on which server is ours, once that server has answered.
+    pub fn connected_through(&mut self, server: &str, client: u64) {
+        self.get_mut(server).into_iter().for_each(|member| member.connection = Some(client));
+    }
+
+    /// Whether a present server may still have an earlier connection of ours.
+    pub fn has_unfenced(&self, now: Instant) -> bool {
+        self.present(now).any(|member| !member.abandoned.is_empty())
+    }
+
+    /// The servers that have been away, and of which it is known what they missed and how they keep accounts.
+    pub fn awaiting_catch_up(&self, now: Instant) -> Vec<Member> {
+        let is_settled = |new: &Member| {
+            new.settling == 0 || self.members.iter().all(|other| other.name != new.name || other.id == new.id)
+        };
+        self.present(now)
+            .filter(|member| member.behind && member.inspected && member.is_wired() && is_settled(member))
+            .cloned()
+            .collect()
     }
 
     pub fn heard(&mut self, presence: &Presence, now: Instant) {
@@ -141,7 +172,7 @@ impl Roster {
         if member.name == member.id {
             (member.name, member.settling) = (facts.address.clone(), ROUNDS_TO_SETTLE);
         }
-        member.facts = Some(facts);
+        (member.max_payload, member.facts) = (Some(facts.max_payload), Some(facts));
         self.succeed(|old| old.left);
     }
 
@@ -205,6 +236,7 @@ impl Roster {
                     let old = self.members.remove(position);
                     let new = &mut self.members[index - 1];
                     (new.holds_through, new.behind, new.settling) = (old.holds_through, true, 0);
+                    new.max_payload = new.max_payload.or(old.max_payload);
                 }
                 None => index += 1,
             }
@@ -222,6 +254,9 @@ impl Member {
             inspected: false,
             behind: true,
             holds_through: 0,
+            max_payload: None,
+            abandoned: Vec::new(),
+            connection: None,
             heard_at: now,
             heard_this_round: false,
             lame_duck: false,
@@ -237,10 +272,5 @@ impl Member {
 
     pub fn is_wired(&self) -> bool {
         matches!(self.wiring, Wiring::Url | Wiring::Directory)
-    }
-
-    /// Whether it has been away, and it is known what it missed and how it keeps accounts.
-    pub fn awaits_catch_up(&self) -> bool {
-        self.behind && self.settling == 0 && self.is_wired()
     }
 }

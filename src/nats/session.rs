@@ -160,9 +160,8 @@ impl Session {
         self.0.client.subscribe(subject).await.map_err(|_| NatsError::Closed)
     }
 
-    /// In a queue group, so that each request has one responder.
-    pub async fn auth_requests(&self) -> Result<Subscriber, NatsError> {
-        self.0.client.queue_subscribe(super::AUTH_REQUESTS, "claimward".into()).await.map_err(|_| NatsError::Closed)
+    pub(super) async fn queue_subscribe(&self, subject: &'static str, group: &str) -> Result<Subscriber, NatsError> {
+        self.0.client.queue_subscribe(subject, group.into()).await.map_err(|_| NatsError::Closed)
     }
 
     pub async fn reply(&self, to: &Message, body: Bytes) -> Result<(), NatsError> {

@@ -40,6 +40,8 @@ impl Reconciler {
     }
 
     async fn reload(&self, config: Result<Config, String>, tokens: Option<Vec<Caller>>, was_asked: bool) {
+        // Confirmations that are still on their way to the disk count too.
+        let config = self.parts.store.settle().await.map_err(|error| error.to_string()).and(config);
         let outcome = match config.and_then(|config| self.check_reload(config)) {
             Ok(config) => self.apply(Arc::new(config)).await.map_err(|failure| failure.detail),
             Err(reason) => Err(reason),
@@ -73,6 +75,14 @@ impl Reconciler {
             return Err(format!(
                 "cluster {name} has {tenants} live tenants, so it cannot be removed; delete them first"
             ));
+        }
+        for name in old.clusters.keys().filter(|name| !new.clusters.contains_key(*name)) {
+            let deletions = self.parts.store.unfinished_deletions(name).map_err(|error| error.to_string())?;
+            if deletions > 0 {
+                return Err(format!(
+                    "the servers of cluster {name} have not confirmed {deletions} deletions; if they are gone for good, remove it by a restart"
+                ));
+            }
         }
         for (name, cluster) in &new.clusters {
             if let Err(reason) = &cluster.credentials

@@ -56,6 +56,7 @@ impl Steward {
         let cluster = self.cluster();
         let record = self.parts.log.update(&cluster.name, None, |stored| Ok(follow(stored, &config))).await?;
         cluster.apply(settings(&cluster.name, config, record, Some(&cluster.settings())));
+        self.courier.retry_soon();
         Ok(())
     }
 

@@ -46,6 +46,13 @@ impl Store {
         self.scan(move |db| Ok(db.prepare_cached(sql)?.query_one([cluster], backlog)?)).await
     }
 
+    /// Deleted accounts whose lock-out or purge the servers have not confirmed.
+    pub fn unfinished_deletions(&self, cluster: &str) -> Result<i64, StoreError> {
+        let sql = "SELECT count(*) FROM accounts WHERE cluster = ?1 AND state = 'deleted' AND key IN (
+                   SELECT key FROM undelivered WHERE cluster = ?1 UNION SELECT key FROM accounts WHERE cluster = ?1 AND unfinished_from IS NOT NULL)";
+        self.read(|db| Ok(db.prepare_cached(sql)?.query_one([cluster], |row| row.get(0))?))
+    }
+
     /// The version of the latest commit.
     pub fn position(&self) -> Result<Version, StoreError> {
         self.read(|db| Ok(db.prepare_cached("SELECT version FROM position")?.query_one([], |row| row.get(0))?))

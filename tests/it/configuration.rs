@@ -167,7 +167,7 @@ async fn assert_default_cluster_works(rig: &mut Rig, mut command: Command) {
     assert!(rig.folder.path("state/claimward.db").exists());
 }
 
-fn serve_from_environment(rig: &Rig) -> Command {
+pub fn serve_from_environment(rig: &Rig) -> Command {
     let mut command = Ward::command();
     command
         .arg("serve")
@@ -181,7 +181,7 @@ fn serve_from_environment(rig: &Rig) -> Command {
     command
 }
 
-fn secrets(rig: &Rig) -> [(&'static str, String); 6] {
+pub fn secrets(rig: &Rig) -> [(&'static str, String); 6] {
     let operator = &rig.nats.operator;
     [
         ("NATS_OPERATOR_JWT", operator.jwt()),

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::rig::*;
 
-on!(a_pushed_accounts_user_connects_at_once_to_every_server: one_url, three_url, three_full);
+on!(a_pushed_accounts_user_connects_at_once_to_every_server: one_url, three_url, one_full, three_full, one_cache, three_cache);
 async fn a_pushed_accounts_user_connects_at_once_to_every_server(setup: Setup) {
     let rig = Rig::start(setup).await;
     let account = Account::named("orders");
@@ -25,7 +25,7 @@ async fn a_pushed_accounts_user_connects_at_once_to_every_server(setup: Setup) {
     }
 }
 
-on!(an_update_is_in_force_on_every_server_when_it_is_answered: three_url, three_full);
+on!(an_update_is_in_force_on_every_server_when_it_is_answered: one_url, three_url, one_full, three_full, one_cache, three_cache);
 async fn an_update_is_in_force_on_every_server_when_it_is_answered(setup: Setup) {
     let rig = Rig::start(setup).await;
     let mut account = rig.account("orders").await;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::rig::*;
 
-on!(a_server_cut_off_during_a_revocation_is_named_and_repaired_on_return: three_url, three_full);
+on!(a_server_cut_off_during_a_revocation_is_named_and_repaired_on_return: three_url, three_full, three_cache);
 async fn a_server_cut_off_during_a_revocation_is_named_and_repaired_on_return(setup: Setup) {
     let setup = Setup { severable: true, ..setup.impatient() };
     let mut rig = Rig::prepare(setup);
@@ -74,17 +74,17 @@ async fn a_full_server_that_was_down_is_caught_up_when_it_returns(setup: Setup) 
     rig.nats.assert_admits(&tenant.user).await;
 }
 
-on!(an_older_jwt_pushed_straight_to_the_servers_is_found_and_replaced: one_url, three_url, three_full);
+on!(an_older_jwt_pushed_straight_to_the_servers_is_found_and_replaced: one_url, three_url, one_full, three_full, one_cache, three_cache);
 async fn an_older_jwt_pushed_straight_to_the_servers_is_found_and_replaced(setup: Setup) {
     let mut rig = Rig::prepare(setup);
-    rig.set("audit_interval", "2s");
+    leave_it_to_the_audit(&mut rig);
     rig.up().await;
     let account = rig.account("orders").await;
     let user = account.user();
     rig.nats.assert_admits(&user).await;
     // With a time, so that the servers can show what they hold.
     rig.api.revoke_before(&account.id, &user.id, json!(now())).await.delivered();
-    let idle = rig.account("idle").await;
+    let idle = rig.api.tenant("idle").await;
     let stored = rig.stored(&account.id).await;
 
     rig.nats.push_directly(&account.id, &rig.sign(&account)).await;
@@ -101,7 +101,7 @@ async fn an_older_jwt_pushed_straight_to_the_servers_is_found_and_replaced(setup
 on!(drift_is_repaired_in_an_account_that_the_servers_cannot_show: one_url, three_full);
 async fn drift_is_repaired_in_an_account_that_the_servers_cannot_show(setup: Setup) {
     let mut rig = Rig::prepare(setup);
-    rig.set("audit_interval", "2s");
+    leave_it_to_the_audit(&mut rig);
     rig.up().await;
     let (account, _) = account_with_revoked_user(&rig).await;
     let (older, user) = (rig.stored(&account.id).await, account.user());
@@ -188,6 +188,13 @@ async fn accounts_whose_issuer_is_no_longer_trusted_are_warned_of() {
 }
 
 /// The account is loaded on every server. Its own JWT still admits the user.
+/// claimward does not hear the direct push, as if it had been away.
+fn leave_it_to_the_audit(rig: &mut Rig) {
+    let user = rig.nats.operator.system.user_deaf_to(&["$SYS.REQ.ACCOUNT.*.CLAIMS.UPDATE"]);
+    rig.folder.write("main/sys.creds", user.creds());
+    rig.set("audit_interval", "2s");
+}
+
 async fn account_with_revoked_user(rig: &Rig) -> (Account, User) {
     let account = rig.account("orders").await;
     let user = account.user();

@@ -97,7 +97,7 @@ async fn an_expired_account_can_be_suspended_but_not_resumed_or_issued_in() {
     rig.api.resume(&account.id).await.problem(422, "expired");
 }
 
-on!(after_a_delete_restarted_servers_are_healthy_and_admit_nobody: one_url, three_url, one_full);
+on!(after_a_delete_restarted_servers_are_healthy_and_admit_nobody: one_url, three_url, one_full, one_cache);
 async fn after_a_delete_restarted_servers_are_healthy_and_admit_nobody(setup: Setup) {
     let mut rig = Rig::start(setup.with_jetstream()).await;
     let account = account_with_stream(&rig, 8 * MIB).await;

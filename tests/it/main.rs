@@ -5,6 +5,7 @@
 mod rig;
 
 mod access;
+mod adoption;
 mod callout;
 mod clusters;
 mod configuration;
@@ -26,5 +27,6 @@ mod revocation;
 mod roster;
 mod rotation;
 mod secrets;
+mod stragglers;
 mod tenants;
 mod users;

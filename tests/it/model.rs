@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::rig::*;
 
-on!(the_served_jwt_follows_the_model: one_url, three_full);
+on!(the_served_jwt_follows_the_model: one_url, three_full, one_cache);
 async fn the_served_jwt_follows_the_model(setup: Setup) {
     let mut rig = Rig::start(setup).await;
     let mut random = Random(setup.servers as u64 * 10 + setup.version as u64);

@@ -2,7 +2,7 @@
 
 use crate::rig::*;
 
-on!(a_second_cluster_gets_nothing_until_the_move_is_confirmed: one_full);
+on!(a_second_cluster_gets_nothing_until_the_move_is_confirmed: one_full, one_cache);
 async fn a_second_cluster_gets_nothing_until_the_move_is_confirmed(setup: Setup) {
     let mut rig = Rig::start(setup).await;
     let second = second_cluster(&rig).await;

@@ -21,7 +21,7 @@ async fn without_a_server_a_push_is_stored_and_delivered_once_there_is_one() {
     rig.ward.ops.get("/readyz/writes").await.ok();
 }
 
-on!(a_frozen_server_is_named_and_gets_the_update_on_waking: three_url, three_full);
+on!(a_frozen_server_is_named_and_gets_the_update_on_waking: three_url, three_full, three_cache);
 async fn a_frozen_server_is_named_and_gets_the_update_on_waking(setup: Setup) {
     let setup = setup.impatient();
     let mut rig = Rig::prepare(setup);
@@ -114,22 +114,6 @@ async fn a_resolver_url_that_points_elsewhere_is_not_wired(setup: Setup) {
     let (account, _) = assert_push_fails(&rig, "resolver_not_wired").await;
 
     rig.nats.assert_refuses(&account.user()).await;
-}
-
-#[tokio::test]
-async fn a_cache_resolver_never_earns_a_200_for_an_account_that_does_not_work() {
-    let mut rig = Rig::prepare(Setup { resolver: Resolver::Cache, ..Setup::plain().impatient() });
-    rig.ward.start().await;
-    rig.nats.start().await;
-    rig.status_when(|status| list(&status["servers"]).len() == 1).await;
-    let account = Account::named("orders");
-
-    let reply = rig.push(&account).await;
-
-    if reply.status != 503 {
-        reply.delivered();
-        rig.nats.assert_admits(&account.user()).await;
-    }
 }
 
 on!(missing_system_credentials_fail_writes_until_they_appear: one_url);

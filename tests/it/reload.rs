@@ -66,7 +66,7 @@ async fn a_new_system_account_delivers_every_account_again_and_signs_none(setup:
             assert_eq!(&pushes.receive(&format!("$SYS.REQ.ACCOUNT.{id}.CLAIMS.UPDATE")).await.body, jwt);
         }
         rig.settle().await;
-        assert_eq!(rig.api.cluster("main").await["system_account"], rig.nats.operator.system.id);
+        rig.status_when(|status| status["system_account"] == rig.nats.operator.system.id).await;
         assert_unsigned(&rig, &before).await;
     }
 }

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 
 use crate::rig::*;
 
-on!(a_revoked_user_stays_out_whatever_follows: one_url, three_url, one_full, three_full);
+on!(a_revoked_user_stays_out_whatever_follows: one_url, three_url, one_full, three_full, one_cache, three_cache);
 async fn a_revoked_user_stays_out_whatever_follows(setup: Setup) {
     let mut rig = Rig::start(setup).await;
     let mut account = rig.account("orders").await;

@@ -52,7 +52,7 @@ async fn claimward_reconnects_after_many_restarts(setup: Setup) {
     }
 }
 
-on!(a_killed_server_fails_updates_but_not_new_accounts_until_it_returns: three_url, three_full);
+on!(a_killed_server_fails_updates_but_not_new_accounts_until_it_returns: three_url, three_full, three_cache);
 async fn a_killed_server_fails_updates_but_not_new_accounts_until_it_returns(setup: Setup) {
     let setup = setup.impatient();
     let mut rig = Rig::start(setup).await;

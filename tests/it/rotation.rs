@@ -55,7 +55,7 @@ async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup
     }
 }
 
-on!(a_rotation_resumes_after_a_crash_and_keeps_revocations: one_full);
+on!(a_rotation_resumes_after_a_crash_and_keeps_revocations: one_full, one_cache);
 async fn a_rotation_resumes_after_a_crash_and_keeps_revocations(setup: Setup) {
     let mut rig = Rig::start(setup).await;
     let accounts = many_accounts(&rig, 600).await;

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 
 use crate::rig::*;
 
-on!(a_new_tenant_can_talk_at_once_and_no_other_hears_it: one_url, three_url, three_full);
+on!(a_new_tenant_can_talk_at_once_and_no_other_hears_it: one_url, three_url, one_full, three_full, one_cache, three_cache);
 async fn a_new_tenant_can_talk_at_once_and_no_other_hears_it(setup: Setup) {
     let rig = Rig::start(setup).await;
     let (tenant, other) = (rig.api.tenant("orders").await, rig.api.tenant("other").await);

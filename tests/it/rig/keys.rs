@@ -134,12 +134,16 @@ impl Account {
     }
 
     pub fn user(&self) -> User {
+        self.user_deaf_to(&[])
+    }
+
+    pub fn user_deaf_to(&self, subjects: &[&str]) -> User {
         let key = Key::user();
         let jwt = self.signer.sign_jwt(&json!({
             "iat": now(), "sub": key.public(),
             "nats": {
                 "type": "user", "version": 2, "issuer_account": self.id,
-                "subs": -1, "data": -1, "payload": -1,
+                "subs": -1, "data": -1, "payload": -1, "sub": {"deny": subjects},
             },
         }));
         User { id: key.public(), jwt, key: Some(key) }

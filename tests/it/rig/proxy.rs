@@ -23,6 +23,9 @@ struct State {
     links: JoinSet<Option<()>>,
     hold: Option<(String, Duration)>,
     held: bool,
+    opened: u32,
+    /// The connections up to this one pass nothing on.
+    stalled_through: u32,
 }
 
 impl Proxy {
@@ -59,6 +62,16 @@ impl Proxy {
         self.state.lock().cut = false;
     }
 
+    /// Holds whatever the open connections carry, their closing too, until `release`. New ones work.
+    pub fn stall(&self) {
+        let mut state = self.state.lock();
+        state.stalled_through = state.opened;
+    }
+
+    pub fn release(&self) {
+        self.state.lock().stalled_through = 0;
+    }
+
     /// Delays the answer to the next request that contains `text`.
     pub fn hold_answer(&self, text: &str, delay: Duration) {
         let mut state = self.state.lock();
@@ -85,6 +98,17 @@ async fn link(mut caller: TcpStream, target: String, state: Arc<Mutex<State>>) -
     let (mut from_caller, mut to_caller) = caller.split();
     let (mut from_callee, mut to_callee) = callee.split();
     let marked = AtomicBool::new(false);
+    let number = {
+        let mut state = state.lock();
+        state.opened += 1;
+        state.opened
+    };
+    let is_stalled = || state.lock().stalled_through >= number;
+    let unstalled = || async {
+        while is_stalled() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
     let requests = async {
         let mut buffer = vec![0; 16 * 1024];
         while let Ok(size @ 1..) = from_caller.read(&mut buffer).await {
@@ -92,8 +116,10 @@ async fn link(mut caller: TcpStream, target: String, state: Arc<Mutex<State>>) -
             if state.lock().hold.as_ref().is_some_and(|(text, _)| contains(chunk, text.as_bytes())) {
                 marked.store(true, Ordering::Relaxed);
             }
+            unstalled().await;
             to_callee.write_all(chunk).await.ok()?;
         }
+        unstalled().await;
         None
     };
     let answers = async {
@@ -104,6 +130,7 @@ async fn link(mut caller: TcpStream, target: String, state: Arc<Mutex<State>>) -
                 state.lock().held = true;
                 tokio::time::sleep(delay).await;
             }
+            unstalled().await;
             to_caller.write_all(&buffer[..size]).await.ok()?;
         }
         None

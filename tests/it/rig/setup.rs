@@ -70,6 +70,14 @@ impl Setup {
         Self { servers: 3, ..Self::one_full(version) }
     }
 
+    pub fn one_cache(version: Version) -> Self {
+        Self { resolver: Resolver::Cache, ..Self::one_url(version) }
+    }
+
+    pub fn three_cache(version: Version) -> Self {
+        Self { servers: 3, ..Self::one_cache(version) }
+    }
+
     pub fn with_jetstream(self) -> Self {
         Self { jetstream: true, ..self }
     }

@@ -1,0 +1,97 @@
+//! Pushes that did not come through the API.
+
+use std::{sync::Arc, time::Duration};
+
+use async_nats::Message;
+use futures_util::StreamExt;
+use serde_json::json;
+use tokio::time::sleep;
+use tracing::warn;
+
+use super::Direct;
+use crate::{
+    accounts::Write,
+    claims::{AccountClaims, AccountKey, text},
+    clock,
+    delivery::Courier,
+    model::{Action, AuditEntry, Caller, Code, Failure, PushOptions, Scope, TokenDigest, rfc3339},
+    nats::{NSC_PUSHES, Session},
+};
+
+const AT_ONCE: usize = 64;
+
+/// Lets the other push reach every server before ours does.
+const HEAD_START: Duration = Duration::from_millis(10);
+
+impl Direct {
+    pub(super) async fn take_pushes(&self, courier: &Arc<Courier>, session: &Session) {
+        let Ok(pushes) = session.direct_pushes().await else { return };
+        let take = |message: Message| async move {
+            sleep(HEAD_START).await;
+            let outcome = if message.subject.as_str() == NSC_PUSHES {
+                self.take(courier, session, &message).await
+            } else {
+                self.undo(courier, session, &message).await
+            };
+            if let Err(error) = outcome {
+                warn!(cluster = courier.cluster.name, %error, "a direct push could not be dealt with; the audit will");
+            }
+        };
+        pushes.for_each_concurrent(AT_ONCE, take).await;
+    }
+
+    /// Checks and stores it like an administrator's push. Whatever comes of that, the servers get the served JWT.
+    async fn take(&self, courier: &Arc<Courier>, session: &Session, message: &Message) -> Result<(), Failure> {
+        let (cluster, key) = (&courier.cluster, account_of(message));
+        // Only the system account's users can publish here.
+        let caller = Caller {
+            name: AuditEntry::NATS_ACTOR.into(),
+            digest: TokenDigest::of(b""),
+            scopes: vec![Scope::Admin],
+            clusters: None,
+        };
+        let write = Write::new(caller, Action::Push, Some(cluster.name.clone()));
+        let pushed = async {
+            let key = key.ok_or_else(|| Failure::new(Code::Malformed, "the message is not an account JWT"))?;
+            // The servers may have taken it already, so a failure from here on has to be retried.
+            self.store.owe(&cluster.name, key, clock::now()).await?;
+            self.accounts.push(&write, key, &text::decode(&message.payload)?, PushOptions::default()).await
+        };
+        let outcome = write.finish(&self.log, pushed.await);
+        if outcome.is_err() {
+            courier.retry_soon();
+        }
+        // Servers with a directory answer for themselves, and a second answer would be counted as another server's.
+        if cluster.link.read(|link| link.has_directories()) {
+            return Ok(());
+        }
+        let server = json!({"name": "claimward", "host": "", "id": "claimward", "ver": env!("CARGO_PKG_VERSION"), "time": rfc3339(clock::now())});
+        let reply = match outcome {
+            Ok(_) => json!({"server": server, "data": {"account": key, "code": 200, "message": "jwt updated"}}),
+            Err(failure) => {
+                let (code, account) = (
+                    if failure.code.is_temporary() { 503 } else { 500 },
+                    key.map_or("n/a".into(), |key| key.to_string()),
+                );
+                let description = format!("jwt update resulted in error - {}: {failure}", failure.code.name());
+                json!({"server": server, "error": {"account": account, "code": code, "description": description}})
+            }
+        };
+        Ok(session.reply(message, reply.to_string().into()).await?)
+    }
+
+    /// Every server acts on the subjects that name an account. What differs from the store there is drift.
+    async fn undo(&self, courier: &Courier, session: &Session, message: &Message) -> Result<(), Failure> {
+        let Some(key) = account_of(message) else { return Ok(()) };
+        match self.store.served_jwt(&courier.cluster.name, key)? {
+            Some(served) if served.as_bytes() != message.payload => courier.repair(session, key, "a direct push").await,
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The account that a message claims to be about. Nothing is verified yet.
+fn account_of(message: &Message) -> Option<AccountKey> {
+    let token = text::piece(&text::decode(&message.payload).ok()?, |_| true);
+    AccountClaims::of_stored(&token).ok()?.json()["sub"].as_str()?.parse().ok()
+}
