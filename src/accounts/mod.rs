@@ -4,6 +4,7 @@ mod capacity;
 mod claims;
 mod create;
 mod gates;
+mod import;
 mod purge;
 mod push;
 mod read;

@@ -1,12 +1,15 @@
 //! The commands.
 
+mod client;
 mod demo;
 mod dev;
+mod doctor;
 mod files;
 mod init;
 mod logging;
 mod rekey;
 mod serve;
+mod transfer;
 
 use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
@@ -45,6 +48,12 @@ enum Command {
     Dev(dev::Options),
     /// Change the master key. claimward must be stopped
     Rekey(rekey::Options),
+    #[command(flatten)]
+    Transfer(transfer::Command),
+    #[command(flatten)]
+    Doctor(doctor::Command),
+    #[command(flatten)]
+    Client(client::Command),
 }
 
 #[derive(Args)]
@@ -69,6 +78,9 @@ pub fn run() -> ExitCode {
                 Command::Init { dir, options } => init::run(&dir, &options),
                 Command::Dev(options) => dev::run(options).await,
                 Command::Rekey(options) => rekey::run(options).await,
+                Command::Transfer(command) => transfer::run(command).await,
+                Command::Doctor(command) => doctor::run(command).await,
+                Command::Client(command) => client::run(command).await,
             }
         });
         runtime.shutdown_timeout(Duration::from_secs(2));

@@ -2,7 +2,10 @@
 
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod client;
+mod doctor;
 mod rig;
+mod transfer;
 
 mod access;
 mod callout;
