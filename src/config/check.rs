@@ -22,6 +22,7 @@ const KUBERNETES_FILES: [&str; 2] =
     ["/var/run/secrets/kubernetes.io/serviceaccount/ca.crt", "/var/run/secrets/kubernetes.io/serviceaccount/token"];
 
 pub fn config(settings: file::Settings, inputs: &mut Inputs) -> Result<Config, ConfigError> {
+    let secret_files = settings.secrets().filter_map(|input| Some(inputs.folder.join(input.path()?))).collect();
     let mut clusters = BTreeMap::new();
     for (name, settings) in &settings.clusters {
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_');
@@ -42,6 +43,7 @@ pub fn config(settings: file::Settings, inputs: &mut Inputs) -> Result<Config, C
     Ok(Config {
         data_dir: inputs.folder.join(settings.data_dir.unwrap_or_else(|| "data".into())),
         master_key: settings.master_key_file.map(|input| inputs.parse("master_key_file", &input, MasterKey::read)),
+        secret_files,
         default_cluster,
         audit_retention: duration_or_never("audit_retention", settings.audit_retention.as_deref().unwrap_or("365d"))?,
         listen: listen(&settings.listen)?,

@@ -95,6 +95,26 @@ pub struct Callout {
     pub xkey_seed_file: Option<Input>,
 }
 
+impl Settings {
+    pub fn secrets(&self) -> impl Iterator<Item = &Input> {
+        let tokens = self.api.tokens.iter().map(|token| &token.token_file);
+        let own = [&self.master_key_file, &self.api.tls_key_file].into_iter().chain(tokens).flatten();
+        own.chain(self.clusters.values().flat_map(Cluster::secrets))
+    }
+}
+
+impl Cluster {
+    fn secrets(&self) -> impl Iterator<Item = &Input> {
+        // A user JWT that comes without its seed is no secret.
+        let system_seed = if self.system_seed.is_some() { &self.system_seed } else { &self.system_creds_file };
+        let own = [&self.operator_seed_file, &self.previous_operator_seed_file, system_seed, &self.tls_key_file];
+        let callout = self.callout.iter().flat_map(|callout| {
+            [&callout.creds_file, &callout.issuer_seed_file].into_iter().chain(&callout.xkey_seed_file)
+        });
+        own.into_iter().flatten().chain(callout)
+    }
+}
+
 /// The settings, and on their own the tokens that they list, which a mistake elsewhere must not keep alive.
 pub type Parsed = (Result<Settings, ConfigError>, Option<Vec<Token>>);
 

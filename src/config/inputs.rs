@@ -33,6 +33,15 @@ pub enum Input {
     },
 }
 
+impl Input {
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::File(path) | Self::VariableFile { path, .. } => Some(path),
+            Self::Variable { .. } => None,
+        }
+    }
+}
+
 impl<'de> Deserialize<'de> for Input {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         PathBuf::deserialize(deserializer).map(Self::File)
@@ -102,7 +111,7 @@ pub fn read_text(path: &Path) -> Result<Secret, String> {
 }
 
 /// A secret is easily pasted where its file's name belongs, so a name that could be one is shown only if it exists.
-fn shown(path: &Path) -> String {
+pub fn shown(path: &Path) -> String {
     let text = path.to_string_lossy();
     let is_one_word = text.len() >= 16 && !text.contains('.') && path.parent().is_none_or(|parent| !parent.is_dir());
     if path.exists() {

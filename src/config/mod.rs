@@ -9,12 +9,19 @@ mod tls;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    net::SocketAddr,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use data_encoding::{BASE64, BASE64_NOPAD, BASE64URL_NOPAD, HEXLOWER_PERMISSIVE};
 use zeroize::Zeroizing;
 
-pub use inputs::{Fingerprint, read_text};
+pub use inputs::{Fingerprint, read_text, shown as shown_path};
 pub use tls::NatsTls;
 
 use crate::{
@@ -35,6 +42,8 @@ pub struct Config {
     pub anonymous_pull: bool,
     /// The files that an issuer may name.
     pub issuer_files: Vec<PathBuf>,
+    /// The files that hold a seed, a private key or a token.
+    pub secret_files: BTreeSet<PathBuf>,
     pub tokens: Vec<Caller>,
     pub clusters: BTreeMap<String, Arc<ClusterConfig>>,
 }

@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 pub use admit::{Admission, method_of};
 pub use keep::NewCredential;
-pub use readiness::callout_problems;
+pub use readiness::{callout_account_problems, callout_problems};
 
 use crate::{
     config::Config,

@@ -7,13 +7,13 @@ pub fn callout_problems(store: &Store, cluster: &Cluster) -> Result<Vec<String>,
     let config = cluster.settings().config.clone();
     let Some(callout) = &config.callout else { return Ok(Vec::new()) };
     let problems = match store.served_jwt(&cluster.name, callout.account())? {
-        Some(jwt) => problems(&AccountClaims::of_stored(&jwt)?, callout, config.operator.is_strict()),
+        Some(jwt) => callout_account_problems(&AccountClaims::of_stored(&jwt)?, callout, config.operator.is_strict()),
         None => vec!["it is not stored; put its JWT in preload, or push it".into()],
     };
     Ok(problems.into_iter().map(|problem| format!("the callout account {}: {problem}", callout.account())).collect())
 }
 
-fn problems(claims: &AccountClaims, callout: &Callout, strict: bool) -> Vec<String> {
+pub fn callout_account_problems(claims: &AccountClaims, callout: &Callout, strict: bool) -> Vec<String> {
     let (user, issuer, mut problems) = (&callout.credentials.user, callout.issuer.public(), Vec::new());
     if !claims.has_callout() {
         problems

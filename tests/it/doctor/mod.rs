@@ -1,1 +1,8 @@
-//! To be written.
+//! `claimward doctor`, with each fault set up for real.
+
+mod report;
+
+mod callout;
+mod files;
+mod servers;
+mod wiring;
