@@ -1,0 +1,8 @@
+//! `claimward doctor`, with each fault set up for real.
+
+mod report;
+
+mod callout;
+mod files;
+mod servers;
+mod wiring;
