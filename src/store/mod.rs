@@ -7,6 +7,7 @@ mod audit;
 mod open;
 mod progress;
 mod records;
+mod snapshot;
 mod vault;
 mod writer;
 
@@ -26,6 +27,7 @@ use tokio::sync::Semaphore;
 pub use accounts::{AccountFilter, Census};
 pub use audit::AuditFilter;
 pub use open::OpenError;
+pub use snapshot::{ServedRow, Snapshot, SnapshotError};
 pub use vault::Vault;
 
 use crate::model::{Code, Failure, Version};

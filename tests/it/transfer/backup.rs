@@ -1,0 +1,123 @@
+//! Backups, and the restore as docs/backup.md describes it.
+
+use std::{
+    cell::{Cell, RefCell},
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    process::Command,
+};
+
+use futures_util::future::join_all;
+
+use super::{assert_says, run};
+use crate::rig::*;
+
+/// Runs the page's shell block that has these words.
+async fn as_documented(rig: &Rig, words: &str) -> Finished {
+    let page = fs::read_to_string(in_repository("docs/backup.md")).unwrap();
+    let mut blocks = page.split("```sh").skip(1).filter_map(|rest| rest.split("```").next());
+    let script = blocks.find(|block| block.contains(words)).unwrap();
+    let binaries = Path::new(env!("CARGO_BIN_EXE_claimward")).parent().unwrap();
+    let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
+    Finished::run(Command::new("sh").args(["-ec", script]).env("PATH", path).current_dir(rig.folder.path(""))).await
+}
+
+on!(a_backup_taken_under_load_restores_whole: one_url);
+async fn a_backup_taken_under_load_restores_whole(setup: Setup) {
+    let mut rig = Rig::start(setup).await;
+    let tenant = rig.api.tenant("tenant").await;
+    let revoked = rig.api.new_user(&tenant.id).await;
+    rig.api.revoke(&tenant.id, &revoked.id).await.delivered();
+
+    let (answered, done) = (RefCell::new(Vec::new()), Cell::new(false));
+    let load = join_all((0..4).map(async |_| {
+        while !done.get() {
+            let account = rig.account("load").await;
+            answered.borrow_mut().push(account);
+        }
+    }));
+    let (_, before_backup) = tokio::join!(load, async {
+        eventually("there is load", async || answered.borrow().len() >= 20).await;
+        let before = answered.borrow().clone();
+        run(&rig, "backup", &["claimward.backup"]).await.succeeded();
+        done.set(true);
+        before
+    });
+    assert_eq!(rig.folder.path("claimward.backup").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(!contains(&fs::read(rig.folder.path("claimward.backup")).unwrap(), MASTER_KEY.as_bytes()));
+
+    rig.ward.kill();
+    rig.nats.stop().await;
+    as_documented(&rig, "install").await.succeeded();
+    rig.up().await;
+    for account in &before_backup {
+        assert_eq!(rig.stored(&account.id).await, rig.sign(account));
+        rig.nats.assert_admits(&account.user()).await;
+    }
+    assert_eq!(rig.api.cluster("main").await["accounts"], rig.api.accounts("").await.len());
+    rig.nats.assert_admits(&tenant.user).await;
+    rig.nats.assert_refuses(&revoked).await;
+    rig.nats.assert_admits(&rig.api.new_user(&tenant.id).await).await;
+}
+
+#[tokio::test]
+async fn a_restore_undoes_a_later_revocation_until_it_is_repeated() {
+    let mut rig = Rig::start(Setup::plain()).await;
+    let tenant = rig.api.tenant("tenant").await;
+    rig.nats.assert_admits(&tenant.user).await;
+    run(&rig, "backup", &["claimward.backup"]).await.succeeded();
+    rig.api.revoke(&tenant.id, &tenant.user.id).await.delivered();
+
+    rig.ward.stop().await;
+    as_documented(&rig, "install").await.succeeded();
+    rig.ward.start().await;
+    eventually("the older JWT is back", async || rig.nats[0].admits(&tenant.user).await).await;
+    rig.api.revoke(&tenant.id, &tenant.user.id).await.delivered();
+    rig.nats.assert_refuses(&tenant.user).await;
+}
+
+#[tokio::test]
+async fn importing_the_latest_jwts_carries_revocations_over_a_restore() {
+    let mut rig = Rig::start(Setup::plain()).await;
+    let (tenant, suspended) = (rig.api.tenant("tenant").await, rig.account("suspended").await);
+    run(&rig, "backup", &["claimward.backup"]).await.succeeded();
+    rig.api.revoke(&tenant.id, &tenant.user.id).await.delivered();
+    rig.api.suspend(&suspended.id).await.delivered();
+    let later = rig.api.tenant("later").await;
+
+    rig.down().await;
+    run(&rig, "export", &["latest"]).await.succeeded();
+    as_documented(&rig, "install").await.succeeded();
+    let output = as_documented(&rig, "claimward import").await.failed();
+    assert_says(&output, &format!("({}): these claims carry a lock-out", suspended.id));
+    rig.up().await;
+    rig.nats.assert_refuses(&tenant.user).await;
+    rig.nats.assert_admits(&later.user).await;
+    rig.nats.assert_admits(&rig.api.new_user(&tenant.id).await).await;
+}
+
+#[tokio::test]
+async fn a_backup_never_overwrites_and_needs_a_store_that_it_can_read() {
+    let mut rig = Rig::prepare(Setup::plain());
+    assert_says(&run(&rig, "backup", &["copy"]).await.failed(), "there is no store");
+    assert!(!rig.folder.path("data").exists());
+    rig.ward.start().await;
+    rig.ward.stop().await;
+
+    rig.folder.write("out/taken", "mine");
+    assert_says(&run(&rig, "backup", &["out/taken"]).await.failed(), "never overwrites");
+    assert_eq!(rig.folder.read("out/taken"), "mine");
+    run(&rig, "backup", &["out/whole"]).await.succeeded();
+
+    let alter = |sql| rusqlite::Connection::open(rig.folder.path("data/claimward.db")).unwrap().execute_batch(sql);
+    alter(
+        "CREATE TABLE t (n); INSERT INTO t VALUES (NULL); PRAGMA writable_schema = ON;
+         UPDATE sqlite_schema SET sql = 'CREATE TABLE t (n NOT NULL)' WHERE name = 't'",
+    )
+    .unwrap();
+    assert_says(&run(&rig, "backup", &["out/damaged"]).await.failed(), "integrity check");
+    alter("PRAGMA user_version = 1000").unwrap();
+    assert_says(&run(&rig, "backup", &["out/newer"]).await.failed(), "newer release");
+    assert_eq!(files_under(&rig.folder.path("out")).len(), 2);
+}
