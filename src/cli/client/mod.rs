@@ -1,8 +1,130 @@
-//! To be written.
+//! The commands that are clients of the HTTP API.
 
-#[derive(clap::Subcommand)]
-pub enum Command {}
+mod accounts;
+mod api;
+mod audit;
+mod clusters;
+mod credentials;
+mod input;
+mod issuers;
+mod logins;
+mod names;
+mod output;
+mod users;
+mod watch;
 
-pub async fn run(command: Command) -> Result<(), super::Error> {
-    match command {}
+use std::io;
+
+use clap::{Args, CommandFactory, Subcommand};
+
+use self::{
+    api::{Api, Refusal},
+    output::Output,
+};
+use super::{Cli, Error, logging, say};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List, push, create, edit, suspend and delete accounts
+    Accounts(Call<accounts::Command>),
+    /// Issue and revoke users
+    Users(Call<users::Command>),
+    /// Manage the auth callout's logins
+    Logins(Call<logins::Command>),
+    /// Manage the auth callout's OIDC issuers
+    Issuers(Call<issuers::Command>),
+    /// Show clusters, confirm a move, forget a server
+    Clusters(Call<clusters::Command>),
+    /// Show who did what, oldest first
+    Audit {
+        #[command(flatten)]
+        filter: audit::Filter,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct Call<C: Subcommand> {
+    #[command(subcommand)]
+    command: Box<C>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Client options")]
+pub struct Options {
+    #[command(flatten)]
+    endpoint: api::Endpoint,
+    /// Print the API's answer as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+pub async fn run(command: Command) -> Result<(), Error> {
+    let outcome = match command {
+        Command::Accounts(Call { command, options }) => options.run(*command, accounts::run).await,
+        Command::Users(Call { command, options }) => options.run(*command, users::run).await,
+        Command::Logins(Call { command, options }) => options.run(*command, logins::run).await,
+        Command::Issuers(Call { command, options }) => options.run(*command, issuers::run).await,
+        Command::Clusters(Call { command, options }) => options.run(*command, clusters::run).await,
+        Command::Audit { filter, options } => options.run(filter, audit::run).await,
+        Command::Completions { shell } => completions(shell),
+    };
+    match outcome {
+        Err(error) if error.is::<WrongCall>() => {
+            logging::report(&error);
+            std::process::exit(2)
+        }
+        Err(error) if is_closed_pipe(&error) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+impl Options {
+    async fn run<C>(
+        self,
+        command: C,
+        run: impl AsyncFnOnce(C, &Api, Output) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let output = Output { json: self.json };
+        let Err(error) = run(command, &Api::new(self.endpoint)?, output).await else { return Ok(()) };
+        if let Some(Refusal(problem)) = error.downcast_ref() {
+            // The refusal decides the exit status, also if nobody reads its JSON.
+            match output.show(problem, |_| Ok(())) {
+                Err(unprinted) if !is_closed_pipe(&unprinted) => logging::report(&unprinted),
+                _ => {}
+            }
+        }
+        Err(error)
+    }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<(), Error> {
+    // The generator panics if its writer fails.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "claimward", &mut script);
+    say(String::from_utf8(script)?.trim_end())
+}
+
+/// A reader such as `head` has seen enough.
+fn is_closed_pipe(error: &Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// Ends the program with status 2, as clap's errors do. Those quote the value, so one that could be a misplaced
+/// secret is checked by the commands.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct WrongCall(String);
+
+fn wrong_call(problem: impl Into<String>) -> Error {
+    WrongCall(problem.into()).into()
+}
+
+fn checked<T>(argument: &str, parsed: Result<T, impl std::fmt::Display>) -> Result<T, Error> {
+    parsed.map_err(|problem| wrong_call(format!("{argument}: {problem}")))
 }

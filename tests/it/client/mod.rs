@@ -1,1 +1,8 @@
-//! To be written.
+//! The client commands, run as a person or a script would.
+
+mod accounts;
+mod calling;
+mod clusters;
+mod logins;
+mod shell;
+mod users;

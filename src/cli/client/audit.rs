@@ -1,0 +1,38 @@
+//! `claimward audit`.
+
+use clap::Args;
+
+use super::{
+    Error,
+    api::{Api, Route},
+    checked,
+    names::account_key,
+    output::Output,
+};
+use crate::model::parse_time;
+
+#[derive(Args)]
+pub struct Filter {
+    /// Only about this account, by name or public key
+    #[arg(long)]
+    account: Option<String>,
+    /// Only by the token with this name, or by claimward itself
+    #[arg(long, value_name = "NAME")]
+    actor: Option<String>,
+    /// Only from this time on, as RFC 3339 or Unix seconds
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// Only after the entry with this id
+    #[arg(long, value_name = "ID")]
+    after: Option<u64>,
+}
+
+pub async fn run(filter: Filter, api: &Api, output: Output) -> Result<(), Error> {
+    let since = checked("--since", filter.since.as_deref().map(parse_time).transpose())?;
+    let mut route = Route::to("audit").with("actor", filter.actor).with("since", since).with("after", filter.after);
+    if let Some(account) = filter.account {
+        route = route.with("account", Some(account_key(api, &account, None).await?));
+    }
+    let columns = ["id", "time", "actor", "action", "outcome", "cluster", "account", "detail"];
+    output.list("entries", api.list(route, "entries").await?, &columns)
+}

@@ -1,0 +1,118 @@
+//! Asking for a new user, and saving credentials, which the API hands out only once.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use clap::Args;
+use serde_json::{Value, json};
+
+use super::{
+    Error, checked, input,
+    output::{Output, escape, note, warn},
+    say,
+};
+use crate::{claims::UserKey, cli::files::PRIVATE, model::parse_duration};
+
+#[derive(Args)]
+pub struct UserTerms {
+    /// JSON with the user's "pub", "sub" and "resp". Without it the user may do everything in its account
+    #[arg(long, value_name = "FILE", requires = "out")]
+    permissions: Option<PathBuf>,
+    /// How long the user is valid, such as 24h or 30d
+    #[arg(long, value_name = "DURATION", requires = "out")]
+    expires_in: Option<String>,
+    /// The user's own public key. Then --out gets only the JWT
+    #[arg(long, value_name = "KEY", requires = "out")]
+    public_key: Option<String>,
+}
+
+impl UserTerms {
+    pub fn request(&self, name: Option<&str>) -> Result<Value, Error> {
+        checked("--expires-in", self.expires_in.as_deref().map(parse_duration).transpose())?;
+        let key =
+            checked("--public-key", self.public_key.as_ref().map(|key| key.trim().parse::<UserKey>()).transpose())?;
+        let permissions = input::optional_object("--permissions", self.permissions.as_deref())?;
+        Ok(json!({"name": name, "permissions": permissions, "expires_in": self.expires_in, "public_key": key}))
+    }
+
+    /// The field of the answer that `--out` gets.
+    pub fn saved_field(&self) -> &'static str {
+        if self.public_key.is_some() { "jwt" } else { "creds" }
+    }
+}
+
+/// Where a secret will go. A file is created before the request, and removed if no secret comes.
+pub enum Destination {
+    Stdout,
+    File(Reserved),
+}
+
+impl Destination {
+    pub fn reserve(path: &Path) -> Result<Self, Error> {
+        if input::is_dash(path) {
+            return Ok(Self::Stdout);
+        }
+        let file = File::options().write(true).create_new(true).mode(PRIVATE).open(path);
+        let file = file.map_err(|error| format!("cannot create {}: {error}; nothing was changed", shown(path)))?;
+        Ok(Self::File(Reserved { path: path.to_owned(), file, filled: false }))
+    }
+
+    /// Saves the secret at a JSON pointer, and prints the rest of the answer.
+    pub fn save(self, mut answer: Value, pointer: &str, summary: &str, output: Output) -> Result<(), Error> {
+        // As text, a closed pipe is a failure here.
+        let lost = |error: Error| Error::from(format!("{summary}; but its credentials could not be saved: {error}"));
+        let secret = answer.pointer(pointer).and_then(Value::as_str).ok_or("the answer has no credentials")?.trim_end();
+        match self {
+            Self::Stdout if output.json => output.show(&answer, |_| Ok(())).map_err(lost),
+            Self::Stdout => {
+                say(secret).map_err(lost)?;
+                warn(&answer);
+                note(summary);
+                Ok(())
+            }
+            Self::File(mut reserved) => {
+                reserved.fill(secret).map_err(|error| lost(error.into()))?;
+                let (parent, field) = pointer.rsplit_once('/').unwrap_or_default();
+                // A JWT alone is no secret.
+                if let Some(parent) =
+                    answer.pointer_mut(parent).and_then(Value::as_object_mut).filter(|_| field != "jwt")
+                {
+                    parent.shift_remove(field);
+                }
+                output.show(&answer, |_| say(format!("{summary}\nWrote {}", shown(&reserved.path))))
+            }
+        }
+    }
+}
+
+pub struct Reserved {
+    path: PathBuf,
+    file: File,
+    filled: bool,
+}
+
+impl Reserved {
+    fn fill(&mut self, secret: &str) -> io::Result<()> {
+        writeln!(self.file, "{secret}")?;
+        self.filled = true;
+        self.file.sync_all()
+    }
+}
+
+impl Drop for Reserved {
+    fn drop(&mut self) {
+        if !self.filled
+            && let Err(error) = fs::remove_file(&self.path)
+        {
+            note(&format!("warning: cannot remove the unused {}: {error}", shown(&self.path)));
+        }
+    }
+}
+
+fn shown(path: &Path) -> String {
+    escape(&path.to_string_lossy())
+}

@@ -1,0 +1,78 @@
+//! `claimward issuers`.
+
+use std::path::{Path, PathBuf};
+
+use clap::Subcommand;
+use reqwest::Method;
+use serde_json::Value;
+
+use super::{
+    Error,
+    api::{Api, Route},
+    input::{self, Consent},
+    names::account_key,
+    output::{self, Output, items},
+    say,
+};
+use crate::claims::text::quote;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List issuers
+    List,
+    /// Show an issuer and its rules
+    Get { name: String },
+    /// Create or replace an issuer. A change ends its connections
+    Set {
+        name: String,
+        /// JSON with "issuer", "audience" and "rules", or - for standard input
+        file: PathBuf,
+    },
+    /// Delete an issuer and end its connections
+    Delete {
+        name: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Error> {
+    let issuers = Route::to("issuers");
+    match command {
+        Command::List => {
+            output.list("issuers", api.list(issuers, "issuers").await?, &["name", "state", "issuer", "audience"])
+        }
+        Command::Get { name } => output.show(&api.get(issuers.join(name)).await?, |issuer| {
+            output::fields(
+                issuer,
+                &["name", "state", "issuer", "audience", "jwks_url", "ca_file", "bearer_token_file"],
+            )?;
+            say("")?;
+            output::table(items(&issuer["rules"]), &["account", "match", "permissions"])
+        }),
+        Command::Set { name, file } => {
+            let receipt = api.call_with(Method::PUT, issuers.join(&name), &terms(api, &file).await?).await?;
+            output.receipt(&format!("Set issuer {}", quote(&name)), &receipt)
+        }
+        Command::Delete { name, consent } => {
+            consent.ask(&format!("Delete issuer {} and end its connections?", quote(&name)))?;
+            let receipt = api.call(Method::DELETE, issuers.join(&name)).await?;
+            output.receipt(&format!("Deleted issuer {}", quote(&name)), &receipt)
+        }
+    }
+}
+
+/// The file's JSON, with a key for each account name.
+async fn terms(api: &Api, file: &Path) -> Result<Value, Error> {
+    let mut terms = input::object("the issuer", file)?;
+    // What `get --json` prints can be edited and set again.
+    if let Some(fields) = terms.as_object_mut() {
+        fields.retain(|field, _| field != "name" && field != "state");
+    }
+    for rule in terms.get_mut("rules").and_then(Value::as_array_mut).into_iter().flatten() {
+        if let Some(Value::String(account)) = rule.get_mut("account") {
+            *account = account_key(api, account, None).await?.to_string();
+        }
+    }
+    Ok(terms)
+}

@@ -1,0 +1,82 @@
+//! Finding an account by its name or key.
+
+use clap::Args;
+use serde_json::Value;
+
+use super::{
+    Error,
+    api::{Api, Refusal, Route},
+    output::cell,
+    wrong_call,
+};
+use crate::claims::{
+    AccountKey,
+    text::{self, quote},
+};
+
+#[derive(Args)]
+pub struct ClusterArg {
+    /// The cluster, where there are several
+    #[arg(long = "cluster", id = "cluster", value_name = "NAME")]
+    pub name: Option<String>,
+}
+
+impl ClusterArg {
+    pub fn route(&self, collection: &str) -> Route {
+        Route::to(collection).with("cluster", self.name.as_ref())
+    }
+}
+
+#[derive(Args)]
+pub struct AccountArg {
+    /// The account's name or public key
+    pub account: String,
+    #[command(flatten)]
+    pub cluster: ClusterArg,
+}
+
+impl AccountArg {
+    pub async fn key(&self, api: &Api) -> Result<AccountKey, Error> {
+        account_key(api, &self.account, self.cluster.name.as_deref()).await
+    }
+
+    pub async fn route(&self, api: &Api) -> Result<Route, Error> {
+        Ok(self.cluster.route("accounts").join(self.key(api).await?))
+    }
+}
+
+/// A key needs no request, so a token without scope `read` can use it.
+pub async fn account_key(api: &Api, name: &str, cluster: Option<&str>) -> Result<AccountKey, Error> {
+    if let Ok(key) = name.trim().parse() {
+        return Ok(key);
+    }
+    // A secret must not travel in a URL.
+    let found = text::describe(name.trim());
+    if found.ends_with("seed") || name.trim().starts_with("eyJ") || name.contains("-----BEGIN ") {
+        return Err(wrong_call(format!("expected an account's name or public key, found {found}")));
+    }
+    let route = Route::to("accounts").with("name", Some(name)).with("cluster", cluster);
+    let mut matches = api.list(route, "accounts").await.map_err(|error| match error.downcast::<Refusal>() {
+        Ok(mut refusal) => {
+            if refusal.0["code"] == "forbidden" {
+                let detail = cell(&refusal.0["detail"]);
+                refusal.0["detail"] = format!("cannot look up the account's name, so give its key: {detail}").into();
+            }
+            refusal
+        }
+        Err(error) => error,
+    })?;
+    if matches.iter().any(|account| account["state"] != "deleted") {
+        matches.retain(|account| account["state"] != "deleted");
+    }
+    let first = matches.first().ok_or_else(|| format!("no account has the name or key {}", quote(name)))?;
+    // One system account can be in several clusters.
+    if matches.iter().all(|other| other["account"] == first["account"]) {
+        return Ok(first["account"].as_str().unwrap_or_default().parse()?);
+    }
+    let line = |found: &Value| {
+        format!("\n  {} ({}, in cluster {})", cell(&found["account"]), cell(&found["state"]), cell(&found["cluster"]))
+    };
+    let keys: String = matches.iter().map(line).collect();
+    Err(format!("several accounts are named {}; give one of these keys:{keys}", quote(name)).into())
+}
