@@ -95,7 +95,7 @@ impl Accounts {
                 self.stored(&cluster, account)?.require_not_deleted()?;
                 aims.push(aim);
             }
-            issuer.rules.push(Rule { conditions, cluster, account, template });
+            issuer.rules.push(Rule { conditions, cluster, account, template, erased: false });
         }
         try_join_all(aims.iter().map(|aim| self.make_ready(write, aim))).await?;
 

@@ -6,8 +6,8 @@ use super::{Accounts, Aim, push::check_against_versions};
 use crate::{
     claims::AccountKey,
     clock,
-    delivery::{Cluster, Courier},
-    model::{Account, Action, AuditEntry, Code, Failure, Push, PushOptions, Room},
+    delivery::Courier,
+    model::{Action, AuditEntry, Code, Failure, Push, PushOptions, Room},
 };
 
 impl Accounts {
@@ -23,8 +23,7 @@ impl Accounts {
         let account = self.commit(&aim, Some(entry), Room::Ordinary, |stored| {
             before.clone_from(&stored);
             let Some(stored) = stored else {
-                self.refuse_if_bound_elsewhere(cluster, push.key)?;
-                let new = Account::new(push.key, &cluster.name, named_cluster.is_some(), push.source());
+                let new = self.new_account(&aim, push, named_cluster.is_some())?;
                 return push.apply(new, PushOptions::default(), clock::now());
             };
             let account = push.apply(stored.clone(), PushOptions::default(), clock::now())?;
@@ -43,18 +42,6 @@ impl Accounts {
         match (named_cluster, self.store.clusters_of(key)?.as_slice()) {
             (None, [bound]) => self.clusters.get(Some(bound)),
             _ => self.clusters.get(named_cluster),
-        }
-    }
-
-    fn refuse_if_bound_elsewhere(&self, cluster: &Cluster, key: AccountKey) -> Result<(), Failure> {
-        // A key that is a tenant elsewhere would become a way into this cluster's system account.
-        let is_shared_with = |other: &str| {
-            cluster.is_system_account(key)
-                && self.clusters.get(Some(other)).map_or(true, |other| other.cluster.is_system_account(key))
-        };
-        match self.store.clusters_of(key)?.iter().find(|other| **other != cluster.name && !is_shared_with(other)) {
-            Some(other) => Err(Failure::new(Code::BoundElsewhere, format!("it is bound to cluster {other}"))),
-            None => Ok(()),
         }
     }
 }

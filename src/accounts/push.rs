@@ -84,7 +84,7 @@ impl Accounts {
         preloaded.await.map(|_| courier.retry_soon())
     }
 
-    fn new_account(&self, aim: &Aim, push: &Push, explicit: bool) -> Result<Account, Failure> {
+    pub(super) fn new_account(&self, aim: &Aim, push: &Push, explicit: bool) -> Result<Account, Failure> {
         let cluster = &aim.courier.cluster;
         // A key that is a tenant elsewhere would become a way into this cluster's system account.
         let is_shared_with = |other: &String| {
@@ -93,7 +93,7 @@ impl Accounts {
         };
         if self.store.clusters_of(aim.key)?.iter().any(|other| *other != cluster.name && !is_shared_with(other)) {
             let detail =
-                format!("account {} is bound to another cluster than {}; leave out ?cluster=", aim.key, cluster.name);
+                format!("account {} is bound to another cluster than {}; do not name one", aim.key, cluster.name);
             return Err(Failure::new(Code::BoundElsewhere, detail));
         }
         Ok(Account::new(aim.key, &cluster.name, explicit, push.source()))

@@ -37,7 +37,14 @@ impl Accounts {
         if is_new {
             aim.courier.cluster.metrics.revocations.inc();
         }
-        aim.deliver(&account).await
+        let end_login = async {
+            match target {
+                Target::User(user) => self.logins.end_nkey(key, user).await,
+                Target::Everyone => Ok(()),
+            }
+        };
+        let (delivered, ended) = tokio::join!(aim.deliver(&account), end_login);
+        also(delivered?, ended)
     }
 
     pub async fn revoke_jwt(&self, write: &Write, text: &str) -> Result<Receipt, Failure> {
@@ -122,10 +129,7 @@ impl Accounts {
             });
             finished = done.await.map(drop);
         }
-        let receipt = delivered?;
-        finished
-            .map(|()| receipt.clone())
-            .map_err(|failure| failure.with_receipt(Receipt { delivered: false, ..receipt }))
+        also(delivered?, finished)
     }
 
     /// An answer that is kept for a replay holds a user's seed.
@@ -137,5 +141,13 @@ impl Accounts {
             }
         }
         Ok(())
+    }
+}
+
+/// A delivery counts only together with the step that goes with it.
+fn also(receipt: Receipt, step: Result<(), Failure>) -> Result<Receipt, Failure> {
+    match step {
+        Ok(()) => Ok(receipt),
+        Err(failure) => Err(failure.with_receipt(Receipt { delivered: false, ..receipt })),
     }
 }

@@ -76,6 +76,8 @@ pub(super) struct Attempt<'a> {
     wait_for_absent: bool,
     /// Whether it has made a cache load the account before. Doing so again is paced.
     has_loaded: bool,
+    /// Whether it has looked for a newer JWT in the directories.
+    has_looked: bool,
     /// What is confirmed in the end. A later generation's push confirms this one, and its writer sees to the rest.
     pub generation: i64,
     pub verdict: Verdict,
@@ -112,6 +114,7 @@ impl Courier {
             deadline,
             wait_for_absent,
             has_loaded: false,
+            has_looked: false,
             generation,
             verdict: Verdict::default(),
         };
@@ -140,7 +143,7 @@ impl Courier {
     }
 
     /// Sends nothing that a server distrusts: a `full` resolver would write it over its good file, and say 200.
-    pub(super) async fn push(&self, replies: &Replies, key: AccountKey) -> Result<Result<Account, NatsError>, Failure> {
+    pub async fn push(&self, replies: &Replies, key: AccountKey) -> Result<Result<Account, NatsError>, Failure> {
         let _turn = self.sending.take(key).await;
         let account = self.current(key)?;
         if self.cluster.is_distrusted(&account) {
@@ -181,6 +184,9 @@ impl Attempt<'_> {
         let (mut racing, mut drifts, mut first_loaded) = (race.lasts_until().is_some(), 0, None);
         loop {
             let session = courier.cluster.session(deadline).await?;
+            if !std::mem::replace(&mut self.has_looked, true) {
+                courier.adopt_before_pushing(&session, account.key).await;
+            }
             let unfenced = self.need == Need::Everyone
                 && courier.cluster.link.read(|link| link.roster.has_unfenced(Instant::now()));
             // Servers take requests in order, so the question is answered as of before the push.

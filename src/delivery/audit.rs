@@ -136,7 +136,7 @@ impl Courier {
             let keys = page.iter().map(|account| account.value).filter(|key| !loaded.contains(key)).collect();
             outcome = outcome.and(self.verify_all(&session, keys, gently, Blindly::None).await);
         }
-        outcome
+        outcome.inspect(|()| self.directories_read.store(!session.is_closed(), Ordering::Relaxed))
     }
 
     async fn verify_all(

@@ -62,6 +62,7 @@ impl Courier {
         let Ok(lookups) = session.lookups().await else { return NatsError::Closed.to_string() };
         let adopt = || {
             let outage = lost_at.map_or(Duration::MAX, |time| time.elapsed());
+            self.directories_read.store(false, std::sync::atomic::Ordering::Relaxed);
             let server = session.server();
             info!(cluster = self.cluster.name, server = server.server_name, "connected to NATS");
             self.cluster.link.update(|link| {

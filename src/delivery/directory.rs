@@ -1,9 +1,10 @@
 //! The files of `full` resolvers. They may hold accounts that the store lacks, or newer JWTs from while we were away,
 //! and pushing ours over those would undo somebody's change.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::atomic::Ordering, time::Duration};
 
 use futures_util::{StreamExt, stream};
+use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::Courier;
@@ -11,7 +12,7 @@ use crate::{
     claims::AccountKey,
     clock,
     model::{Account, Action, AuditEntry, Code, Failure, Push, PushOptions, Room},
-    nats::{Session, Wiring},
+    nats::{NatsError, Session, Wiring},
 };
 
 const AT_ONCE: usize = 32;
@@ -30,6 +31,24 @@ impl Courier {
         match self.directories() {
             0 => Ok(Vec::new()),
             servers => Ok(session.stored_jwts(key, servers).await?),
+        }
+    }
+
+    /// Until this session's audit has read every file, a push must look at its own first. A revocation must not wait
+    /// long for that.
+    pub(super) async fn adopt_before_pushing(&self, session: &Session, key: AccountKey) {
+        if self.directories() == 0 || self.directories_read.load(Ordering::Relaxed) {
+            return;
+        }
+        match timeout(Duration::from_secs(1), self.adopt_newer(session, key))
+            .await
+            .unwrap_or_else(|_| Err(NatsError::Timeout.into()))
+        {
+            Ok(false) => {}
+            Ok(true) => self.retry_soon(),
+            Err(error) => {
+                warn!(cluster = self.cluster.name, account = %key, %error, "pushing over a directory's file unread")
+            }
         }
     }
 
@@ -56,7 +75,7 @@ impl Courier {
         Ok(())
     }
 
-    /// Stores the directories' newest JWT of an account as a push would, if it is newer than the served one. Says
+    /// Stores the directories' newest JWT of an account as a push would, if it is newer than the store's. Says
     /// whether it did.
     pub(super) async fn adopt_newer(&self, session: &Session, key: AccountKey) -> Result<bool, Failure> {
         let (cluster, served) = (&self.cluster, self.store.served_jwt(&self.cluster.name, key)?);
@@ -69,12 +88,15 @@ impl Courier {
         let refused = |error: &Failure| warn!(cluster = cluster.name, account = %key, %error, "a JWT in a server's directory was not adopted");
         let pushes =
             files.iter().filter_map(|file| Push::read(file).inspect_err(refused).ok()).filter(|push| push.key == key);
-        let Some(push) = pushes.max_by_key(|push| push.claims.issued_at()) else { return Ok(false) };
+        let known = self.store.account(&cluster.name, key)?;
+        let news =
+            pushes.filter(|push| known.as_ref().is_none_or(|known| push.is_news_to(&known.value).unwrap_or(true)));
+        let Some(push) = news.max_by_key(|push| push.claims.issued_at()) else { return Ok(false) };
 
         let entry = AuditEntry::own(clock::now(), Action::Adopt).on(&cluster.name, Some(key));
         let updated = self.log.update_account(cluster.id(key), Some(entry), |stored| {
             let account = match stored {
-                Some(account) if account.served.issued_at >= push.claims.issued_at() => return Ok(account),
+                Some(account) if !push.is_news_to(&account)? => return Ok(account),
                 stored => stored.unwrap_or_else(|| Account::new(key, &cluster.name, true, push.source())),
             };
             let issuer = push.trusted_issuer(&cluster.settings().config.operator)?;

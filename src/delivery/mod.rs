@@ -50,6 +50,8 @@ pub struct Courier {
     rechecks: audit::Rechecks,
     /// False only until the first audit after a start at which no server had been away.
     suspicious: AtomicBool,
+    /// Whether an audit has compared all files of `full` resolvers over the current session.
+    directories_read: AtomicBool,
 }
 
 impl Courier {
@@ -65,6 +67,7 @@ impl Courier {
             roll_call_now: Notify::new(),
             rechecks: audit::Rechecks::default(),
             suspicious: AtomicBool::new(false),
+            directories_read: AtomicBool::new(false),
         }
     }
 

@@ -90,9 +90,7 @@ impl Courier {
             return Ok(false);
         }
         let mut account = self.current(key)?;
-        if account.generation == 1 && self.adopt_newer(session, key).await? {
-            account = self.current(key)?;
-        }
+
         if self.cluster.is_distrusted(&account) {
             // It may have been signed with a key that the servers were expected to learn, while there was no other.
             let signed = self.log.update_account(self.cluster.id(key), None, |stored| {

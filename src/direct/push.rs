@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use async_nats::Message;
 use futures_util::StreamExt;
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::{sync::Semaphore, task::JoinSet, time::sleep};
 use tracing::warn;
 
 use super::Direct;
@@ -14,30 +14,58 @@ use crate::{
     claims::{AccountClaims, AccountKey, text},
     clock,
     delivery::Courier,
-    model::{Action, AuditEntry, Caller, Code, Failure, PushOptions, Scope, TokenDigest, rfc3339},
+    model::{Action, AuditEntry, Caller, Code, Failure, PushOptions, Scope, State, TokenDigest, rfc3339},
     nats::{NSC_PUSHES, Session},
 };
 
 const AT_ONCE: usize = 64;
+const MAX_WAITING: usize = 16_384;
 
 /// Lets the other push reach every server before ours does.
 const HEAD_START: Duration = Duration::from_millis(10);
 
 impl Direct {
     pub(super) async fn take_pushes(&self, courier: &Arc<Courier>, session: &Session) {
-        let Ok(pushes) = session.direct_pushes().await else { return };
-        let take = |message: Message| async move {
-            sleep(HEAD_START).await;
-            let outcome = if message.subject.as_str() == NSC_PUSHES {
-                self.take(courier, session, &message).await
-            } else {
-                self.undo(courier, session, &message).await
-            };
-            if let Err(error) = outcome {
-                warn!(cluster = courier.cluster.name, %error, "a direct push could not be dealt with; the audit will");
+        let Ok(mut pushes) = session.direct_pushes().await else { return };
+        let (slots, mut waiting) = (Arc::new(Semaphore::new(AT_ONCE)), JoinSet::new());
+        while let Some(message) = pushes.next().await {
+            // A slot is held for a whole delivery, and this must not wait for one.
+            if let Err(error) = self.shut_again(courier, session, &message).await {
+                warn!(cluster = courier.cluster.name, %error, "a direct push could not be undone at once");
             }
+            while waiting.try_join_next().is_some() {}
+            if waiting.len() >= MAX_WAITING {
+                warn!(cluster = courier.cluster.name, "dropped a direct push, as too many are waiting");
+                continue;
+            }
+            waiting.spawn(self.clone().handle(courier.clone(), session.clone(), message, slots.clone()));
+        }
+    }
+
+    async fn handle(self, courier: Arc<Courier>, session: Session, message: Message, slots: Arc<Semaphore>) {
+        sleep(HEAD_START).await;
+        let _slot = slots.acquire().await;
+        let outcome = match message.subject.as_str() {
+            NSC_PUSHES => self.take(&courier, &session, &message).await,
+            _ => self.undo(&courier, &session, &message).await,
         };
-        pushes.for_each_concurrent(AT_ONCE, take).await;
+        if let Err(error) = outcome {
+            warn!(cluster = courier.cluster.name, %error, "a direct push could not be dealt with; the audit will");
+        }
+    }
+
+    /// Servers with a directory have applied nsc's push by now, and it may lack the overlay.
+    async fn shut_again(&self, courier: &Courier, session: &Session, message: &Message) -> Result<(), Failure> {
+        let applied =
+            message.subject.as_str() == NSC_PUSHES && courier.cluster.link.read(|link| link.has_directories());
+        let Some(key) = account_of(message).filter(|_| applied) else { return Ok(()) };
+        let Some(account) = self.store.account(&courier.cluster.name, key)?.map(|found| found.value) else {
+            return Ok(());
+        };
+        if account.state() != State::Active || !account.overlay.revocations.is_empty() {
+            courier.push(&session.inbox(), key).await??;
+        }
+        Ok(())
     }
 
     /// Checks and stores it like an administrator's push. Whatever comes of that, the servers get the served JWT.
@@ -58,7 +86,8 @@ impl Direct {
             self.accounts.push(&write, key, &text::decode(&message.payload)?, PushOptions::default()).await
         };
         let outcome = write.finish(&self.log, pushed.await);
-        if outcome.is_err() {
+        // One that was stored has been pushed, and is retried in its turn.
+        if outcome.as_ref().is_err_and(|failure| failure.receipt.as_ref().is_none_or(|receipt| !receipt.stored)) {
             courier.retry_soon();
         }
         // Servers with a directory answer for themselves, and a second answer would be counted as another server's.

@@ -82,6 +82,11 @@ impl Logins {
         if account.served.expires_at.is_some_and(|time| time <= now) {
             return Err(Reason::AccountExpired.because(format!("account {key} has expired")));
         }
+        if let Presented::Nkey { key, .. } = &request.presented
+            && account.served_claims()?.revoked_until(key.parse().map_err(Failure::from)?) > Some(now)
+        {
+            return Err(Reason::AccountLocked.because(format!("the account revokes the nkey of login {}", grant.gate)));
+        }
         let sealed = account.own_seed().ok_or_else(|| {
             Reason::Internal.because(format!("account {key} has lost its seed; put one of its logins again"))
         })?;

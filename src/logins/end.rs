@@ -1,6 +1,9 @@
 //! Ends the connections of a login, an issuer or an account, also those whose approval is on its way.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
 use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
@@ -9,11 +12,14 @@ use tracing::{info, warn};
 
 use super::{Logins, admit::Grant};
 use crate::{
-    claims::{AccountKey, AuthRequest, UnixTime},
+    claims::{AccountKey, AuthRequest, UnixTime, UserKey},
     clock,
     delivery::Cluster,
-    model::{Code, Denial, Failure, Gate, Issuer, Login, Outcome, Reason, Receipt, ServerOutcome, Terms, Versioned},
-    nats::{Member, NatsError, Session, Whose},
+    model::{
+        Code, Credential, CredentialIndex, Denial, Failure, Gate, Issuer, Login, Outcome, Reason, Receipt,
+        ServerOutcome, Terms, Versioned,
+    },
+    nats::{Member, NatsError, Session},
 };
 
 const MAX_APPROVALS: usize = 100_000;
@@ -26,6 +32,13 @@ const COMMIT_MARGIN: UnixTime = 10;
 
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 const PAGE: u32 = 256;
+
+/// The connections in some accounts of one cluster: all, or those with a name.
+#[derive(Debug, Clone, Copy)]
+struct Whose<'a> {
+    accounts: &'a [AccountKey],
+    name: Option<&'a str>,
+}
 
 /// Approvals that a server may not have applied yet, and so cannot find by name.
 #[derive(Default)]
@@ -74,7 +87,8 @@ impl Approvals {
     fn of(&self, cluster: &str, whose: Whose, min_age: Duration) -> Vec<(String, u64)> {
         let (approvals, now) = (self.0.lock(), Instant::now());
         let is_meant = |approval: &&Approval| {
-            let is_theirs = whose == Whose::Named(&approval.name) || whose == Whose::Account(approval.account);
+            let is_theirs =
+                whose.accounts.contains(&approval.account) && whose.name.is_none_or(|name| name == approval.name);
             is_theirs && approval.cluster == cluster && approval.until >= now && now - approval.at >= min_age
         };
         approvals.iter().filter(is_meant).map(|approval| (approval.server.clone(), approval.client)).collect()
@@ -95,11 +109,14 @@ impl Logins {
         let (connection_name, min_age) =
             (T::connection_name(name), Duration::from_secs(spared.try_into().unwrap_or(0)));
         let mut outcome = Ok(());
-        for cluster in &gate.ending {
+        let mut by_cluster = BTreeMap::<&String, Vec<AccountKey>>::new();
+        gate.ending.iter().for_each(|(cluster, account)| by_cluster.entry(cluster).or_default().push(*account));
+        for (cluster, accounts) in by_cluster {
+            let whose = Whose { accounts: &accounts, name: Some(&connection_name) };
             let ended = match self.clusters.get(Some(cluster)) {
                 Err(failure) if failure.code == Code::UnknownCluster => continue,
                 Err(failure) => Err(failure),
-                Ok(courier) => self.end(&courier.cluster, Whose::Named(&connection_name), min_age, &mut receipt).await,
+                Ok(courier) => self.end(&courier.cluster, whose, min_age, &mut receipt).await,
             };
             receipt.cluster = Some(cluster.clone());
             outcome = outcome.and(ended);
@@ -112,9 +129,28 @@ impl Logins {
         Ok(Receipt { delivered: true, ..receipt })
     }
 
+    /// To be called once a revocation of the key is committed. A login's connections have the server's one-time key
+    /// as their user, so the revocation itself does not reach them.
+    pub async fn end_nkey(&self, account: AccountKey, key: UserKey) -> Result<(), Failure> {
+        let credential = Credential::Nkey(key);
+        let index = credential.index_id().map(|id| self.store.record::<CredentialIndex>(&id)).transpose()?.flatten();
+        let Some(name) = index.map(|index| index.value.login) else { return Ok(()) };
+        let is_theirs = |gate: &Gate<Login>| {
+            gate.terms.as_ref().is_some_and(|login| login.account == account && login.credential == credential)
+        };
+        let Some(gate) = self.gate::<Login>(&name)?.map(|gate| gate.value).filter(is_theirs) else { return Ok(()) };
+        let mark = |stored: Option<Gate<Login>>| {
+            let mut gate = stored.unwrap_or_else(|| gate.clone());
+            gate.ending.extend(gate.terms.iter().flat_map(Login::places));
+            Ok(Gate { changed_at: clock::now(), ..gate })
+        };
+        self.log.update(&name, None, mark).await?;
+        self.finish::<Login>(&name).await.map(drop)
+    }
+
     /// To be called once the account's lock-out is committed.
     pub async fn end_account(&self, cluster: &Cluster, account: AccountKey) -> Result<(), Failure> {
-        self.end(cluster, Whose::Account(account), Duration::ZERO, &mut Receipt::default()).await
+        self.end(cluster, Whose { accounts: &[account], name: None }, Duration::ZERO, &mut Receipt::default()).await
     }
 
     /// Finishes what a 503 or a crash has left. It never returns, and may be dropped at any point.
@@ -173,7 +209,7 @@ impl Logins {
                             info!(
                                 cluster = cluster.name,
                                 server = server.name,
-                                ?whose,
+                                login = whose.name,
                                 connections,
                                 "closed connections"
                             );
@@ -221,6 +257,10 @@ impl Logins {
         if let Some(restarted_at) = self.restarted_at {
             sleep_until(restarted_at + LANDING).await;
         }
-        session.kick_all(server, whose, min_age).await
+        let mut closed = 0;
+        for &account in whose.accounts {
+            closed += session.kick_all(server, account, whose.name, min_age).await?;
+        }
+        Ok(closed)
     }
 }

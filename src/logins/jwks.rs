@@ -20,7 +20,7 @@ use crate::{
     model::{Provider, is_loopback, key_url},
 };
 
-/// After this long keys are fetched again in the background, which is how a withdrawn key stops working.
+/// After this long keys are fetched again before use, which is how a withdrawn key stops working.
 const FRESH_FOR: Duration = Duration::from_secs(300);
 
 /// For this long keys outlast a provider that is down.
@@ -75,12 +75,18 @@ impl KeySets {
 
 impl KeySet {
     /// The keys at hand, without waiting.
-    pub fn current(self: &Arc<Self>) -> Arc<[PublicKey]> {
-        let Some((fetched_at, keys)) = self.keys.lock().clone() else { return Arc::default() };
-        if fetched_at.elapsed() > FRESH_FOR && self.waiting.available_permits() == MAX_WAITING {
-            self.refresh();
-        }
-        if fetched_at.elapsed() < USABLE_FOR { keys } else { Arc::default() }
+    pub fn current(&self) -> Arc<[PublicKey]> {
+        self.keys
+            .lock()
+            .clone()
+            .filter(|(fetched_at, _)| fetched_at.elapsed() < USABLE_FOR)
+            .map(|(_, keys)| keys)
+            .unwrap_or_default()
+    }
+
+    /// Whether the keys at hand may include one that has been withdrawn.
+    pub fn is_stale(&self) -> bool {
+        self.keys.lock().as_ref().is_some_and(|(fetched_at, _)| fetched_at.elapsed() > FRESH_FOR)
     }
 
     /// Ends with the outcome of a fetch that began after this call. `None` if too many are waiting.
@@ -113,7 +119,10 @@ async fn fetch_keys(provider: &Provider) -> Result<Arc<[PublicKey]>, String> {
         // A provider elsewhere must not send us to this machine's ports.
         let url =
             document["jwks_uri"].as_str().and_then(key_url).filter(|url| is_loopback(&first) || !is_loopback(url));
-        document = fetch(provider, url.ok_or("the discovery document has no jwks_uri with https")?).await?;
+        let url = url.ok_or("the discovery document has no jwks_uri with https")?;
+        // The token goes only where the administrator has sent it.
+        let bearer_token_file = provider.bearer_token_file.clone().filter(|_| url.origin() == first.origin());
+        document = fetch(&Provider { bearer_token_file, ..provider.clone() }, url).await?;
     }
     // Keys of other kinds or for other uses are passed over, as the standard asks.
     let usable = |entry: &Value| {

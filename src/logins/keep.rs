@@ -172,10 +172,23 @@ impl Logins {
             futures_util::future::try_join_all(page.into_iter().map(erase)).await?;
         }
         for (name, gate) in self.store.all::<Gate<Issuer>>()? {
-            if gate.value.terms.iter().flat_map(|issuer| &issuer.rules).any(|rule| rule.account == account) {
+            if gate
+                .value
+                .terms
+                .iter()
+                .flat_map(|issuer| &issuer.rules)
+                .any(|rule| rule.account == account && !rule.erased)
+            {
                 let without = |stored: Option<Gate<Issuer>>| {
                     let mut gate = stored.unwrap_or_else(|| gate.value.clone());
-                    gate.terms.iter_mut().for_each(|issuer| issuer.rules.retain(|rule| rule.account != account));
+                    for rule in gate
+                        .terms
+                        .iter_mut()
+                        .flat_map(|issuer| &mut issuer.rules)
+                        .filter(|rule| rule.account == account)
+                    {
+                        (rule.erased, rule.template) = (true, Default::default());
+                    }
                     Ok(Gate { revision: gate.revision + 1, ..gate })
                 };
                 self.log.update(&name, Some(entry.clone().detail(format!("rules of issuer {name}"))), without).await?;

@@ -13,6 +13,7 @@ use crate::{
 
 /// For `nbf` only: a provider's clock may be ahead.
 const LEEWAY_SECONDS: u64 = 30;
+const STALE_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
 
 impl Logins {
     pub(super) async fn grant_for_token(&self, cluster: &str, token: &str, deadline: Instant) -> Result<Grant, Denial> {
@@ -40,6 +41,9 @@ impl Logins {
             let expires_at = Some(expires_at.ok_or_else(|| Reason::InvalidToken.because("it has expired"))?);
             let subject = quote(claims["sub"].as_str().unwrap_or_default());
             match issuer.rules.iter().find(|rule| rule.cluster == cluster && rule.matches(&claims)) {
+                Some(rule) if rule.erased => {
+                    return Err(Reason::NoRule.because(format!("the account of the rule for {subject} was deleted")));
+                }
                 Some(rule) => {
                     let permissions = rule.permissions(&claims)?;
                     return Ok(Grant {
@@ -89,6 +93,12 @@ impl Logins {
         };
         self.check_files(&issuer.provider).map_err(|failure| unavailable(&failure))?;
         let set = self.key_sets.of(name, &issuer.provider);
+        if set.is_stale()
+            && let Some(fetch) = set.refresh()
+        {
+            // If the provider is down or slow, which the fetch logs, the keys at hand have to do.
+            timeout_at(deadline.min(Instant::now() + STALE_WAIT), fetch).await.ok();
+        }
         if let Some(outcome) = verify_with(&set.current(), issuer, token, header) {
             return outcome;
         }

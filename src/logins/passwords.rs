@@ -4,6 +4,7 @@ use std::{
     collections::{HashMap, HashSet},
     mem,
     sync::Arc,
+    time::Duration,
 };
 
 use argon2::{
@@ -41,7 +42,10 @@ type Check = watch::Receiver<Option<Result<bool, ()>>>;
 
 pub struct Passwords {
     threads: Arc<Semaphore>,
-    throttle: Throttle,
+    wrong_by_address: Throttle,
+    /// Being shed tells a guesser that the password is not a remembered one. But right passwords are shed too, after a
+    /// restart, so far more of that is allowed.
+    shed_by_address: Throttle,
     key: [u8; 32],
     memory: Mutex<Memory>,
 }
@@ -62,7 +66,8 @@ impl Passwords {
         let memory = Memory { right: Lately::default(), wrong: Lately::default(), running: HashMap::new() };
         Self {
             threads: Arc::new(Semaphore::new(threads)),
-            throttle: Throttle::default(),
+            wrong_by_address: Throttle::new(20, Duration::from_secs(2)),
+            shed_by_address: Throttle::new(5_000, Duration::from_millis(20)),
             key,
             memory: Mutex::new(memory),
         }
@@ -102,8 +107,11 @@ impl Passwords {
         deadline: Instant,
     ) -> Result<bool, Denial> {
         // Before the memory of right passwords, which would otherwise answer any number of guesses.
-        if self.throttle.is_throttled(address, Instant::now()) {
-            return Err(Reason::Throttled.because("too many wrong passwords came from this address"));
+        if [&self.wrong_by_address, &self.shed_by_address]
+            .iter()
+            .any(|throttle| throttle.is_throttled(address, Instant::now()))
+        {
+            return Err(Reason::Throttled.because("too many wrong or unchecked passwords came from this address"));
         }
         let (known, hash) = (hash.is_some(), hash.unwrap_or(DECOY));
         let attempt = self.attempt(name, hash, password);
@@ -134,8 +142,7 @@ impl Passwords {
             }
         };
         if *check.borrow() == Some(Err(())) {
-            // Being shed tells a guesser that the password is not a remembered one, so it counts too.
-            self.throttle.count_failure(address, Instant::now());
+            self.shed_by_address.count_failure(address, Instant::now());
         }
         let outcome = timeout_at(deadline, check.wait_for(Option::is_some))
             .await
@@ -157,8 +164,10 @@ impl Passwords {
         done: watch::Sender<Option<Result<bool, ()>>>,
     ) {
         let outcome = self.on_a_thread(deadline, move || matches(&hash, &password)).await;
-        if outcome != Some(true) {
-            self.throttle.count_failure(&address, Instant::now());
+        match outcome {
+            Some(true) => {}
+            Some(false) => self.wrong_by_address.count_failure(&address, Instant::now()),
+            None => self.shed_by_address.count_failure(&address, Instant::now()),
         }
         let mut memory = self.memory.lock();
         match outcome {
@@ -241,7 +250,6 @@ impl<const N: usize> Lately<N> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
 
     use super::*;
 
@@ -261,6 +269,9 @@ mod tests {
         assert_eq!(passwords.check("a", Some(&hash), &right, "::1", soon() + Duration::from_secs(60)).await, Ok(true));
 
         passwords.threads.forget_permits(MAX_THREADS);
+        for n in 0..30 {
+            passwords.check("b", Some(&hash), &n.to_string().into(), "::1", Instant::now()).await.unwrap_err();
+        }
         assert_eq!(passwords.check("a", Some(&hash), &right, "::1", soon()).await, Ok(true));
         for (hash, password) in [(Some(hash.as_str()), "other".to_owned().into()), (None, right)] {
             assert_eq!(

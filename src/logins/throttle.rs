@@ -9,26 +9,30 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-const FAILURES_ALLOWED: u32 = 20;
-const FORGIVE_EVERY: Duration = Duration::from_secs(2);
-
 /// Further addresses go uncounted. The bound on hashing still holds for them.
 const MAX_ADDRESSES: usize = 50_000;
 
-/// For each address, when all of its failures will be forgiven.
-#[derive(Default)]
-pub struct Throttle(Mutex<HashMap<IpAddr, Instant>>);
+pub struct Throttle {
+    allowed: u32,
+    forgive_every: Duration,
+    /// For each address, when all of its failures will be forgiven.
+    clean_at: Mutex<HashMap<IpAddr, Instant>>,
+}
 
 impl Throttle {
+    pub fn new(allowed: u32, forgive_every: Duration) -> Self {
+        Self { allowed, forgive_every, clean_at: Mutex::default() }
+    }
+
     pub fn is_throttled(&self, address: &str, now: Instant) -> bool {
-        self.0
+        self.clean_at
             .lock()
             .get(&source(address))
-            .is_some_and(|&clean_at| clean_at > now + FORGIVE_EVERY * (FAILURES_ALLOWED - 1))
+            .is_some_and(|&clean_at| clean_at > now + self.forgive_every * (self.allowed - 1))
     }
 
     pub fn count_failure(&self, address: &str, now: Instant) {
-        let (mut addresses, source) = (self.0.lock(), source(address));
+        let (mut addresses, source) = (self.clean_at.lock(), source(address));
         if addresses.len() >= MAX_ADDRESSES && !addresses.contains_key(&source) {
             addresses.retain(|_, clean_at| *clean_at > now);
             if addresses.len() >= MAX_ADDRESSES {
@@ -37,7 +41,7 @@ impl Throttle {
         }
         let clean_at = addresses.entry(source).or_insert(now);
         // Twice the allowance at most, so that an address recovers soon after a burst.
-        *clean_at = (now.max(*clean_at) + FORGIVE_EVERY).min(now + FORGIVE_EVERY * FAILURES_ALLOWED * 2);
+        *clean_at = (now.max(*clean_at) + self.forgive_every).min(now + self.forgive_every * self.allowed * 2);
     }
 }
 
@@ -54,10 +58,12 @@ fn source(address: &str) -> IpAddr {
 mod tests {
     use super::*;
 
+    const FORGIVE_EVERY: Duration = Duration::from_secs(2);
+
     #[test]
     fn an_address_is_throttled_after_its_allowance_and_alone_and_not_for_ever() {
-        let (throttle, now) = (Throttle::default(), Instant::now());
-        for host in 0..FAILURES_ALLOWED {
+        let (throttle, now) = (Throttle::new(20, FORGIVE_EVERY), Instant::now());
+        for host in 0..20 {
             assert!(!throttle.is_throttled("2001:db8::ffff", now));
             throttle.count_failure(&format!("2001:db8::{host}"), now);
         }

@@ -16,6 +16,8 @@ pub struct Account {
     pub explicit_cluster: bool,
     pub external_id: Option<String>,
     pub source: Source,
+    /// The highest `iat` of a source that was replaced. It is above the source's only after a forced push.
+    pub replaced_issued_at: UnixTime,
     pub overlay: Overlay,
     pub served: Served,
     /// 0 until there is a served JWT; then it rises by one with each new one.
@@ -104,6 +106,7 @@ impl Account {
             explicit_cluster,
             external_id: None,
             source,
+            replaced_issued_at: 0,
             overlay: Overlay::default(),
             served: Served::default(),
             generation: 0,

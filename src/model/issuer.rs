@@ -32,6 +32,8 @@ pub struct Rule {
     pub account: AccountKey,
     /// Permissions that may hold `{{claim}}`.
     pub template: Value,
+    /// Its account was deleted. It denies, so that its tokens do not fall through to a later rule's account.
+    pub erased: bool,
 }
 
 impl Terms for Issuer {
@@ -41,8 +43,8 @@ impl Terms for Issuer {
         format!("issuer/{name}")
     }
 
-    fn clusters(&self) -> BTreeSet<String> {
-        self.rules.iter().map(|rule| rule.cluster.clone()).collect()
+    fn places(&self) -> BTreeSet<(String, AccountKey)> {
+        self.rules.iter().map(|rule| (rule.cluster.clone(), rule.account)).collect()
     }
 
     fn owner(&self) -> Option<AccountKey> {
@@ -166,7 +168,7 @@ mod tests {
     fn rule(conditions: Value, template: Value) -> Rule {
         let conditions = conditions.as_object().unwrap().clone();
         Rule::check(&conditions, &template).unwrap();
-        Rule { conditions, cluster: "main".into(), account: AccountSeed::generate().public(), template }
+        Rule { conditions, cluster: "main".into(), account: AccountSeed::generate().public(), template, erased: false }
     }
 
     #[test]

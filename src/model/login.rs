@@ -19,8 +19,8 @@ pub struct Gate<T> {
     /// Rises with each change of the terms.
     pub revision: i64,
     pub changed_at: UnixTime,
-    /// The clusters that may still have connections from earlier terms.
-    pub ending: BTreeSet<String>,
+    /// The accounts, with their clusters, that may still have connections from earlier terms.
+    pub ending: BTreeSet<(String, AccountKey)>,
 }
 
 pub trait Terms: Clone + PartialEq + Serialize + serde::de::DeserializeOwned + Send + Sync + 'static {
@@ -29,7 +29,8 @@ pub trait Terms: Clone + PartialEq + Serialize + serde::de::DeserializeOwned + S
     /// What its connections are called, which is how servers can find them.
     fn connection_name(name: &str) -> String;
 
-    fn clusters(&self) -> BTreeSet<String>;
+    /// The accounts that it leads to, with their clusters.
+    fn places(&self) -> BTreeSet<(String, AccountKey)>;
 
     fn owner(&self) -> Option<AccountKey>;
 }
@@ -39,7 +40,7 @@ impl<T: Terms> Gate<T> {
     pub fn with(earlier: Option<Self>, terms: Option<T>, now: UnixTime) -> Self {
         let mut gate = earlier.unwrap_or(Self { terms: None, revision: 0, changed_at: now, ending: BTreeSet::new() });
         if gate.terms != terms {
-            gate.ending.extend(std::mem::replace(&mut gate.terms, terms).iter().flat_map(T::clusters));
+            gate.ending.extend(std::mem::replace(&mut gate.terms, terms).iter().flat_map(T::places));
             (gate.revision, gate.changed_at) = (gate.revision + 1, now);
         }
         gate
@@ -47,7 +48,7 @@ impl<T: Terms> Gate<T> {
 
     /// The clusters that it leads to, or still has connections in.
     pub fn clusters(&self) -> BTreeSet<String> {
-        self.terms.iter().flat_map(T::clusters).chain(self.ending.iter().cloned()).collect()
+        self.terms.iter().flat_map(T::places).chain(self.ending.iter().cloned()).map(|(cluster, _)| cluster).collect()
     }
 
     pub fn is_gone(&self) -> bool {
@@ -101,8 +102,8 @@ impl Terms for Login {
         name.to_owned()
     }
 
-    fn clusters(&self) -> BTreeSet<String> {
-        [self.cluster.clone()].into()
+    fn places(&self) -> BTreeSet<(String, AccountKey)> {
+        [(self.cluster.clone(), self.account)].into()
     }
 
     fn owner(&self) -> Option<AccountKey> {

@@ -81,8 +81,17 @@ impl Push {
             );
             return Err(Failure::new(Code::Stale, detail));
         }
-        account.source = self.source();
+        if account.source != self.source() {
+            account.replaced_issued_at = account.replaced_issued_at.max(account.source_issued_at()?);
+            account.source = self.source();
+        }
         Ok(account)
+    }
+
+    /// Whether a JWT that was found on a server is later than every one that the account has had.
+    pub fn is_news_to(&self, account: &Account) -> Result<bool, Failure> {
+        let served = if self.jwt.is_signed_by_claimward() { account.served.issued_at } else { 0 };
+        Ok(self.claims.issued_at() > account.source_issued_at()?.max(account.replaced_issued_at).max(served))
     }
 
     pub fn source(&self) -> Source {

@@ -62,6 +62,17 @@ fn the_source_is_served_as_it_is_unless_its_iat_does_not_rise() {
 }
 
 #[test]
+fn a_servers_copy_of_a_jwt_that_was_forced_out_is_no_news() {
+    let fixture = Fixture::new();
+    let (account, at) = (fixture.account(), |time| Push::read(&fixture.claims.sign(&fixture.seed, time)).unwrap());
+    let mut forced = at(NOW - 9).apply(account, PushOptions { force: true, restore: false }, NOW).unwrap();
+    assert_eq!(forced.source, at(NOW - 9).source());
+    forced.served.issued_at = 0;
+    assert!(!at(NOW).is_news_to(&forced).unwrap());
+    assert!(at(NOW + 1).is_news_to(&forced).unwrap());
+}
+
+#[test]
 fn a_pulled_jwt_cannot_bring_back_the_signing_key_of_a_deleted_account() {
     let fixture = Fixture::new();
     let (mut account, own) = (fixture.account(), AccountSeed::generate().public());

@@ -12,13 +12,6 @@ use crate::claims::AccountKey;
 const PAGE: usize = 512;
 const KICKS_AT_ONCE: usize = 32;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Whose<'a> {
-    /// The connections with this user name.
-    Named(&'a str),
-    Account(AccountKey),
-}
-
 impl Session {
     /// Also closes a connection whose login is still being answered. One that has gone is no error.
     pub async fn kick(&self, server: &str, client: u64) -> Result<(), NatsError> {
@@ -33,15 +26,20 @@ impl Session {
         Ok(page["connections"].as_array().is_some_and(|connections| !connections.is_empty()))
     }
 
-    /// Closes the connections that exist now and are at least `min_age` old, and says how many there were.
-    pub async fn kick_all(&self, server: &str, whose: Whose<'_>, min_age: Duration) -> Result<usize, NatsError> {
-        let mut options = json!({"sort": "cid", "limit": PAGE});
-        match whose {
-            Whose::Named(name) => options["user"] = name.into(),
-            // Asking for an account's connections would make the server load it.
-            Whose::Account(key) if self.read_back(server, key).await?.is_none() => return Ok(0),
-            Whose::Account(key) => options["acc"] = key.as_str().into(),
+    /// Closes an account's connections that exist now and are at least `min_age` old, or only those with a user name.
+    /// Says how many there were. Without the account, 2.10 would not list leaf nodes.
+    pub async fn kick_all(
+        &self,
+        server: &str,
+        account: AccountKey,
+        name: Option<&str>,
+        min_age: Duration,
+    ) -> Result<usize, NatsError> {
+        // Asking for an account's connections would make the server load it.
+        if self.read_back(server, account).await?.is_none() {
+            return Ok(0);
         }
+        let options = json!({"acc": account, "user": name, "sort": "cid", "limit": PAGE});
         // Ids rise, so the oldest come first, and clients that reconnect meanwhile cannot keep this going.
         let (mut kicked, mut at_first) = (HashSet::new(), None);
         loop {

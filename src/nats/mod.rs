@@ -10,7 +10,6 @@ mod session;
 #[cfg(test)]
 mod tests;
 
-pub use connections::Whose;
 pub use link::{Link, LinkState};
 pub use replies::{Ack, Facts, Loaded, Presence, Standalone, is_at_least};
 pub use requests::{AUTH_REQUESTS, Event, NSC_PUSHES, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE};

@@ -81,7 +81,7 @@ impl Session {
     }
 
     /// What others push straight to the servers. Our own pushes are not among it.
-    pub async fn direct_pushes(&self) -> Result<impl Stream<Item = Message> + use<>, NatsError> {
+    pub async fn direct_pushes(&self) -> Result<impl Stream<Item = Message> + Unpin + use<>, NatsError> {
         Ok(select_all([
             self.subscribe(PUSHES).await?,
             self.subscribe(OLD_PUSHES).await?,

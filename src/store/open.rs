@@ -14,8 +14,11 @@ use super::StoreError;
 /// `user_version` counts how many of these have run. A released one never changes.
 const MIGRATIONS: &[&str] = &[include_str!("../../sql/0001_records.sql")];
 
+pub const FORMAT: i64 = MIGRATIONS.len() as i64;
+pub const FILE: &str = "claimward.db";
+
 /// "CLWD"
-const APPLICATION_ID: i64 = 0x434C_5744;
+pub const APPLICATION_ID: i64 = 0x434C_5744;
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -49,11 +52,11 @@ pub fn open(folder: &Path) -> Result<Opened, OpenError> {
     })?;
 
     // SQLite gives its journal files the mode of this one.
-    let path = folder.join("claimward.db");
+    let path = folder.join(FILE);
     create(&path)?;
     let failed = |error| OpenError::Database(path.clone(), error);
     let (found, application, tables) = identify(&path).map_err(failed)?;
-    if found > MIGRATIONS.len() as i64 {
+    if found > FORMAT {
         return Err(OpenError::Newer { path, found });
     }
     if found < 0 || (application != APPLICATION_ID && tables > 0) {

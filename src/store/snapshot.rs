@@ -4,12 +4,11 @@ use std::path::{Path, PathBuf};
 
 use rusqlite::Connection;
 
-use super::{OpenError, StoreError, accounts, open};
+use super::{
+    OpenError, StoreError, accounts,
+    open::{self, APPLICATION_ID, FORMAT},
+};
 use crate::claims::{AccountKey, OperatorKey};
-
-/// What `open` writes into a store. A test below keeps the two in step.
-const FORMAT: i64 = 1;
-const APPLICATION_ID: i64 = 0x434C_5744;
 
 /// Each call is one statement, and so sees the store as of one commit.
 pub struct Snapshot(Connection);
@@ -38,7 +37,7 @@ pub enum SnapshotError {
 
 impl Snapshot {
     /// The store's name in its data folder.
-    pub const FILE: &str = "claimward.db";
+    pub const FILE: &str = open::FILE;
 
     pub fn open(folder: &Path) -> Result<Self, SnapshotError> {
         let path = folder.join(Self::FILE);
@@ -87,19 +86,5 @@ impl Snapshot {
             return Err(SnapshotError::Damaged(verdict));
         }
         copy.query_one("SELECT count(*) FROM accounts", [], |row| row.get(0)).map_err(SnapshotError::Copy)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::store::Store;
-
-    #[test]
-    fn reads_the_format_that_this_release_writes() {
-        let folder = tempfile::tempdir().unwrap();
-        let _serving = Store::open(folder.path()).unwrap();
-        let snapshot = Snapshot::open(folder.path()).unwrap();
-        assert_eq!(snapshot.0.query_one("PRAGMA user_version", [], |row| row.get::<_, i64>(0)).unwrap(), FORMAT);
     }
 }

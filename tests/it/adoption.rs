@@ -51,6 +51,26 @@ async fn what_was_pushed_while_claimward_was_away_is_kept_and_lifts_no_revocatio
     rig.nats.assert_admits(&account.user()).await;
 }
 
+on!(a_write_just_after_the_start_keeps_what_was_pushed_meanwhile: one_full);
+async fn a_write_just_after_the_start_keeps_what_was_pushed_meanwhile(setup: Setup) {
+    let mut rig = Rig::start(setup.impatient()).await;
+    let mut account = rig.account("orders").await;
+    let (ours, theirs) = (account.user(), account.user());
+    // Stored and still owed, with an `iat` above that of what nsc pushes next.
+    rig.nats.stop().await;
+    rig.api.revoke(&account.id, &ours.id).await.problem(503, "cluster_unavailable");
+    rig.ward.stop().await;
+    rig.nats.start().await;
+    let jwt = rig.sign(account.revise_revoking(&theirs));
+    rig.nats.push_directly(&account.id, &jwt).await;
+
+    rig.ward.start().await;
+    eventually("it is delivered", async || rig.api.revoke(&account.id, &ours.id).await.status == 200).await;
+
+    rig.nats.assert_refuses(&ours).await;
+    rig.nats.assert_refuses(&theirs).await;
+}
+
 on!(an_outdated_preload_does_not_replace_the_servers_newer_system_account: one_full);
 async fn an_outdated_preload_does_not_replace_the_servers_newer_system_account(setup: Setup) {
     let mut rig = Rig::prepare(setup);

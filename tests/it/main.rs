@@ -30,6 +30,7 @@ mod revocation;
 mod roster;
 mod rotation;
 mod secrets;
+mod stores;
 mod stragglers;
 mod tenants;
 mod users;

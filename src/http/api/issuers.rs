@@ -94,13 +94,18 @@ pub struct IssuerView {
     state: &'static str,
     #[serde(flatten)]
     terms: Option<IssuerTerms>,
+    /// The `match` of each rule whose account was deleted. It denies in its place until the issuer is put again.
+    #[schema(value_type = Vec<Object>)]
+    erased_rules: Vec<Map<String, Value>>,
 }
 
 impl IssuerView {
     fn of((name, gate): (String, Gate<Issuer>)) -> Self {
+        let erased = gate.terms.iter().flat_map(|issuer| &issuer.rules).filter(|rule| rule.erased);
+        let erased_rules = erased.map(|rule| rule.conditions.clone()).collect();
         let terms = gate.terms.map(
             |Issuer { provider: Provider { issuer, jwks_url, ca_file, bearer_token_file }, audience, rules }| {
-                let rules = rules.into_iter().map(|rule| IssuerRule {
+                let rules = rules.into_iter().filter(|rule| !rule.erased).map(|rule| IssuerRule {
                     conditions: rule.conditions,
                     account: rule.account,
                     permissions: rule.template,
@@ -108,7 +113,7 @@ impl IssuerView {
                 IssuerTerms { issuer, audience, jwks_url, ca_file, bearer_token_file, rules: rules.collect() }
             },
         );
-        Self { name, state: if terms.is_some() { "active" } else { "deleting" }, terms }
+        Self { name, state: if terms.is_some() { "active" } else { "deleting" }, terms, erased_rules }
     }
 }
 

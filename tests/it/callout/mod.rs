@@ -9,4 +9,5 @@ mod first_run;
 mod issuers;
 mod load;
 mod logins;
+mod reach;
 mod routes;

@@ -17,6 +17,7 @@ pub struct Cluster {
     pub setup: Setup,
     pub operator: Operator,
     pub resolver_url: String,
+    pub extra_config: String,
     pub servers: Vec<Server>,
     /// The last server's only ways to its peers, if the setup is severable.
     pub route_proxies: Vec<Proxy>,
@@ -33,6 +34,7 @@ impl Cluster {
             name: name.to_owned(),
             setup,
             operator,
+            extra_config: String::new(),
             resolver_url,
             servers,
             route_proxies,
@@ -223,6 +225,7 @@ impl Cluster {
             "authorization { timeout: 20 }".to_owned(),
             "lame_duck_grace_period: \"1s\"".to_owned(),
             "lame_duck_duration: \"30s\"".to_owned(),
+            self.extra_config.clone(),
         ];
         let jwts = server.path("jwt");
         lines.push(match self.setup.resolver {
