@@ -8,6 +8,7 @@ use axum::{
 };
 use hyper::{Request, body::Incoming, service::Service as _};
 use hyper_util::service::TowerToHyperService;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     runtime::{Builder, Handle, Runtime},
     signal::unix::{Signal, SignalKind, signal},
@@ -42,6 +43,9 @@ use crate::{
 const LAST_ANSWERS: Duration = Duration::from_secs(2);
 const TIDY_EVERY: Duration = Duration::from_secs(60);
 const TIDY_BATCH: u32 = 1000;
+
+/// Three listeners with the most connections that can be configured, and some to spare.
+const MAX_FILES: u64 = 200_000;
 
 pub async fn run(origin: Origin, logging: logging::Options) -> Result<(), Error> {
     logging.install();
@@ -115,6 +119,7 @@ impl Service {
         let Reading { config, fingerprint, .. } = origin.read();
         let config = config?;
         info!(version = env!("CARGO_PKG_VERSION"), "starting");
+        raise_file_limit();
         let (store, metrics, listen) = (Store::open(&config.data_dir)?, Arc::new(Metrics::new()), config.listen);
         let resolver_listener = Listener::bind("resolver", listen.resolver, listen, &metrics).await?;
         let api_listener = Listener::bind("api", listen.api, listen, &metrics).await?;
@@ -207,6 +212,17 @@ impl Service {
 fn until<F: Future<Output = ()>>(stop: &CancellationToken, work: F) -> impl Future<Output = ()> + use<F> {
     let stopped = stop.clone().run_until_cancelled_owned(work);
     async { stopped.await.unwrap_or_default() }
+}
+
+/// The usual soft limit of 1024 is less than the listeners may take, and the store and lookups need files too.
+fn raise_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(MAX_FILES);
+    if limit.current.is_some_and(|current| current < wanted)
+        && let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit })
+    {
+        warn!(%error, limit = limit.current, "cannot raise the limit on open files");
+    }
 }
 
 async fn route(router: Router, request: Request<Incoming>) -> Response {

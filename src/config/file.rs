@@ -120,7 +120,8 @@ pub type Parsed = (Result<Settings, ConfigError>, Option<Vec<Token>>);
 
 pub fn read(path: &Path, inputs: &mut Inputs) -> Parsed {
     let text = match inputs.read(path) {
-        Ok(text) => text,
+        // TOML has no bare CR, which is how some editors end a line.
+        Ok(text) => text::Secret::new(text.replace("\r\n", "\n").replace('\r', "\n")),
         Err(problem) => return (Err(ConfigError::new(path.display(), problem)), None),
     };
     inputs.folder = path.parent().unwrap_or(Path::new("")).to_owned();

@@ -72,6 +72,14 @@ fn debug_shows_no_secret() {
 }
 
 #[test]
+fn the_file_reads_with_any_line_ending() {
+    let folder = Folder::new();
+    for ending in ["\r\n", "\r"] {
+        assert_eq!(folder.read(&TOML.replace('\n', ending)).config.unwrap().tokens[0].name, "provisioner");
+    }
+}
+
+#[test]
 fn a_mistake_is_named_with_its_place_and_without_a_secret() {
     let folder = Folder::new();
     let seed = &folder.secrets[0];

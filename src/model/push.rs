@@ -71,7 +71,7 @@ impl Push {
         }
         // Our own `iat` runs ahead of the clock after a burst of changes, so a JWT that was served before the latest
         // edit can look newer than that edit.
-        let was_served = account.source != self.source() && self.jwt.is_signed_by_claimward();
+        let was_served = !options.restore && account.source != self.source() && self.jwt.is_signed_by_claimward();
         let stored = account.source_issued_at()?.max(if was_served { account.served.issued_at } else { 0 });
         if issued_at < stored && !options.force {
             let detail = format!(

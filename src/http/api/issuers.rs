@@ -95,7 +95,8 @@ pub struct IssuerView {
     #[serde(flatten)]
     terms: Option<IssuerTerms>,
     /// The `match` of each rule whose account was deleted. It denies in its place until the issuer is put again.
-    #[schema(value_type = Vec<Object>)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = Vec<Object>, required = false)]
     erased_rules: Vec<Map<String, Value>>,
 }
 

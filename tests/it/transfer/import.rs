@@ -133,7 +133,7 @@ async fn an_account_stays_in_its_cluster() {
     rig.folder.write("edge.jwt", edge.operator.sign(account.revise()));
     assert_says(&run(&rig, "import", &["edge.jwt"]).await.succeeded(), "1 stored");
     save(&rig, "main-only", account.revise());
-    assert_says(&run(&rig, "import", &["main-only", "--cluster", "main"]).await.failed(), "bound to cluster edge");
+    assert_says(&run(&rig, "import", &["main-only", "--cluster", "main"]).await.failed(), "bound to another cluster");
 
     assert_says(&run(&rig, "export", &["out"]).await.failed(), "no account of cluster main");
     assert_says(&run(&rig, "export", &["out", "--cluster", "edge"]).await.succeeded(), "Exported 1 account ");
