@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::rig::*;
 
-on!(resuming_brings_back_streams_and_keeps_revocations: one_url, three_url);
+on!(resuming_brings_back_streams_and_keeps_revocations: one_url, three_url, one_full, one_cache);
 async fn resuming_brings_back_streams_and_keeps_revocations(setup: Setup) {
     let mut rig = Rig::start(setup.with_jetstream()).await;
     let account = account_with_stream(&rig, 8 * MIB).await;
@@ -35,7 +35,7 @@ async fn resuming_brings_back_streams_and_keeps_revocations(setup: Setup) {
     }
 }
 
-on!(imports_and_exports_stop_with_a_suspension_and_come_back: one_url, three_url);
+on!(imports_and_exports_stop_with_a_suspension_and_come_back: one_url, three_url, one_full, one_cache);
 async fn imports_and_exports_stop_with_a_suspension_and_come_back(setup: Setup) {
     let rig = Rig::start(setup).await;
     let [mut source, mut middle, mut sink] = ["source", "middle", "sink"].map(Account::named);
@@ -156,7 +156,7 @@ async fn a_tombstone_refuses_every_write_until_an_administrator_restores_it() {
     rig.nats.assert_refuses(&issued).await;
 }
 
-on!(a_purge_removes_the_files_and_frees_the_storage: one_url, three_url);
+on!(a_purge_removes_the_files_and_frees_the_storage: one_url, three_url, one_full, one_cache);
 async fn a_purge_removes_the_files_and_frees_the_storage(setup: Setup) {
     let rig = Rig::start(setup.with_jetstream()).await;
     let most = SERVER_STORAGE * 3 / 4;

@@ -124,7 +124,7 @@ async fn a_user_issued_in_the_second_of_revoking_everyone_works(setup: Setup) {
     }
 }
 
-on!(a_hundred_concurrent_revocations_all_hold: one_url, three_url);
+on!(a_hundred_concurrent_revocations_all_hold: one_url, three_url, three_full, one_cache);
 async fn a_hundred_concurrent_revocations_all_hold(setup: Setup) {
     let rig = Rig::start(setup).await;
     let account = rig.account("orders").await;

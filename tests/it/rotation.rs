@@ -6,7 +6,7 @@ use futures_util::{StreamExt, stream};
 
 use crate::rig::*;
 
-on!(a_new_key_waits_for_every_server_and_then_signs_everything: three_url);
+on!(a_new_key_waits_for_every_server_and_then_signs_everything: three_url, three_full, three_cache);
 async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup) {
     let mut rig = Rig::start(setup).await;
     let accounts = many_accounts(&rig, 1000).await;

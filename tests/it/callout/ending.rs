@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 
 use super::harness::*;
 
-on!(deleting_a_login_closes_its_connections_everywhere_and_no_others: three_url, three_full);
+on!(deleting_a_login_closes_its_connections_everywhere_and_no_others: three_url, three_full, three_cache);
 async fn deleting_a_login_closes_its_connections_everywhere_and_no_others(setup: Setup) {
     let mut site = Site::start(setup).await;
     let account = site.account("orders").await;

@@ -4,7 +4,7 @@ use argon2::{Argon2, PasswordHasher};
 
 use super::harness::*;
 
-on!(each_kind_of_login_lands_in_its_account_with_its_permissions: one_url, one_full);
+on!(each_kind_of_login_lands_in_its_account_with_its_permissions: one_url, one_full, one_cache);
 async fn each_kind_of_login_lands_in_its_account_with_its_permissions(setup: Setup) {
     let (site, key) = (Site::start(setup).await, Key::user());
     let (pushed, created) = (site.account("pushed").await, site.api.tenant("created").await);
