@@ -3,6 +3,7 @@
 //! It compares identities with the cluster's record, so a change made while claimward was down is seen like any other.
 
 mod apply;
+mod forget;
 mod lock_out;
 mod moves;
 mod reload;
@@ -20,7 +21,7 @@ pub use moves::OldCluster;
 pub use status::ClusterStatus;
 
 use crate::{
-    accounts::Accounts,
+    accounts::{Accounts, Write},
     config::Config,
     delivery::Clusters,
     log::{Keeper, Log},
@@ -93,6 +94,11 @@ impl Reconciler {
             work.await;
             unless_finished.disarm();
         });
+    }
+
+    fn steward_for(&self, write: &Write, name: &str) -> Result<Arc<Steward>, Failure> {
+        write.caller.require_cluster(name)?;
+        self.steward(name).inspect(|steward| write.is_in(&steward.courier))
     }
 
     fn steward(&self, name: &str) -> Result<Arc<Steward>, Failure> {

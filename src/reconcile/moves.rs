@@ -10,7 +10,6 @@ use utoipa::ToSchema;
 use super::{ClusterStatus, Reconciler, Steward};
 use crate::{
     accounts::Write,
-    claims::text::quote,
     delivery::{Settings, connect_to_any},
     model::{ClusterRecord, Code, Failure, Moved, Receipt},
     nats::{NatsError, Wiring},
@@ -92,36 +91,6 @@ impl Reconciler {
         let stored = Receipt { cluster: Some(name.to_owned()), stored: true, ..Receipt::default() };
         steward.await_move().await.map_err(|failure| failure.with_receipt(stored))?;
         self.status(name).await
-    }
-
-    /// Takes an absent server off the roster. One that answers again is back on it.
-    pub async fn forget_server(&self, write: &Write, name: &str, server: &str) -> Result<ClusterStatus, Failure> {
-        let steward = self.steward_for(write, name)?;
-        write.describe(quote(server));
-        let is_named = |member: &crate::nats::Member| member.name == server || member.id == server;
-        steward.cluster().link.update(|link| {
-            match link.roster.forget(Instant::now(), |member, _| is_named(member)).is_empty() {
-                false => Ok(()),
-                true if link.roster.members().any(is_named) => Err(Failure::new(
-                    Code::ServerPresent,
-                    "this server has answered within the deadline, so it cannot be forgotten",
-                )),
-                true => Err(Failure::new(Code::NotFound, format!("the roster has no server {}", quote(server)))),
-            }
-        })?;
-        steward.courier.retry_soon();
-        if !steward.courier.save_roster().await {
-            return Err(Failure::new(
-                Code::StoreUnavailable,
-                "the server is forgotten only until a restart, as the store failed",
-            ));
-        }
-        self.status(name).await
-    }
-
-    fn steward_for(&self, write: &Write, name: &str) -> Result<std::sync::Arc<Steward>, Failure> {
-        write.caller.require_cluster(name)?;
-        self.steward(name).inspect(|steward| write.is_in(&steward.courier))
     }
 }
 

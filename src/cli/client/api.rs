@@ -36,6 +36,13 @@ pub struct Endpoint {
     ca_file: Option<PathBuf>,
 }
 
+impl Endpoint {
+    /// With the token from the environment, and the system's roots.
+    pub fn at(url: &str) -> Self {
+        Self { url: url.to_owned(), token_file: None, ca_file: None }
+    }
+}
+
 pub struct Api {
     http: reqwest::Client,
     base: Url,
@@ -130,7 +137,11 @@ impl Api {
             _ if status.is_redirection() => {
                 Err(format!("{} answered {status}; redirects are not followed, so correct --url", self.base).into())
             }
-            _ => Err(Unanswered(format!("{} answered {status}, and not as claimward's API does", self.base)).into()),
+            _ => Err(Unanswered(format!(
+                "{} answered {status}, and not as claimward's API does; check --url",
+                self.base
+            ))
+            .into()),
         }
     }
 }

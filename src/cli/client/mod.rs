@@ -1,7 +1,7 @@
 //! The commands that are clients of the HTTP API.
 
 mod accounts;
-mod api;
+pub(super) mod api;
 mod audit;
 mod clusters;
 mod credentials;
