@@ -23,7 +23,7 @@ async fn a_running_full_resolvers_accounts_are_adopted_from_the_environment_alon
     command.envs(secrets(&rig).into_iter().map(|(name, value)| (name, value + "\n")));
     rig.ward.start_as(&mut command).await;
 
-    rig.api.cluster_when("default", |status| status["accounts"] == 1001).await;
+    rig.api.cluster_in_the_end("default", |status| status["accounts"] == 1001).await;
     assert_eq!(rig.stored(&accounts[999].id).await, rig.sign(&accounts[999]));
     rig.api.revoke(&accounts[500].id, &user.id).await.delivered();
     client.assert_dropped().await;

@@ -245,7 +245,7 @@ async fn remove_key(rig: &mut Rig, old: &Key) {
 }
 
 async fn rotated(rig: &Rig) -> Value {
-    let status = rig.status_when(|status| status["rotation"]["old_key_removable"] == true).await;
+    let status = rig.api.cluster_in_the_end("main", |status| status["rotation"]["old_key_removable"] == true).await;
     assert_eq!(status["rotation"]["to"], rig.nats.operator.signer.public());
     status
 }

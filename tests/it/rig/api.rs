@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 
-use super::{Http, PATIENCE, Reply, User, claims_of, list, text};
+use super::{Http, PATIENCE, Reply, User, claims_of, happens, list, text};
 
 /// An account that claimward created, and its first user.
 pub struct Tenant {
@@ -96,6 +96,25 @@ impl Http {
     /// Waits for a cluster's status to meet a condition, and returns that status.
     pub async fn cluster_when(&self, name: &str, condition: impl Fn(&Value) -> bool) -> Value {
         self.get_when(&format!("/v1/clusters/{name}"), condition).await
+    }
+
+    /// The same for work on many accounts, which may take any time as long as the status keeps moving.
+    pub async fn cluster_in_the_end(&self, name: &str, condition: impl Fn(&Value) -> bool) -> Value {
+        let progress = |status: &Value| json!([status["accounts"], status["undelivered_accounts"], status["rotation"]]);
+        let mut status = self.cluster(name).await;
+        for _ in 0..20 {
+            let before = progress(&status);
+            if happens(PATIENCE, async || {
+                status = self.cluster(name).await;
+                condition(&status)
+            })
+            .await
+            {
+                return status;
+            }
+            assert_ne!(progress(&status), before, "nothing moves: {status}");
+        }
+        panic!("the work does not end: {status}");
     }
 
     pub async fn wait_until_delivered(&self, id: &str) {
