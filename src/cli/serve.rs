@@ -144,8 +144,9 @@ impl Service {
         let (writes, reload, mut tasks) = (TaskTracker::new(), Arc::new(Notify::new()), JoinSet::new());
         let (stop_api, stop_rest) = (CancellationToken::new(), CancellationToken::new());
         let api = api::router(Api::new(parts, reconciler.clone(), writes.clone()), metrics.clone());
-        let ops = ops::router(Ops { reconciler: reconciler.clone(), store: store.clone(), metrics });
         let (lookup_threads, callout_threads) = (Threads::named("lookups")?, Threads::named("callouts")?);
+        let runtimes = vec![Handle::current(), lookup_threads.handle.clone(), callout_threads.handle.clone()];
+        let ops = ops::router(Ops { reconciler: reconciler.clone(), store: store.clone(), metrics, runtimes });
 
         let lookups = move |request| std::future::ready(resolver::answer(&resolver, &request));
         tasks.spawn_on(resolver_listener.serve(|| None, lookups, stop_rest.clone()), &lookup_threads.handle);

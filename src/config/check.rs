@@ -9,7 +9,7 @@ use std::{
 
 use data_encoding::HEXLOWER_PERMISSIVE;
 
-use super::{Callout, ClusterConfig, Config, ConfigError, Listen, MasterKey, file, inputs::Inputs, tls};
+use super::{Callout, ClusterConfig, Config, ConfigError, Listen, MasterKey, file, inputs::Inputs, replication, tls};
 use crate::{
     claims::{AccountKey, AccountSeed, Credentials, CurveSeed, Operator, OperatorSeed, User, text},
     model::{AuditEntry, Caller, Push, TokenDigest, parse_duration},
@@ -23,7 +23,13 @@ const KUBERNETES_FILES: [&str; 2] =
 
 pub fn config(settings: file::Settings, inputs: &mut Inputs) -> Result<Config, ConfigError> {
     let secret_files = settings.secrets().filter_map(|input| Some(inputs.folder.join(input.path()?))).collect();
-    let mut clusters = BTreeMap::new();
+    let (mut clusters, replicated) = (BTreeMap::new(), settings.replication.as_ref());
+    if replicated.is_some() && settings.clusters.len() > 1 {
+        return Err(ConfigError::new(
+            "replication",
+            "replicas serve one cluster; give the others a claimward of their own",
+        ));
+    }
     for (name, settings) in &settings.clusters {
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_');
         if !is_plain || !(1..=64).contains(&name.len()) {
@@ -32,7 +38,9 @@ pub fn config(settings: file::Settings, inputs: &mut Inputs) -> Result<Config, C
                 "a name has 1 to 64 letters, digits, - or _",
             ));
         }
-        clusters.insert(name.clone(), Arc::new(cluster(&format!("clusters.{name}"), settings, inputs)?));
+        let mut cluster = cluster(&format!("clusters.{name}"), settings, inputs)?;
+        cluster.replication = replicated.map(|settings| replication::check(settings, &cluster, inputs)).transpose()?;
+        clusters.insert(name.clone(), Arc::new(cluster));
     }
     let default_cluster = match (settings.default_cluster, clusters.len()) {
         (_, 0) => return Err(ConfigError::new("clusters", "there is none; add a table such as [clusters.main]")),
@@ -104,6 +112,7 @@ fn cluster(at: &str, settings: &file::Cluster, inputs: &mut Inputs) -> Result<Cl
         credentials: credentials.map_err(|error| format!("the system credentials cannot be used: {error}")),
         preload,
         callout: settings.callout.as_ref().map(|settings| callout(&key("callout"), settings, inputs)).transpose()?,
+        replication: None,
         tls: tls::client(at, settings, inputs)?,
         deadline,
         forget_after: duration_or_never(&key("forget_after"), settings.forget_after.as_deref().unwrap_or("5m"))?,

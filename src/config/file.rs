@@ -27,6 +27,16 @@ pub struct Settings {
     pub api: Api,
     #[serde(default)]
     pub clusters: BTreeMap<String, Cluster>,
+    pub replication: Option<Replication>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Replication {
+    pub server_name: Option<String>,
+    pub creds_file: Input,
+    pub replicas: Option<u8>,
+    pub max_bytes: Option<u64>,
 }
 
 #[derive(Default, Deserialize)]
@@ -99,7 +109,8 @@ impl Settings {
     pub fn secrets(&self) -> impl Iterator<Item = &Input> {
         let tokens = self.api.tokens.iter().map(|token| &token.token_file);
         let own = [&self.master_key_file, &self.api.tls_key_file].into_iter().chain(tokens).flatten();
-        own.chain(self.clusters.values().flat_map(Cluster::secrets))
+        let replication = self.replication.iter().map(|replication| &replication.creds_file);
+        own.chain(replication).chain(self.clusters.values().flat_map(Cluster::secrets))
     }
 }
 

@@ -4,6 +4,7 @@ mod check;
 mod environment;
 mod file;
 mod inputs;
+mod replication;
 mod tls;
 
 #[cfg(test)]
@@ -22,6 +23,7 @@ use data_encoding::{BASE64, BASE64_NOPAD, BASE64URL_NOPAD, HEXLOWER_PERMISSIVE};
 use zeroize::Zeroizing;
 
 pub use inputs::{Fingerprint, read_text, shown as shown_path};
+pub use replication::Replication;
 pub use tls::NatsTls;
 
 use crate::{
@@ -71,6 +73,14 @@ pub struct ClusterConfig {
     pub forget_after: Option<Duration>,
     pub audit_interval: Duration,
     pub callout: Option<Callout>,
+    pub replication: Option<Replication>,
+}
+
+impl Config {
+    /// The only cluster, if it is replicated.
+    pub fn replication(&self) -> Option<(&str, &Replication)> {
+        self.clusters.iter().find_map(|(name, cluster)| Some((name.as_str(), cluster.replication.as_ref()?)))
+    }
 }
 
 #[derive(Debug, Clone)]

@@ -10,6 +10,7 @@ use axum::{
     routing::get,
 };
 use serde_json::{Map, json};
+use tokio::runtime::Handle;
 use tracing::error;
 
 use crate::{metrics::Metrics, reconcile::Reconciler, store::Store};
@@ -18,6 +19,7 @@ pub struct Ops {
     pub reconciler: Arc<Reconciler>,
     pub store: Store,
     pub metrics: Arc<Metrics>,
+    pub runtimes: Vec<Handle>,
 }
 
 pub fn router(ops: Ops) -> Router {
@@ -55,6 +57,7 @@ async fn metrics(State(ops): State<Arc<Ops>>) -> Response {
             .inspect_err(|error| error!(cluster = name, %error, "no status for the metrics"));
         clusters.push((name, status.map(|status| status.levels).unwrap_or_default()));
     }
+    ops.metrics.tasks.set(ops.runtimes.iter().map(|runtime| runtime.metrics().num_alive_tasks() as i64).sum());
     match ops.metrics.render(&clusters) {
         Ok(text) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),
         Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),

@@ -23,6 +23,7 @@ pub struct Metrics {
     pub responses: IntCounterVec,
     pub refused_connections: IntCounterVec,
     pub config_rejected: IntGauge,
+    pub tasks: IntGauge,
     /// Gauges are set anew for each scrape, one scrape at a time.
     gauges: Mutex<Vec<IntGaugeVec>>,
 }
@@ -156,6 +157,7 @@ impl Metrics {
                 &registry,
                 IntGauge::with_opts(options("config_rejected", "1 while the latest reload stands rejected.")),
             ),
+            tasks: register(&registry, IntGauge::with_opts(options("tasks", "Live tasks, on every runtime."))),
             gauges: Mutex::new(GAUGES.iter().map(gauge).collect()),
             registry,
         }
