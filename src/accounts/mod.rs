@@ -78,7 +78,10 @@ impl Aim {
         if !self.courier.cluster.is_protected(self.key) {
             return Ok(());
         }
-        Err(Failure::new(Code::ProtectedAccount, format!("{} is the system or callout account, so {what}", self.key)))
+        Err(Failure::new(
+            Code::ProtectedAccount,
+            format!("{} is the system, callout or replication account, so {what}", self.key),
+        ))
     }
 
     async fn deliver(&self, account: &Account) -> Result<Receipt, Failure> {
@@ -139,7 +142,7 @@ impl Accounts {
         write.caller.require_cluster(&courier.cluster.name)?;
         write.is_in(&courier);
         if courier.cluster.is_protected(key) {
-            write.caller.require(Scope::Admin, "a write to the system or callout account")?;
+            write.caller.require(Scope::Admin, "a write to the system, callout or replication account")?;
         }
         Ok(Aim::new(courier, key))
     }

@@ -25,7 +25,12 @@ impl Accounts {
             let is_asked =
                 |account: &Account| matches!(account.overlay.standing, Standing::Deleted { purge: Purge::Asked, .. });
             if is_asked(&self.stored(&aim.courier.cluster.name, aim.key)?) {
-                remove_streams(&aim.courier.cluster, aim.key).await?;
+                // Another replica may have finished too, and the restored account may have new streams.
+                let is_still_asked = || async {
+                    self.log.catch_up().await?;
+                    Ok(is_asked(&self.stored(&aim.courier.cluster.name, aim.key)?))
+                };
+                remove_streams(&aim.courier.cluster, aim.key, is_still_asked).await?;
             }
             // Last the limits: without them a server would keep the files, and no longer list the streams.
             let done = self.edit(&aim, None, Room::All, |account| {
@@ -42,11 +47,16 @@ impl Accounts {
     }
 }
 
-async fn remove_streams(cluster: &Cluster, key: AccountKey) -> Result<(), Failure> {
+async fn remove_streams<F: Future<Output = Result<bool, Failure>>>(
+    cluster: &Cluster,
+    key: AccountKey,
+    is_asked: impl Fn() -> F,
+) -> Result<(), Failure> {
     let (deadline, mut obstacle) = (cluster.deadline(), NatsError::Timeout.to_string());
     let keep_trying = async {
         loop {
-            match ask_and_count(cluster, key).await {
+            let left = async { if is_asked().await? { ask_and_count(cluster, key).await } else { Ok(0) } };
+            match left.await {
                 Ok(0) => return,
                 Ok(streams) => obstacle = format!("{streams} are left"),
                 Err(failure) => obstacle = failure.detail,

@@ -7,6 +7,7 @@ use crate::{
     claims::{AccountClaims, AccountKey},
     clock,
     delivery::{Cluster, Courier},
+    log::Log,
     model::{Account, Action, AuditEntry, Code, Failure, Push, PushOptions, Receipt, Room, Scope},
 };
 
@@ -67,12 +68,12 @@ impl Accounts {
     }
 
     /// Stores a JWT from the configuration, unless the cluster has its account. The retries deliver it.
-    pub async fn preload(&self, courier: &Arc<Courier>, push: &Push) -> Result<(), Failure> {
+    pub async fn preload(&self, log: &Log, courier: &Arc<Courier>, push: &Push) -> Result<(), Failure> {
         let aim = Aim::new(courier.clone(), push.key);
         let cluster = &aim.courier.cluster;
         // No guard of our own user here: lookups of the system account must work even if the credentials are wrong.
         let entry = AuditEntry::own(clock::now(), Action::Preload).on(&cluster.name, Some(push.key));
-        let preloaded = self.log.update_account(cluster.id(push.key), Some(entry), |stored| {
+        let preloaded = log.update_account(cluster.id(push.key), Some(entry), |stored| {
             stored.map(Ok).unwrap_or_else(|| {
                 let settings = cluster.settings();
                 push.trusted_issuer(&settings.config.operator)?;

@@ -28,7 +28,9 @@ impl Accounts {
     async fn keep_finishing(&self, courier: &Arc<Courier>, pending: bool) {
         loop {
             sleep(PERIOD).await;
-            if let Err(error) = self.finish_all(courier, pending).await {
+            if self.log.leads()
+                && let Err(error) = self.finish_all(courier, pending).await
+            {
                 warn!(cluster = courier.cluster.name, %error, "a tear-down, lock-out or purge is unfinished; will try again");
                 sleep(AFTER_FAILURE).await;
             }

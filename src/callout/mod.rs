@@ -22,6 +22,8 @@ use respond::Responder;
 const POLL: Duration = Duration::from_millis(100);
 const REMINDER: Duration = Duration::from_secs(60);
 
+const BEHIND: &str = "this replica has not caught up, and leaves logins to the others";
+
 /// Requests of one cluster that are being decided. More are denied at once.
 const MAX_UNDER_WAY: usize = 8192;
 
@@ -52,6 +54,13 @@ async fn respond(
     connected_to: &(ClusterUrl, Endpoint),
 ) -> String {
     let cluster = &courier.cluster;
+    while !cluster.may_answer_callouts(session.opened_at()) {
+        if session.is_closed() || target(cluster).as_ref() != Some(connected_to) {
+            return NatsError::Closed.to_string();
+        }
+        cluster.link.update(|link| link.responder = Err(BEHIND.into()));
+        sleep(POLL).await;
+    }
     let Ok(mut requests) = session.auth_requests().await else { return NatsError::Closed.to_string() };
     let responder = Arc::new(Responder::new(courier.clone(), logins.clone(), session.clone()));
     let (places, mut looks, server) =
@@ -69,6 +78,9 @@ async fn respond(
                 }
                 if target(cluster).as_ref() != Some(connected_to) {
                     break "connecting again, as the configuration has changed".into();
+                }
+                if !cluster.may_answer_callouts(session.opened_at()) {
+                    break BEHIND.into();
                 }
                 // The client's own pings would take much longer to notice.
                 if cluster.link.read(|link| link.usable().is_ok() && link.roster.members().any(|member| member.id == server && link.roster.is_absent(member, Instant::now()))) {

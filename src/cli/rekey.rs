@@ -43,7 +43,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     if path.exists() && in_force == Some(read_new()?.record()) {
         return say(format!("The secrets are sealed with this key already. {next}"));
     }
-    let old = match (keeper.vault().await, options.old_key_lost) {
+    let old = match (keeper.opener(), options.old_key_lost) {
         (Ok(_), true) => {
             return Err("the configured master key works, so nothing was erased; leave out --old-key-lost".into());
         }
@@ -53,6 +53,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     if !path.exists() {
         files::create(path, files::PRIVATE, &files::random_secret()?)?;
     }
+    Log::alone(store.clone()).await?;
     let what = if old.is_some() { "sealed with the new key" } else { "erased" };
     let secrets = store
         .rekey(old, read_new()?, AuditEntry::own(clock::now(), Action::Rekey).detail(format!("secrets {what}")))

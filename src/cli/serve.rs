@@ -22,7 +22,7 @@ use tracing::{info, warn};
 use super::{Error, logging};
 use crate::{
     accounts::Accounts,
-    callout, clock,
+    callout,
     config::{Origin, Reading},
     delivery::Clusters,
     direct::Direct,
@@ -36,13 +36,12 @@ use crate::{
     logins::Logins,
     metrics::Metrics,
     reconcile::{Parts, Reconciler},
-    store::{Store, StoreError},
+    store::Store,
 };
 
 /// How long connections may take to get their answers once every write has ended.
 const LAST_ANSWERS: Duration = Duration::from_secs(2);
 const TIDY_EVERY: Duration = Duration::from_secs(60);
-const TIDY_BATCH: u32 = 1000;
 
 /// Three listeners with the most connections that can be configured, and some to spare.
 const MAX_FILES: u64 = 200_000;
@@ -130,7 +129,7 @@ impl Service {
             );
         }
 
-        let (log, clusters) = (Log::local(store.clone()), Arc::<Clusters>::default());
+        let (log, clusters) = (Log::open(store.clone(), &config).await?, Arc::<Clusters>::default());
         let keeper = Arc::new(Keeper::new(store.clone(), log.clone()));
         let logins = Arc::new(Logins::new(store.clone(), log.clone(), clusters.clone(), keeper.clone()));
         let accounts =
@@ -139,14 +138,20 @@ impl Service {
             Parts { store: store.clone(), log, clusters, resolver: Arc::default(), keeper, logins, accounts, metrics };
         let reconciler = Arc::new(Reconciler::start(parts.clone(), config).await?);
         let Parts { clusters, resolver, logins, metrics, accounts, log, .. } = parts.clone();
-        let direct = Direct { accounts, store: store.clone(), log };
+        let direct = Direct { accounts, clusters: clusters.clone(), store: store.clone(), log: log.clone() };
 
         let (writes, reload, mut tasks) = (TaskTracker::new(), Arc::new(Notify::new()), JoinSet::new());
         let (stop_api, stop_rest) = (CancellationToken::new(), CancellationToken::new());
         let api = api::router(Api::new(parts, reconciler.clone(), writes.clone()), metrics.clone());
         let (lookup_threads, callout_threads) = (Threads::named("lookups")?, Threads::named("callouts")?);
         let runtimes = vec![Handle::current(), lookup_threads.handle.clone(), callout_threads.handle.clone()];
-        let ops = ops::router(Ops { reconciler: reconciler.clone(), store: store.clone(), metrics, runtimes });
+        let ops = ops::router(Ops {
+            reconciler: reconciler.clone(),
+            store: store.clone(),
+            log: log.clone(),
+            metrics,
+            runtimes,
+        });
 
         let lookups = move |request| std::future::ready(resolver::answer(&resolver, &request));
         tasks.spawn_on(resolver_listener.serve(|| None, lookups, stop_rest.clone()), &lookup_threads.handle);
@@ -160,13 +165,9 @@ impl Service {
         tasks.spawn_on(until(&stop_rest, callouts), &callout_threads.handle);
         tasks.spawn(until(&stop_rest, async move { clusters.for_each(|courier| direct.clone().serve(courier)).await }));
 
-        let (current, asked, tidied) = (reconciler.clone(), reload.clone(), store.clone());
+        let (current, asked) = (reconciler.clone(), reload.clone());
         tasks.spawn(until(&stop_api, async move {
-            tokio::join!(
-                current.follow(origin, fingerprint, &asked),
-                keep_tidy(&tidied, &current),
-                logins.keep_ending()
-            );
+            tokio::join!(current.follow(origin, fingerprint, &asked), keep_tidy(&log, &current), logins.keep_ending());
         }));
         Ok(Self {
             reconciler,
@@ -230,20 +231,11 @@ async fn route(router: Router, request: Request<Incoming>) -> Response {
     TowerToHyperService::new(router).call(request).await.into_response()
 }
 
-/// Removes expired idempotency keys and old audit entries.
-async fn keep_tidy(store: &Store, reconciler: &Reconciler) {
+async fn keep_tidy(log: &Log, reconciler: &Reconciler) {
     loop {
-        sleep(TIDY_EVERY).await;
-        let tidy = async {
-            while store.remove_expired(clock::now(), TIDY_BATCH).await? == i64::from(TIDY_BATCH) {}
-            if let Some(retention) = reconciler.config().audit_retention {
-                while store.trim_audit_trail(clock::now() - retention.as_secs() as i64, TIDY_BATCH).await?
-                    == i64::from(TIDY_BATCH)
-                {}
-            }
-            Ok::<_, StoreError>(())
-        };
-        if let Err(error) = tidy.await {
+        let retention = reconciler.config().audit_retention;
+        sleep(retention.map_or(TIDY_EVERY, |retention| TIDY_EVERY.min(retention))).await;
+        if let Err(error) = log.tidy(reconciler.config().audit_retention).await {
             warn!(%error, "old entries could not be removed; will try again");
         }
     }

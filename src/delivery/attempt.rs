@@ -1,6 +1,6 @@
 //! One attempt to have an account confirmed by every server.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     claims::AccountKey,
     lookup::Desk,
-    model::{Account, Code, Failure, Outcome, Receipt, State},
+    model::{Account, Code, Failure, Outcome, Question, Receipt, State},
     nats::{Ack, LinkState, NatsError, Replies, Session},
 };
 
@@ -50,14 +50,18 @@ impl Need {
 /// Lookups from now on serve this generation, so only earlier ones count. But a server applies a JWT only after it has
 /// fetched each account that it imports from, and those lookups may go on. Each counts once, or a client that keeps
 /// asking for one of them would hold up every write.
-struct Race<'a> {
+pub(super) struct Race<'a> {
     desk: &'a Desk,
     until: Option<Instant>,
     imports: Vec<AccountKey>,
 }
 
-impl Race<'_> {
-    fn lasts_until(&mut self) -> Option<Instant> {
+impl<'a> Race<'a> {
+    pub fn of(desk: &'a Desk, account: &Account) -> Self {
+        Self { desk, until: desk.settled_at([account.key]), imports: account.imports.iter().copied().collect() }
+    }
+
+    pub fn lasts_until(&mut self) -> Option<Instant> {
         self.imports.retain(|&import| {
             let settled_at = self.desk.settled_at([import]);
             self.until = self.until.max(settled_at);
@@ -78,6 +82,8 @@ pub(super) struct Attempt<'a> {
     has_loaded: bool,
     /// Whether it has looked for a newer JWT in the directories.
     has_looked: bool,
+    /// The replicas that have answered for this generation, once they have been asked.
+    pub settled: Option<BTreeSet<String>>,
     /// What is confirmed in the end. A later generation's push confirms this one, and its writer sees to the rest.
     pub generation: i64,
     pub verdict: Verdict,
@@ -115,6 +121,7 @@ impl Courier {
             wait_for_absent,
             has_loaded: false,
             has_looked: false,
+            settled: None,
             generation,
             verdict: Verdict::default(),
         };
@@ -132,7 +139,7 @@ impl Courier {
         };
         match outcome {
             Ok(()) => {
-                self.store.note_delivered(&self.cluster.name, account.key, generation);
+                self.note_delivered(account.key, generation).await;
                 Ok(receipt)
             }
             Err(failure) => {
@@ -142,8 +149,16 @@ impl Courier {
         }
     }
 
+    pub(super) async fn note_delivered(&self, key: AccountKey, generation: i64) {
+        self.store.note_delivered(&self.cluster.name, key, generation);
+        if let Some(replica) = &self.cluster.replica {
+            replica.announce_delivered(key, generation).await;
+        }
+    }
+
     /// Sends nothing that a server distrusts: a `full` resolver would write it over its good file, and say 200.
     pub async fn push(&self, replies: &Replies, key: AccountKey) -> Result<Result<Account, NatsError>, Failure> {
+        self.cluster.await_log(replies.session(), Instant::now()).await?;
         let _turn = self.sending.take(key).await;
         let account = self.current(key)?;
         if self.cluster.is_distrusted(&account) {
@@ -163,8 +178,7 @@ impl Attempt<'_> {
         let Courier { cluster, store, .. } = self.courier;
         let mut race = Race { desk: &cluster.desk, until: None, imports: Vec::new() };
         if self.need == Need::Everyone && store.owed(&cluster.name, self.account.key)?.is_some() {
-            (race.until, race.imports) =
-                (cluster.desk.settled_at([self.account.key]), self.account.imports.iter().copied().collect());
+            race = Race::of(&cluster.desk, self.account);
         }
         loop {
             self.deliver_to_present(&mut race).await?;
@@ -184,6 +198,8 @@ impl Attempt<'_> {
         let (mut racing, mut drifts, mut first_loaded) = (race.lasts_until().is_some(), 0, None);
         loop {
             let session = courier.cluster.session(deadline).await?;
+            courier.cluster.await_log(&session, deadline).await?;
+            courier.cluster.adopt_muster()?;
             if !std::mem::replace(&mut self.has_looked, true) {
                 courier.adopt_before_pushing(&session, account.key).await;
             }
@@ -196,7 +212,8 @@ impl Attempt<'_> {
             // Pushing the same bytes again changes nothing in a directory, so the first answer is the one that counts.
             let loaded_before = first_loaded.get_or_insert(loaded_before);
             self.verdict.failure(Need::WhoIsThere).map_or(Ok(()), Err)?;
-            if std::mem::take(&mut racing) {
+            let has_asked = self.await_replicas().await?;
+            if std::mem::take(&mut racing) || (has_asked && self.need == Need::Everyone) {
                 while let Some(time) = race.lasts_until() {
                     self.pause_until(time, "a server has just looked the account up, and may yet apply the older JWT")
                         .await?;
@@ -226,6 +243,23 @@ impl Attempt<'_> {
                 _ => return Err(failure),
             }
         }
+    }
+
+    /// Says whether there were replicas to wait for. If older JWTs are about, the last push has to follow their answers.
+    async fn await_replicas(&mut self) -> Result<bool, Failure> {
+        let (cluster, account) = (&self.courier.cluster, self.account.key);
+        let Some(awaited) = cluster.replica.as_ref().map(|replica| cluster.awaited_replicas(replica)) else {
+            return Ok(false);
+        };
+        if self.settled.as_ref().is_some_and(|settled| settled.is_superset(&awaited)) {
+            return Ok(false);
+        }
+        let question = |servers| match self.need {
+            Need::Everyone => Question::Settle { account, servers },
+            Need::WhoIsThere | Need::Acknowledgement => Question::Applied,
+        };
+        self.settled = Some(cluster.ask_replicas(self.deadline, question).await?.into_keys().collect());
+        Ok(true)
     }
 
     /// A `cache` resolver replaces its file only for an account that it has loaded. Says whether any had not.

@@ -75,20 +75,23 @@ impl Courier {
                 let all = gently || self.suspicious.load(Ordering::Relaxed);
                 self.audit(gently, if all { Blindly::All } else { Blindly::None }).await
             };
-            (gently, wait) = tokio::select! {
-                           // A new reason starts over, so that recent changes come first.
-                           () = self.audit_now.notified() => (false, Duration::ZERO),
-                           outcome = audit => match outcome {
-                               Ok(()) => {
-                                   self.suspicious.store(true, Ordering::Relaxed);
-            (true, self.cluster.settings().config.audit_interval)
-                               }
-                               Err(error) => {
-                                   warn!(cluster = self.cluster.name, %error, "the audit of the servers is incomplete; will try again");
-                                   (gently, AFTER_FAILURE.min(self.cluster.settings().config.audit_interval))
-                               }
-                           },
-                       };
+            let outcome = tokio::select! {
+                () = self.audit_now.notified() => None,
+                outcome = audit => Some(outcome),
+            };
+            let interval = self.cluster.settings().config.audit_interval;
+            (gently, wait) = match outcome {
+                // A new reason starts over, so that recent changes come first.
+                None => (false, Duration::ZERO),
+                Some(Ok(())) => {
+                    self.suspicious.store(true, Ordering::Relaxed);
+                    (true, interval)
+                }
+                Some(Err(error)) => {
+                    warn!(cluster = self.cluster.name, %error, "the audit of the servers is incomplete; will try again");
+                    (gently, AFTER_FAILURE.min(interval))
+                }
+            };
         }
     }
 
@@ -168,15 +171,27 @@ impl Courier {
             // Its answers come after the push's, so the audit keeps the servers' pace.
             return self.compare(session, &account).await.map(drop);
         }
-        if drifted.is_empty() || self.delivering.is_wanted(key) || self.current(key)?.generation != account.generation {
+        if drifted.is_empty() {
+            return Ok(());
+        }
+        // A server may be ahead of a replica.
+        self.log.catch_up().await?;
+        if self.delivering.is_wanted(key) || self.current(key)?.generation != account.generation {
             return Ok(());
         }
         self.store.settle().await?;
         if self.store.owed(&self.cluster.name, key)?.is_some() {
+            // Another replica's word that it is delivered may be from before the drift.
+            self.store.owe(&self.cluster.name, key, clock::now()).await?;
             self.retry_soon();
             return Ok(());
         }
 
+        // Another replica may have been delivering it at the first look.
+        let drifted = if self.cluster.replica.is_some() { self.compare(session, &account).await?.0 } else { drifted };
+        if drifted.is_empty() || self.current(key)?.generation != account.generation {
+            return Ok(());
+        }
         self.repair(session, key, &drifted.join(", ")).await
     }
 

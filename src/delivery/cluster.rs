@@ -2,13 +2,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::watch, time::Instant};
+use data_encoding::HEXLOWER;
+use sha2::{Digest, Sha256};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 
 use crate::{
     claims::{AccountKey, MAX_JWT_BYTES, OperatorSeed},
     clock,
-    config::ClusterConfig,
-    log::AccountId,
+    config::{Callout, ClusterConfig, Replication},
+    log::{AccountId, Log, Replica},
     lookup::{Desk, StandIn},
     metrics::ClusterMetrics,
     model::{Account, ClusterRecord, ClusterUrl, Code, Failure, Phase, Room, RosterRecord, Signing},
@@ -20,11 +25,16 @@ use crate::{
 /// waited for a dead server sees it become absent.
 const MARGIN: Duration = Duration::from_millis(100);
 
+/// An account's entry in a replicated log holds its source, its served JWT and its overlay, in one message.
+const JWTS_IN_AN_ENTRY: usize = 3;
+
 pub struct Cluster {
     pub name: String,
     pub link: Link,
     pub desk: Arc<Desk>,
     pub metrics: Arc<ClusterMetrics>,
+    pub replica: Option<Arc<Replica>>,
+    pub(super) store: Store,
     settings: watch::Sender<Arc<Settings>>,
 }
 
@@ -38,12 +48,28 @@ pub struct Settings {
 }
 
 impl Cluster {
-    pub fn new(name: &str, settings: Settings, roster: RosterRecord, store: Store, metrics: ClusterMetrics) -> Self {
+    pub fn new(
+        name: &str,
+        settings: Settings,
+        roster: RosterRecord,
+        store: Store,
+        log: &Log,
+        metrics: ClusterMetrics,
+    ) -> Self {
+        let replica = log.replica().cloned();
         let link = Link::new(Roster::restore(roster, settings.patience(), Instant::now()));
         let metrics = Arc::new(metrics);
-        let desk = Arc::new(Desk::new(name, store, link.clone(), metrics.clone()));
+        let desk = Arc::new(Desk::new(name, store.clone(), link.clone(), metrics.clone()).of_replica(replica.clone()));
         settings.configure(&desk);
-        Self { name: name.to_owned(), link, desk, metrics, settings: watch::Sender::new(Arc::new(settings)) }
+        Self {
+            name: name.to_owned(),
+            link,
+            desk,
+            metrics,
+            replica,
+            store,
+            settings: watch::Sender::new(Arc::new(settings)),
+        }
     }
 
     pub fn settings(&self) -> Arc<Settings> {
@@ -53,6 +79,9 @@ impl Cluster {
     /// When this returns, nothing more is sent with credentials or to a URL that the settings no longer have.
     pub fn apply(&self, settings: Settings) {
         settings.configure(&self.desk);
+        if let Some((replica, own)) = self.replica.as_ref().zip(settings.config.replication.as_ref()) {
+            replica.configure(&settings.config, own);
+        }
         let (target, patience) = (settings.target(), settings.patience());
         let replaced = self.settings.send_replace(Arc::new(settings));
         self.link.update(|link| {
@@ -82,12 +111,23 @@ impl Cluster {
         self.link.read(|link| link.usable().cloned())
     }
 
+    /// Waits until this process may push over a session. A replica may have missed changes while it was out of
+    /// touch, and the others close the connection that it had then.
+    pub(super) async fn await_log(&self, session: &Session, deadline: Instant) -> Result<(), Failure> {
+        match &self.replica {
+            Some(replica) => replica.catch_up_since(session.opened_at(), deadline).await,
+            None => Ok(()),
+        }
+    }
+
     /// For background work, which waits for as long as it takes.
     pub async fn connected(&self) -> Session {
         loop {
             let later = Instant::now() + Duration::from_secs(3600);
-            if let Some(session) = self.link.wait(later, |link| link.usable().ok().cloned()).await {
-                return session;
+            let Some(session) = self.link.wait(later, |link| link.usable().ok().cloned()).await else { continue };
+            match self.await_log(&session, Instant::now() + 10 * MARGIN).await {
+                Ok(()) => return session,
+                Err(_) => sleep(MARGIN).await,
             }
         }
     }
@@ -106,7 +146,10 @@ impl Cluster {
 
     /// The accounts that claimward itself depends on.
     pub fn is_protected(&self, key: AccountKey) -> bool {
-        self.is_system_account(key) || self.settings.borrow().record.callout_account == Some(key)
+        let Settings { config, record, .. } = &*self.settings();
+        let configured =
+            [config.callout.as_ref().map(Callout::account), config.replication.as_ref().map(Replication::account)];
+        self.is_system_account(key) || record.callout_account == Some(key) || configured.contains(&Some(key))
     }
 
     pub fn id(&self, key: AccountKey) -> AccountId<'_> {
@@ -118,7 +161,21 @@ impl Cluster {
         let (settings, generation) = (self.settings(), account.generation);
         account.render(&self.signing(&settings), room)?;
         let callout = settings.config.callout.iter().map(|callout| &callout.credentials);
-        let own = settings.config.credentials.iter().chain(callout).find(|own| own.user.account == account.key);
+        let replication = settings.config.replication.as_ref().map(|replication| &replication.credentials);
+        if replication.is_some_and(|own| own.user.account == account.key) && !account.served_claims()?.uses_jetstream()
+        {
+            return Err(Failure::new(
+                Code::ProtectedAccount,
+                "the replicas' log is in this account, so it needs JetStream",
+            ));
+        }
+        let own = settings
+            .config
+            .credentials
+            .iter()
+            .chain(callout)
+            .chain(replication)
+            .find(|own| own.user.account == account.key);
         if let Some(own) = own.filter(|_| account.generation != generation)
             && let Some(reason) = account.served_claims()?.refusal_of(&own.user, settings.config.operator.is_strict())
         {
@@ -143,7 +200,8 @@ impl Cluster {
                 }
                 _ => current,
             });
-            let payload_limits = link.roster.members().filter_map(|member| member.max_payload);
+            let share = if self.replica.is_some() { JWTS_IN_AN_ENTRY } else { 1 };
+            let payload_limits = link.roster.members().filter_map(|member| Some(member.max_payload? / share));
             Signing {
                 operator: &config.operator,
                 seed: seed.cloned(),
@@ -175,15 +233,27 @@ impl Settings {
         Ok((self.record.url.clone(), self.endpoint()?))
     }
 
+    /// Tells whether two replicas would make the same of the cluster's record and of the log.
+    pub fn configuration(&self) -> String {
+        let config = &self.config;
+        let (key, callout) =
+            (config.seed.as_ref().map(|seed| seed.public()), config.callout.as_ref().map(Callout::account));
+        let log = config.replication.as_ref().map(|own| (own.replicas, own.max_bytes));
+        let settings = serde_json::json!([config.operator.jwt.token(), key, callout, log]);
+        HEXLOWER.encode(&Sha256::digest(settings.to_string())[..16])
+    }
+
     fn patience(&self) -> Duration {
         self.config.deadline - 2 * MARGIN
     }
 
     fn configure(&self, desk: &Desk) {
-        let seed = self.config.seed.clone().filter(|_| self.record.is_rotating());
+        let is_rotating = self.record.is_rotating();
+        let seed =
+            self.config.seed.clone().filter(|seed| is_rotating || self.record.signing_key != Some(seed.public()));
         desk.configure(
             self.config.operator.jwt.token(),
-            seed.map(|seed| StandIn { operator: self.config.operator.clone(), seed }),
+            seed.map(|seed| StandIn { operator: self.config.operator.clone(), seed, is_rotating }),
         );
     }
 }

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, sleep};
 use tracing::{error, info};
 
@@ -10,11 +9,9 @@ use super::{Cluster, Courier, cluster::Target};
 use crate::{
     lookup::answer_lookups,
     model::ClusterUrl,
-    nats::{Endpoint, NatsError, Session},
+    nats::{Endpoint, NatsError, Route, Session, connect_to_any},
 };
 
-/// The next server is tried after this long, beside the earlier ones, so that a frozen one costs little.
-const STAGGER: Duration = Duration::from_millis(200);
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const REMINDER: Duration = Duration::from_secs(60);
@@ -27,12 +24,13 @@ impl Courier {
         loop {
             let target = self.cluster.settings().target();
             let reason = tokio::select! {
-                reason = self.hold_session(&target, &mut advertised, lost_at) => reason,
-                () = self.cluster.target_changes_from(&target) => {
-                    advertised.clear();
-                    "connecting again, as the configuration has changed".into()
-                }
-            };
+                            reason = self.hold_session(&target, &mut advertised, lost_at) => reason,
+                            () = self.strays_from_log() => "connecting again, as its server is cut off from the log".into(),
+            () = self.cluster.target_changes_from(&target) => {
+                                advertised.clear();
+                                "connecting again, as the configuration has changed".into()
+                            }
+                        };
             if let Ok(session) =
                 self.cluster.link.update(|link| std::mem::replace(&mut link.session, Err(reason.clone())))
             {
@@ -95,11 +93,15 @@ impl Cluster {
         advertised: Vec<String>,
     ) -> Result<Session, NatsError> {
         // An advertised address may belong to another cluster by now, so only a server that we know is taken there.
-        let is_ours = |server: &str, session: &Session| {
-            url.servers().any(|own| own == server)
-                || self.link.read(|link| link.roster.knows(&session.server().server_id))
+        let is_ours = |session: Session| {
+            let is_configured = url.servers().any(|own| own == session.route().server);
+            std::future::ready(is_configured || self.link.read(|link| link.roster.knows(&session.server().server_id)))
         };
-        connect_to_any(url.servers().map(str::to_owned).chain(advertised).collect(), endpoint, is_ours).await
+        let mut routes = Route::all(url.servers().map(str::to_owned).chain(advertised)).await;
+        // In a divided cluster, that is the side that has the log.
+        let to_log = self.replica.as_ref().filter(|replica| replica.is_current()).and_then(|replica| replica.session());
+        routes.sort_by_key(|route| to_log.as_ref().is_none_or(|session| session.route() != *route));
+        connect_to_any(routes, endpoint, is_ours).await
     }
 
     pub fn advertised_servers(&self) -> Vec<String> {
@@ -112,28 +114,4 @@ fn advertised_by(session: &Session, url: &ClusterUrl) -> Vec<String> {
     let scheme = if url.servers().any(|server| server.starts_with("tls:")) { "tls" } else { "nats" };
     let addresses = session.server().connect_urls.into_iter().map(|address| format!("{scheme}://{address}"));
     addresses.filter(|address| url.servers().all(|own| own != address)).take(MAX_ADVERTISED).collect()
-}
-
-/// The first session that `accept` takes. Of the errors a refusal is the most telling, and then the first server's.
-pub async fn connect_to_any(
-    servers: Vec<String>,
-    endpoint: &Endpoint,
-    accept: impl Fn(&str, &Session) -> bool,
-) -> Result<Session, NatsError> {
-    let attempt = |(index, server): (u32, String)| async move {
-        sleep(STAGGER * index).await;
-        (index, Session::connect(&server, endpoint).await, server)
-    };
-    let mut attempts: FuturesUnordered<_> = (0..).zip(servers).map(attempt).collect();
-    let mut errors = Vec::new();
-    while let Some((index, outcome, server)) = attempts.next().await {
-        match outcome {
-            Ok(session) if accept(&server, &session) => return Ok(session),
-            Ok(_) => {}
-            Err(error) => errors.push((index, error)),
-        }
-    }
-    let most_telling =
-        errors.into_iter().min_by_key(|(index, error)| (!matches!(error, NatsError::Refused(_)), *index));
-    Err(most_telling.map_or(NatsError::Closed, |(_, error)| error))
 }

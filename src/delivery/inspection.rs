@@ -4,11 +4,16 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::time::{Instant, timeout};
 use tracing::{debug, error, info, warn};
 
 use super::Courier;
-use crate::nats::{NatsError, Session, Wiring};
+use crate::{
+    log::Replica,
+    model::Question,
+    nats::{NatsError, Session, Wiring},
+};
 
 /// Each probe makes the server log a warning.
 const PROBE_BROKEN_EVERY: Duration = Duration::from_secs(3);
@@ -16,6 +21,8 @@ const PROBE_WIRED_EVERY: Duration = Duration::from_secs(300);
 
 /// A lookup over NATS can reach us just after the server's reply.
 const GRACE: Duration = Duration::from_millis(250);
+
+const PEERS_GRACE: Duration = Duration::from_secs(1);
 
 const NOT_WIRED: &str = "it does not ask this claimward for accounts; its resolver is MEMORY, a URL with \"mem\" in it, \
                          or a URL that points elsewhere or at another cluster's path";
@@ -48,13 +55,13 @@ impl Courier {
             return Ok(false);
         }
 
-        let wiring = match self.probe(session, id).await? {
+        let (wiring, asks) = match self.probe(session, id).await? {
             // Once may be a stale connection of the server's.
-            Wiring::Broken(_) if !matches!(before, Wiring::Broken(_)) => self.probe(session, id).await?,
-            wiring => wiring,
+            (Wiring::Broken(_), _) if !matches!(before, Wiring::Broken(_)) => self.probe(session, id).await?,
+            seen => seen,
         };
         if wiring == Wiring::Directory {
-            let has_full_resolver = session.has_full_resolver().await.inspect_err(|error| {
+            let has_full_resolver = session.has_full_resolver(id).await.inspect_err(|error| {
                 warn!(cluster = self.cluster.name, %error, "cannot read the servers' directories, so no account is adopted");
             });
             link.update(|link| link.has_full_resolver = has_full_resolver.ok());
@@ -65,7 +72,7 @@ impl Courier {
         }
         let name = link.update(|link| {
             let member = link.roster.get_mut(id)?;
-            (member.wiring, member.inspected) = (wiring.clone(), true);
+            (member.wiring, member.asks, member.inspected) = (wiring.clone(), asks, true);
             Some(member.name.clone())
         });
         if wiring != before {
@@ -106,10 +113,36 @@ impl Courier {
         Ok(())
     }
 
-    async fn probe(&self, session: &Session, id: &str) -> Result<Wiring, NatsError> {
-        let mut probe = self.cluster.desk.probe();
+    /// Also returns the replica that the server has asked.
+    async fn probe(&self, session: &Session, id: &str) -> Result<(Wiring, Option<String>), NatsError> {
+        let (mut probe, replica) = (self.cluster.desk.probe(), self.cluster.replica.as_ref());
         session.load(id, probe.key).await?;
-        let seen = timeout(GRACE, &mut probe.seen).await.ok().and_then(Result::ok);
-        Ok(seen.unwrap_or_else(|| Wiring::Broken(NOT_WIRED.into())))
+        let seen_elsewhere = async { replica?.ask_anyone(Question::Probed { key: probe.key }, PEERS_GRACE).await };
+        let mut seen_elsewhere = std::pin::pin!(seen_elsewhere.fuse());
+        let mut seen_here = std::pin::pin!(timeout(GRACE, &mut probe.seen).fuse());
+        loop {
+            futures_util::select_biased! {
+                seen = seen_here => if let Ok(Ok(wiring)) = seen {
+                    let asks = replica.filter(|_| wiring == Wiring::Url).map(|replica| replica.name.clone());
+                    return Ok((wiring, asks));
+                },
+                name = seen_elsewhere => if name.is_some() {
+                    return Ok((Wiring::Url, name));
+                },
+                complete => break,
+            }
+        }
+        // If its own replica cannot be asked, nothing has been found out.
+        let name = self.cluster.link.read(|link| {
+            link.roster.members().find(|member| member.id == id).map(|member| member.replica().to_owned())
+        });
+        let is_heard = |replica: &Replica| {
+            name.as_ref() == Some(&replica.name)
+                || replica.peers_in_touch().iter().any(|peer| Some(&peer.hello.name) == name.as_ref())
+        };
+        match replica.is_none_or(|replica| is_heard(replica)) {
+            true => Ok((Wiring::Broken(NOT_WIRED.into()), None)),
+            false => Err(NatsError::Timeout),
+        }
     }
 }

@@ -5,8 +5,10 @@ mod audit;
 mod cluster;
 mod connection;
 mod directory;
+mod fellowship;
 mod inspection;
 mod read_back;
+mod replicas;
 mod retry;
 mod survey;
 mod tally;
@@ -26,12 +28,11 @@ use tokio::{
 
 pub use attempt::Need;
 pub use cluster::{Cluster, Settings};
-pub use connection::connect_to_any;
 
 use crate::{
     claims::text::quote,
     log::{Log, Turns},
-    model::{Code, Failure},
+    model::{Code, Failure, Question, Receipt},
     store::Store,
 };
 
@@ -44,6 +45,8 @@ pub struct Courier {
     sending: Turns,
     /// Marks the accounts that somebody is delivering, which background work then leaves alone.
     delivering: Turns,
+    /// Held while the roster is merged with the replicas' muster.
+    sharing: tokio::sync::Mutex<()>,
     retry_now: Notify,
     audit_now: Notify,
     roll_call_now: Notify,
@@ -62,6 +65,7 @@ impl Courier {
             log,
             sending: Turns::default(),
             delivering: Turns::default(),
+            sharing: tokio::sync::Mutex::default(),
             retry_now: Notify::new(),
             audit_now: Notify::new(),
             roll_call_now: Notify::new(),
@@ -73,7 +77,13 @@ impl Courier {
 
     /// The background work. It never returns, and may be dropped at any point.
     pub async fn run(self: Arc<Self>) {
-        tokio::join!(self.stay_connected(), self.keep_retrying(), self.keep_auditing(), self.keep_rechecking());
+        tokio::join!(
+            self.stay_connected(),
+            self.keep_retrying(),
+            self.keep_auditing(),
+            self.keep_rechecking(),
+            self.keep_replicating()
+        );
     }
 
     /// To be called after changes that nobody waits for.
@@ -137,6 +147,18 @@ impl Clusters {
             }
             sleep(Duration::from_millis(100)).await;
         }
+    }
+
+    /// Runs a request that writes. Its checks go by all that was committed before it, and it succeeds only when every
+    /// replica has what it wrote.
+    pub async fn write<T>(&self, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+        let replicated = self.0.read().couriers.values().find(|courier| courier.cluster.replica.is_some()).cloned();
+        let Some(Courier { cluster, log, .. }) = replicated.as_deref() else { return work.await };
+        log.catch_up().await?;
+        let answer = work.await?;
+        let stored = || Receipt { cluster: Some(cluster.name.clone()), stored: true, ..Receipt::default() };
+        let applied = cluster.ask_replicas(cluster.deadline(), |_| Question::Applied).await;
+        applied.map(|_| answer).map_err(|failure| failure.with_receipt(stored()))
     }
 
     /// Includes the clusters whose removal is blocked.

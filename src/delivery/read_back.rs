@@ -94,6 +94,7 @@ impl Attempt<'_> {
         match signed.await {
             Ok(updated) => {
                 cluster.metrics.resigned.inc();
+                self.settled = None;
                 if updated.replaced == self.generation {
                     self.generation = updated.account.generation;
                 }

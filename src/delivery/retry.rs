@@ -9,7 +9,8 @@ use tracing::{info, warn};
 use super::{Courier, Need};
 use crate::{
     claims::AccountKey,
-    model::{Failure, Room, Version},
+    clock,
+    model::{Failure, Question, Room, Version},
     nats::{Member, Session, Wiring},
 };
 
@@ -56,7 +57,10 @@ impl Courier {
     async fn sweep(&self, session: &Session, sweep: &mut Sweep) -> Result<(), Failure> {
         let mut before = Version::MAX;
         while !session.is_closed() {
-            let page = self.store.undelivered(&self.cluster.name, before, PAGE)?;
+            // The replica that wrote a change gets the first try.
+            let first_try = (self.cluster.settings().config.deadline + EXTRA_TIME).as_secs() as i64;
+            let peers_until = self.log.leads().then(|| clock::now() - first_try);
+            let page = self.store.undelivered(&self.cluster.name, before, peers_until, PAGE)?;
             let Some(last) = page.last() else { break };
             before = last.version;
             let mut keys: Vec<AccountKey> =
@@ -124,8 +128,11 @@ impl Courier {
                 quiet.push((key, account.generation))
             }
         }
+        let question = |_| Question::LookedUp { accounts: quiet.iter().map(|(key, _)| *key).collect() };
+        let looked_up_elsewhere = self.cluster.ask_replicas(self.cluster.deadline(), question).await?;
         let lists = try_join_all(servers.iter().map(|server| session.loaded_accounts(&server.id))).await?;
-        let mut loaded: HashSet<AccountKey> = lists.into_iter().flatten().collect();
+        let mut loaded: HashSet<AccountKey> =
+            lists.into_iter().chain(looked_up_elsewhere.into_values()).flatten().collect();
         let caches = servers.iter().filter(|server| server.wiring == Wiring::Directory).count();
         if caches > 0 {
             match session.stored_accounts(caches).await {
@@ -138,7 +145,7 @@ impl Courier {
             if loaded.contains(&key) {
                 rest.push(key);
             } else {
-                self.store.note_delivered(&self.cluster.name, key, generation);
+                self.note_delivered(key, generation).await;
             }
         }
         Ok(rest)

@@ -12,7 +12,7 @@ use tracing::{error, info, warn};
 use super::Courier;
 use crate::{
     clock,
-    model::{Action, AuditEntry, RosterRecord, StoredServer, Version},
+    model::{Action, AuditEntry, StoredServer, Version},
     nats::{Event, NatsError, Presence, Session, Wiring},
 };
 
@@ -190,8 +190,8 @@ impl Courier {
 
     /// Says whether it worked. If it does not, neither do writes, so nothing is promised on a roster that is lost.
     pub async fn save_roster(&self) -> bool {
-        let current = |_| Ok(self.cluster.link.read(|link| link.roster.record()));
-        let saved = self.log.update::<RosterRecord>(&self.cluster.name, None, current).await;
+        let link = self.cluster.link.clone();
+        let saved = self.store.put_roster(&self.cluster.name, move || link.read(|link| link.roster.record())).await;
         saved.inspect_err(|error| error!(cluster = self.cluster.name, %error, "the roster could not be stored")).is_ok()
     }
 }

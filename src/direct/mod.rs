@@ -7,11 +7,17 @@ mod push;
 
 use std::sync::Arc;
 
-use crate::{accounts::Accounts, delivery::Courier, log::Log, store::Store};
+use crate::{
+    accounts::Accounts,
+    delivery::{Clusters, Courier},
+    log::Log,
+    store::Store,
+};
 
 #[derive(Clone)]
 pub struct Direct {
     pub accounts: Arc<Accounts>,
+    pub clusters: Arc<Clusters>,
     pub store: Store,
     pub log: Log,
 }

@@ -15,7 +15,7 @@ use crate::{
     clock,
     delivery::Courier,
     model::{Action, AuditEntry, Caller, Code, Failure, PushOptions, Scope, State, TokenDigest, rfc3339},
-    nats::{NSC_PUSHES, Session},
+    nats::{NSC_PUSHES, Session, is_from_claimward},
 };
 
 const AT_ONCE: usize = 64;
@@ -29,6 +29,9 @@ impl Direct {
         let Ok(mut pushes) = session.direct_pushes().await else { return };
         let (slots, mut waiting) = (Arc::new(Semaphore::new(AT_ONCE)), JoinSet::new());
         while let Some(message) = pushes.next().await {
+            if courier.cluster.replica.is_some() && is_from_claimward(&message) {
+                continue;
+            }
             // A slot is held for a whole delivery, and this must not wait for one.
             if let Err(error) = self.shut_again(courier, session, &message).await {
                 warn!(cluster = courier.cluster.name, %error, "a direct push could not be undone at once");
@@ -83,7 +86,9 @@ impl Direct {
             let key = key.ok_or_else(|| Failure::new(Code::Malformed, "the message is not an account JWT"))?;
             // The servers may have taken it already, so a failure from here on has to be retried.
             self.store.owe(&cluster.name, key, clock::now()).await?;
-            self.accounts.push(&write, key, &text::decode(&message.payload)?, PushOptions::default()).await
+            self.clusters
+                .write(self.accounts.push(&write, key, &text::decode(&message.payload)?, PushOptions::default()))
+                .await
         };
         let outcome = write.finish(&self.log, pushed.await);
         // One that was stored has been pushed, and is retried in its turn.
@@ -112,6 +117,7 @@ impl Direct {
     /// Every server acts on the subjects that name an account. What differs from the store there is drift.
     async fn undo(&self, courier: &Courier, session: &Session, message: &Message) -> Result<(), Failure> {
         let Some(key) = account_of(message) else { return Ok(()) };
+        self.log.catch_up().await?;
         match self.store.served_jwt(&courier.cluster.name, key)? {
             Some(served) if served.as_bytes() != message.payload => courier.repair(session, key, "a direct push").await,
             _ => Ok(()),

@@ -13,11 +13,12 @@ use serde_json::{Map, json};
 use tokio::runtime::Handle;
 use tracing::error;
 
-use crate::{metrics::Metrics, reconcile::Reconciler, store::Store};
+use crate::{log::Log, metrics::Metrics, model::Failure, reconcile::Reconciler, store::Store};
 
 pub struct Ops {
     pub reconciler: Arc<Reconciler>,
     pub store: Store,
+    pub log: Log,
     pub metrics: Arc<Metrics>,
     pub runtimes: Vec<Handle>,
 }
@@ -31,10 +32,11 @@ pub fn router(ops: Ops) -> Router {
         .with_state(Arc::new(ops))
 }
 
-/// NATS has no say in this: its servers need lookups in order to start.
+/// NATS has no say in this, as its servers need lookups in order to start. A replica only tries to catch up first.
 async fn ready(State(ops): State<Arc<Ops>>) -> (StatusCode, String) {
-    match ops.store.position() {
-        Ok(_) => (StatusCode::OK, "ok\n".into()),
+    let caught_up = ops.log.replica().map_or(Ok(()), |replica| replica.readiness().map_err(Failure::from));
+    match ops.store.position().map_err(Failure::from).and(caught_up) {
+        Ok(()) => (StatusCode::OK, "ok\n".into()),
         Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
     }
 }

@@ -28,6 +28,9 @@ pub fn answer<B>(resolver: &Resolver, request: &Request<B>) -> Response {
     };
     match key.map(|key| desk.look_up(key, Via::Http)) {
         Some(Ok(Answer::Jwt(token))) => jwt(token, request),
+        Some(Ok(Answer::Unsure)) => {
+            (StatusCode::SERVICE_UNAVAILABLE, "this replica has not caught up\n").into_response()
+        }
         Some(Err(_)) => (StatusCode::SERVICE_UNAVAILABLE, "the store failed\n").into_response(),
         Some(Ok(Answer::Unknown | Answer::Probe)) | None => {
             (StatusCode::NOT_FOUND, "no such account\n").into_response()

@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tracing::{info, warn};
 
 use super::{Logins, admit::Grant};
@@ -16,7 +16,7 @@ use crate::{
     clock,
     delivery::Cluster,
     model::{
-        Code, Credential, CredentialIndex, Denial, Failure, Gate, Issuer, Login, Outcome, Reason, Receipt,
+        Code, Credential, CredentialIndex, Denial, Failure, Gate, Issuer, Login, Outcome, Question, Reason, Receipt,
         ServerOutcome, Terms, Versioned,
     },
     nats::{Member, NatsError, Session},
@@ -30,6 +30,7 @@ const LANDING: Duration = Duration::from_secs(2);
 /// A connection that began this long after a change cannot have been approved under the earlier terms.
 const COMMIT_MARGIN: UnixTime = 10;
 
+const PEERS_HEAD_START: Duration = Duration::from_millis(250);
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 const PAGE: u32 = 256;
 
@@ -157,6 +158,9 @@ impl Logins {
     pub async fn keep_ending(&self) {
         loop {
             sleep(RETRY_EVERY).await;
+            if !self.log.leads() {
+                continue;
+            }
             let (logins, issuers) = tokio::join!(self.finish_all::<Login>(), self.finish_all::<Issuer>());
             if let Err(error) = logins.and(issuers) {
                 warn!(%error, "connections of a changed login or issuer may still be open; will try again");
@@ -186,17 +190,79 @@ impl Logins {
         receipt: &mut Receipt,
     ) -> Result<(), Failure> {
         let (deadline, approved) = (cluster.deadline(), self.approvals.of(&cluster.name, whose, min_age));
+        let question = |servers| Question::EndApprovals {
+            accounts: whose.accounts.to_vec(),
+            name: whose.name.map(str::to_owned),
+            min_age,
+            servers,
+        };
+        // Whoever does not answer must not keep the connections that can be found by name open.
+        let by_name = || self.end_by_name(cluster, whose, min_age, &approved, deadline);
+        let mut asked = std::pin::pin!(cluster.ask_replicas(deadline, question));
+        let asked = match timeout(PEERS_HEAD_START, &mut asked).await {
+            Ok(asked) => asked,
+            Err(_) => tokio::join!(asked, by_name()).0,
+        };
+        let (servers, absent, ended) = by_name().await;
+        receipt.servers.extend(servers);
+        receipt.absent.extend(absent);
+        asked.and(ended)
+    }
+
+    /// Closes what this replica has approved, for another that is ending those connections.
+    pub async fn end_approvals(
+        &self,
+        cluster: &Cluster,
+        (accounts, name): (&[AccountKey], Option<&str>),
+        min_age: Duration,
+        servers: &[String],
+        deadline: Instant,
+    ) -> Result<(), Failure> {
+        let approved = self.approvals.of(&cluster.name, Whose { accounts, name }, min_age);
+        let session = cluster.session(deadline).await?;
+        let closed = try_join_all(servers.iter().map(|server| self.close_approved(&session, server, &approved)));
+        timeout_at(deadline, closed).await.map_err(|_| NatsError::Timeout)??;
+        Ok(())
+    }
+
+    async fn close_approved(
+        &self,
+        session: &Session,
+        server: &str,
+        approved: &[(String, u64)],
+    ) -> Result<(), NatsError> {
+        try_join_all(approved.iter().filter(|(on, _)| on == server).map(|(_, client)| session.kick(server, *client)))
+            .await?;
+        if let Some(restarted_at) = self.restarted_at {
+            sleep_until(restarted_at + LANDING).await;
+        }
+        Ok(())
+    }
+
+    /// Returns each present server's outcome, and the absent ones.
+    async fn end_by_name(
+        &self,
+        cluster: &Cluster,
+        whose: Whose<'_>,
+        min_age: Duration,
+        approved: &[(String, u64)],
+        deadline: Instant,
+    ) -> (Vec<ServerOutcome>, Vec<String>, Result<(), Failure>) {
         let mut done: Vec<String> = Vec::new();
         // Servers may leave, restart or return meanwhile, so the roster is read again until nobody is missing.
         loop {
-            let session = cluster.session(deadline).await?;
+            let session =
+                match cluster.session(deadline).await.and_then(|session| cluster.adopt_muster().map(|_| session)) {
+                    Ok(session) => session,
+                    Err(failure) => return (Vec::new(), Vec::new(), Err(failure)),
+                };
             let (servers, absent) = cluster.link.read(|link| {
                 (
                     link.roster.present(Instant::now()).cloned().collect::<Vec<Member>>(),
                     link.roster.absent(Instant::now()),
                 )
             });
-            let (session, approved) = (&session, &approved);
+            let session = &session;
             let attempts = servers.iter().filter(|server| !done.contains(&server.id)).map(|server| async move {
                 let ended = timeout_at(deadline, self.end_on(session, &server.id, whose, min_age, approved)).await;
                 (server, ended.unwrap_or(Err(NatsError::Timeout)))
@@ -229,15 +295,15 @@ impl Logins {
             let reason = |server: &Member| {
                 errors.iter().find(|(failed, _)| failed.id == server.id).map(|(_, error)| error.clone())
             };
-            receipt.servers.extend(servers.iter().map(|server| {
+            let outcomes = servers.iter().map(|server| {
                 let outcome = if reason(server).is_none() { Outcome::Confirmed } else { Outcome::Silent };
                 ServerOutcome { id: server.id.clone(), name: server.name.clone(), outcome, reason: reason(server) }
-            }));
+            });
             let causes = errors.iter().map(|(server, error)| format!("{}: {error}", server.name));
             let causes: Vec<String> = causes.chain(absent.iter().map(|name| format!("{name}: it is absent"))).collect();
-            receipt.absent.extend(absent);
             let detail = format!("not every server has closed its connections ({})", causes.join("; "));
-            return if is_complete { Ok(()) } else { Err(Failure::new(Code::Undelivered, detail)) };
+            let ended = if is_complete { Ok(()) } else { Err(Failure::new(Code::Undelivered, detail)) };
+            return (outcomes.collect(), absent, ended);
         }
     }
 
@@ -252,11 +318,7 @@ impl Logins {
         if server.is_empty() {
             return Err(NatsError::NoResponders);
         }
-        try_join_all(approved.iter().filter(|(on, _)| on == server).map(|(_, client)| session.kick(server, *client)))
-            .await?;
-        if let Some(restarted_at) = self.restarted_at {
-            sleep_until(restarted_at + LANDING).await;
-        }
+        self.close_approved(session, server, approved).await?;
         let mut closed = 0;
         for &account in whose.accounts {
             closed += session.kick_all(server, account, whose.name, min_age).await?;

@@ -44,6 +44,11 @@ impl Recent {
         }
     }
 
+    pub fn has(&self, key: AccountKey) -> bool {
+        let periods = self.0.lock();
+        periods.current.contains_key(&key) || periods.previous.contains_key(&key)
+    }
+
     pub fn settled_at(&self, keys: impl IntoIterator<Item = AccountKey>, now: Instant) -> Option<Instant> {
         let periods = self.0.lock();
         let latest = |key| periods.current.get(&key).or(periods.previous.get(&key)).copied().max(periods.untracked);

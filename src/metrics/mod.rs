@@ -69,6 +69,16 @@ pub struct Levels {
     pub expiring: i64,
     pub untrusted: i64,
     pub operator_expires_at: Option<i64>,
+    pub replication: Option<ReplicaLevels>,
+}
+
+#[derive(Debug, Clone)]
+pub struct ReplicaLevels {
+    /// Each one's name, whether it is in touch, and its lag if it has been heard.
+    pub replicas: Vec<(String, bool, Option<i64>)>,
+    pub bytes: i64,
+    pub max_bytes: i64,
+    pub restart_needed: bool,
 }
 
 /// A gauge's name, help, label besides `cluster`, and samples.
@@ -103,6 +113,26 @@ const GAUGES: &[Gauge] = &[
     ("operator_expiry_timestamp_seconds", "When the operator JWT expires, if it does.", None, |levels| {
         levels.operator_expires_at.map(one).unwrap_or_default()
     }),
+    ("replica_lag", "Entries of the log that a replica lacks.", Some("replica"), |levels| {
+        let replicas = levels.replication.iter().flat_map(|log| &log.replicas);
+        replicas.filter_map(|(name, _, lag)| Some((Some(name.clone()), (*lag)?))).collect()
+    }),
+    ("replica_in_touch", "1 if a replica has been heard lately.", Some("replica"), |levels| {
+        let replicas = levels.replication.iter().flat_map(|log| &log.replicas);
+        replicas.map(|(name, in_touch, _)| (Some(name.clone()), i64::from(*in_touch))).collect()
+    }),
+    ("log_bytes", "The size of the replicas' log.", None, |levels| {
+        levels.replication.iter().flat_map(|log| one(log.bytes)).collect()
+    }),
+    ("log_max_bytes", "The limit on the size of the replicas' log.", None, |levels| {
+        levels.replication.iter().flat_map(|log| one(log.max_bytes)).collect()
+    }),
+    (
+        "server_restart_needed",
+        "1 if this replica's server started before the replica had its accounts.",
+        None,
+        |levels| levels.replication.iter().flat_map(|log| one(log.restart_needed)).collect(),
+    ),
 ];
 
 fn one(value: impl Into<i64>) -> Vec<(Option<String>, i64)> {

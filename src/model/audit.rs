@@ -1,10 +1,10 @@
 //! The audit trail's entries: who did what, when, and how it ended.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::claims::{AccountKey, UnixTime};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct AuditEntry {
     pub time: UnixTime,
     pub actor: String,
@@ -37,6 +37,7 @@ pub enum Action {
     Repair,
     TearDown,
     Rekey,
+    Reseed,
     PutLogin,
     DeleteLogin,
     PutIssuer,
@@ -47,7 +48,13 @@ impl Action {
     pub fn is_on_an_account(self) -> bool {
         !matches!(
             self,
-            Self::Move | Self::ForgetServer | Self::PutLogin | Self::DeleteLogin | Self::PutIssuer | Self::DeleteIssuer
+            Self::Move
+                | Self::Reseed
+                | Self::ForgetServer
+                | Self::PutLogin
+                | Self::DeleteLogin
+                | Self::PutIssuer
+                | Self::DeleteIssuer
         )
     }
 }

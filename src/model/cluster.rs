@@ -1,5 +1,7 @@
 //! What is remembered of a cluster: identities, never secrets, so that a change is seen across a restart.
 
+use std::collections::BTreeMap;
+
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -87,6 +89,12 @@ impl ClusterRecord {
         }
     }
 
+    /// Whether aiming at the key is a step forward. A replica that has not been updated yet never takes one, so one
+    /// replica may take it alone.
+    pub fn is_step_forward(&self, key: OperatorKey) -> bool {
+        self.signing_key != Some(key) && !self.retired_keys.contains(&key) && self.phase() != Some(Phase::Waiting)
+    }
+
     /// To be called once every server trusts the new key.
     pub fn begin_signing(&mut self) {
         if let Some(rotation) = self.rotation.as_mut().filter(|rotation| rotation.phase == Phase::Waiting) {
@@ -134,6 +142,27 @@ pub struct RosterRecord {
     /// Where these servers were reached.
     pub url: Option<ClusterUrl>,
     pub servers: Vec<StoredServer>,
+    /// The replicas' muster, as it was last taken over.
+    #[serde(default)]
+    pub shared: BTreeMap<String, Mustered>,
+}
+
+/// The servers that any replica has seen, by name. Its id is the cluster's name.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Muster {
+    pub url: Option<ClusterUrl>,
+    pub servers: BTreeMap<String, Mustered>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Mustered {
+    pub id: String,
+    /// It shut down or was forgotten.
+    pub left: bool,
+}
+
+impl Record for Muster {
+    const KIND: &str = "muster";
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -52,6 +52,8 @@ pub enum Code {
     ServerPresent,
     NoCallout,
     CredentialInUse,
+    NotReplicated,
+    CannotReseed,
     Deleted,
     PreconditionFailed,
     TooLarge,
@@ -68,6 +70,7 @@ pub enum Code {
     ResolverNotWired,
     SigningKeyUntrusted,
     RemovalBlocked,
+    NoQuorum,
     StoreUnavailable,
     Overloaded,
 }
@@ -82,6 +85,7 @@ impl Code {
                 | Self::ResolverNotWired
                 | Self::SigningKeyUntrusted
                 | Self::RemovalBlocked
+                | Self::NoQuorum
                 | Self::StoreUnavailable
                 | Self::Overloaded
         )

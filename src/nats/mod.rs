@@ -1,7 +1,10 @@
 //! One cluster's link, its roster, and the system requests.
 
 mod connections;
+mod dial;
+mod jetstream;
 mod link;
+mod muster;
 mod replies;
 mod requests;
 mod roster;
@@ -10,8 +13,10 @@ mod session;
 #[cfg(test)]
 mod tests;
 
+pub use dial::{Route, connect_to_any};
+pub use jetstream::{JetStreamError, Stored, Stream, StreamInfo};
 pub use link::{Link, LinkState};
 pub use replies::{Ack, Facts, Loaded, Presence, Standalone, is_at_least};
 pub use requests::{AUTH_REQUESTS, Event, NSC_PUSHES, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE};
 pub use roster::{Member, Roster, Wiring};
-pub use session::{Endpoint, NatsError, Replies, Role, Session, log_in};
+pub use session::{Endpoint, NatsError, Replies, Role, Session, is_from_claimward, log_in};

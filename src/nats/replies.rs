@@ -80,6 +80,8 @@ pub struct Facts {
     pub max_payload: usize,
     pub max_control_line: usize,
     pub jetstream: bool,
+    /// Whether JetStream has each write on disk before it acknowledges it.
+    pub syncs_always: bool,
     /// Set if it has JetStream and no peers. Only such a server reserves storage for accounts.
     pub standalone: Option<Standalone>,
 }
@@ -114,6 +116,7 @@ impl Facts {
             max_payload: max_payload as usize,
             max_control_line: varz["max_control_line"].as_u64().unwrap_or(4096) as usize,
             jetstream: config.is_object(),
+            syncs_always: config["sync_always"] == true,
             standalone: (config.is_object() && !clustered).then(|| Standalone {
                 capacity: bytes(&config["max_memory"], &config["max_storage"]),
                 reserved_by_streams: bytes(&stats["reserved_memory"], &stats["reserved_storage"]),

@@ -80,12 +80,12 @@ impl Session {
         }))
     }
 
-    /// What others push straight to the servers. Our own pushes are not among it.
+    /// What others push straight to the servers. Our own pushes are not among it, and one replica gets each of nsc's.
     pub async fn direct_pushes(&self) -> Result<impl Stream<Item = Message> + Unpin + use<>, NatsError> {
         Ok(select_all([
             self.subscribe(PUSHES).await?,
             self.subscribe(OLD_PUSHES).await?,
-            self.subscribe(NSC_PUSHES).await?,
+            self.queue_subscribe(NSC_PUSHES, "claimward").await?,
         ]))
     }
 
@@ -99,11 +99,15 @@ impl Session {
         self.queue_subscribe(AUTH_REQUESTS, "claimward").await
     }
 
-    /// Only `full` resolvers answer a lookup.
-    pub async fn has_full_resolver(&self) -> Result<bool, NatsError> {
-        match self.stored_jwts(AccountSeed::generate().public(), 1).await {
-            Err(NatsError::NoResponders) => Ok(false),
-            files => files.map(|_| true),
+    /// Only `full` resolvers answer a lookup. Replicas listen for it too, so silence is told from slowness by a later
+    /// request to a server with a directory.
+    pub async fn has_full_resolver(&self, server: &str) -> Result<bool, NatsError> {
+        let (nobody, mut replies) = (AccountSeed::generate().public(), self.inbox());
+        replies.ask(LOOKUPS.replace('*', nobody.as_str()), String::new()).await?;
+        self.read_back(server, nobody).await?;
+        match timeout(PATIENCE / 30, replies.next()).await {
+            Ok(Err(NatsError::NoResponders)) | Err(_) => Ok(false),
+            Ok(file) => file.map(|_| true),
         }
     }
 

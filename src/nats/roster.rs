@@ -3,14 +3,14 @@
 //! A server's id changes at every start, so a newcomer takes the place of a member with its name that has gone
 //! quiet. While both answer they are two servers, as unnamed ones on different hosts can report the same address.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{Facts, Presence};
 use crate::{
     claims::OperatorKey,
-    model::{ClusterUrl, RosterRecord, StoredServer, Version},
+    model::{ClusterUrl, Mustered, RosterRecord, StoredServer, Version},
 };
 
 /// A server that restarts just after answering still counts as heard in that round.
@@ -21,8 +21,10 @@ const MAX_DEPARTED: usize = 256;
 
 #[derive(Debug, Clone)]
 pub struct Roster {
-    members: Vec<Member>,
-    url: Option<ClusterUrl>,
+    pub(super) members: Vec<Member>,
+    pub(super) url: Option<ClusterUrl>,
+    /// The replicas' muster, as it was last taken over.
+    pub shared: BTreeMap<String, Mustered>,
     /// For how long a server must be quiet to be absent.
     pub patience: Duration,
 }
@@ -42,12 +44,16 @@ pub struct Member {
     pub max_payload: Option<usize>,
     /// Earlier connections of ours to it. A push that is stuck in one could land at any time, until it is closed.
     pub abandoned: Vec<u64>,
-    connection: Option<u64>,
-    heard_at: Instant,
-    heard_this_round: bool,
-    lame_duck: bool,
-    left: bool,
-    settling: u8,
+    /// The replica whose resolver listener it was seen to ask.
+    pub asks: Option<String>,
+    /// It started while this replica could not answer for an account with JetStream.
+    pub needs_restart: bool,
+    pub(super) connection: Option<u64>,
+    pub(super) heard_at: Instant,
+    pub(super) heard_this_round: bool,
+    pub(super) lame_duck: bool,
+    pub(super) left: bool,
+    pub(super) settling: u8,
 }
 
 /// How a server was seen to ask for accounts.
@@ -71,7 +77,12 @@ impl Roster {
             settling: if server.newcomer { ROUNDS_TO_SETTLE } else { 0 },
             ..Member::new(server.id, server.name, now)
         };
-        Self { members: record.servers.into_iter().map(restore).collect(), url: record.url, patience }
+        Self {
+            members: record.servers.into_iter().map(restore).collect(),
+            url: record.url,
+            shared: record.shared,
+            patience,
+        }
     }
 
     pub fn record(&self) -> RosterRecord {
@@ -85,7 +96,11 @@ impl Roster {
             max_payload: member.max_payload,
             connections: member.abandoned.iter().copied().chain(member.connection).collect(),
         };
-        RosterRecord { url: self.url.clone(), servers: self.members.iter().map(stored).collect() }
+        RosterRecord {
+            url: self.url.clone(),
+            servers: self.members.iter().map(stored).collect(),
+            shared: self.shared.clone(),
+        }
     }
 
     /// The servers that are present or absent.
@@ -123,6 +138,7 @@ impl Roster {
     pub fn connected(&mut self, url: &ClusterUrl, server: &str, outage: Duration, now: Instant) {
         if self.url.replace(url.clone()).as_ref() != Some(url) && !self.knows(server) {
             self.members.clear();
+            self.shared.clear();
         }
         for member in &mut self.members {
             (member.inspected, member.heard_this_round) = (false, false);
@@ -245,7 +261,7 @@ impl Roster {
 }
 
 impl Member {
-    fn new(id: String, name: String, now: Instant) -> Self {
+    pub(super) fn new(id: String, name: String, now: Instant) -> Self {
         Self {
             id,
             name,
@@ -256,6 +272,8 @@ impl Member {
             holds_through: 0,
             max_payload: None,
             abandoned: Vec::new(),
+            asks: None,
+            needs_restart: false,
             connection: None,
             heard_at: now,
             heard_this_round: false,
@@ -268,6 +286,11 @@ impl Member {
     /// `None` while that is not known.
     pub fn trusts(&self, key: OperatorKey) -> Option<bool> {
         self.facts.as_ref().map(|facts| facts.trusted.contains(&key))
+    }
+
+    /// The name of the replica that it gets accounts from.
+    pub fn replica(&self) -> &str {
+        self.asks.as_deref().unwrap_or(&self.name)
     }
 
     pub fn is_wired(&self) -> bool {

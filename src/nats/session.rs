@@ -13,20 +13,27 @@ use std::{
 };
 
 use async_nats::{
-    Auth, AuthError, Client, ConnectErrorKind, ConnectOptions, Event, Message, ServerInfo, StatusCode, Subscriber,
+    Auth, AuthError, Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, Message, ServerInfo, StatusCode,
+    Subscriber, subject::ToSubject,
 };
 use bytes::Bytes;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
-use tokio::{sync::mpsc, time::timeout};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout},
+};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
+use super::Route;
 use crate::{
     claims::{Credentials, text},
     config::NatsTls,
     model::{Code, Failure},
 };
+
+const INBOX: &str = "_INBOX.claimward";
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const SEND_TIMEOUT: Duration = Duration::from_secs(1);
@@ -50,6 +57,7 @@ pub enum Role {
     System,
     /// It only answers, and so has no inbox.
     Callout,
+    Replica,
 }
 
 impl PartialEq for Endpoint {
@@ -87,6 +95,8 @@ pub struct Session(Arc<Shared>);
 
 struct Shared {
     client: Client,
+    route: Route,
+    opened_at: Instant,
     inbox: String,
     next_request: AtomicU64,
     waiting: Waiting,
@@ -99,9 +109,16 @@ type Waiting = Arc<Mutex<HashMap<u64, mpsc::Sender<Message>>>>;
 
 impl Session {
     pub async fn connect(server: &str, endpoint: &Endpoint) -> Result<Self, NatsError> {
-        let (closed, denial) = (CancellationToken::new(), Arc::default());
-        let connecting =
-            timeout(2 * CONNECT_TIMEOUT, options(endpoint, closed.clone(), Arc::clone(&denial)).connect(server));
+        Self::connect_by(Route::to(server), endpoint).await
+    }
+
+    pub(super) async fn connect_by(route: Route, endpoint: &Endpoint) -> Result<Self, NatsError> {
+        let (closed, denial, server) = (CancellationToken::new(), Arc::default(), &route.server);
+        let (mut options, (url, name)) = (options(endpoint, closed.clone(), Arc::clone(&denial)), route.target());
+        if let Some(name) = name.filter(|_| endpoint.tls.server_name.is_none()) {
+            options = options.tls_server_name(name);
+        }
+        let connecting = timeout(2 * CONNECT_TIMEOUT, options.connect(url));
         let unreachable =
             |cause: &dyn ToString| NatsError::Unreachable(server.to_owned(), text::scrub(&cause.to_string()));
         let client = connecting.await.map_err(|error| unreachable(&error))?.map_err(|error| match error.kind() {
@@ -112,13 +129,15 @@ impl Session {
         })?;
 
         let (inbox, waiting) = (client.new_inbox(), Waiting::default());
-        if endpoint.role == Role::System {
+        if endpoint.role != Role::Callout {
             let replies = client.subscribe(format!("{inbox}.*")).await.map_err(|_| NatsError::Closed)?;
             tokio::spawn(dispatch(replies, waiting.clone(), closed.clone()));
         }
         let guard = closed.clone().drop_guard();
         Ok(Self(Arc::new(Shared {
             client,
+            route,
+            opened_at: Instant::now(),
             inbox,
             next_request: 0.into(),
             waiting,
@@ -130,6 +149,18 @@ impl Session {
 
     pub fn server(&self) -> ServerInfo {
         self.0.client.server_info()
+    }
+
+    pub fn route(&self) -> Route {
+        self.0.route.clone()
+    }
+
+    pub fn opened_at(&self) -> Instant {
+        self.0.opened_at
+    }
+
+    pub fn max_payload(&self) -> usize {
+        self.0.client.max_payload()
     }
 
     /// The latest permission that the server has denied.
@@ -156,7 +187,7 @@ impl Session {
         self.0.closed.cancelled().await;
     }
 
-    pub(super) async fn subscribe(&self, subject: &'static str) -> Result<Subscriber, NatsError> {
+    pub async fn subscribe(&self, subject: impl ToSubject) -> Result<Subscriber, NatsError> {
         self.0.client.subscribe(subject).await.map_err(|_| NatsError::Closed)
     }
 
@@ -167,6 +198,28 @@ impl Session {
     pub async fn reply(&self, to: &Message, body: Bytes) -> Result<(), NatsError> {
         let Some(subject) = to.reply.clone() else { return Ok(()) };
         self.send(self.0.client.publish(subject, body)).await
+    }
+
+    pub async fn publish(&self, subject: String, body: Bytes) -> Result<(), NatsError> {
+        self.send(self.0.client.publish(subject, body)).await
+    }
+
+    pub(super) async fn publish_with_reply(
+        &self,
+        subject: String,
+        reply: String,
+        body: Bytes,
+    ) -> Result<(), NatsError> {
+        self.send(self.0.client.publish_with_reply(subject, reply, body)).await
+    }
+
+    /// Hands what is queued to the socket.
+    pub async fn flush(&self) -> Result<(), NatsError> {
+        self.send(self.0.client.flush()).await
+    }
+
+    pub(super) fn new_inbox(&self) -> String {
+        self.0.client.new_inbox()
     }
 
     /// A new inbox, for one request or for repeats of it.
@@ -199,11 +252,22 @@ pub struct Replies {
 }
 
 impl Replies {
-    pub(super) async fn ask(&self, subject: String, body: String) -> Result<(), NatsError> {
-        let shared = &self.session.0;
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    pub async fn ask(&self, subject: String, body: String) -> Result<(), NatsError> {
+        self.session.publish_with_reply(subject, self.subject(), body.into()).await
+    }
+
+    pub(super) async fn ask_with(&self, subject: String, headers: HeaderMap, body: Bytes) -> Result<(), NatsError> {
         self.session
-            .send(shared.client.publish_with_reply(subject, format!("{}.{}", shared.inbox, self.id), body.into()))
+            .send(self.session.0.client.publish_with_reply_and_headers(subject, self.subject(), headers, body))
             .await
+    }
+
+    fn subject(&self) -> String {
+        format!("{}.{}", self.session.0.inbox, self.id)
     }
 
     /// Waits for as long as the session lasts, so callers bring their own deadline.
@@ -231,6 +295,11 @@ async fn dispatch(mut replies: Subscriber, waiting: Waiting, closed: Cancellatio
         }
     }
     closed.cancel();
+}
+
+/// Whether a request comes from another claimward process.
+pub fn is_from_claimward(request: &Message) -> bool {
+    request.reply.as_ref().and_then(|reply| reply.strip_prefix(INBOX)).is_some_and(|rest| rest.starts_with('.'))
 }
 
 /// Only `jwt` and `sig`: on a reload, 2.10 closes clients that also sent `nkey`.
@@ -275,7 +344,7 @@ fn options(endpoint: &Endpoint, closed: CancellationToken, denial: Arc<Mutex<Opt
     };
     let mut options = ConnectOptions::with_auth_callback(log_in_once)
         .name("claimward")
-        .custom_inbox_prefix("_INBOX.claimward")
+        .custom_inbox_prefix(INBOX)
         .connection_timeout(CONNECT_TIMEOUT)
         .ping_interval(Duration::from_secs(5))
         .subscription_capacity(SUBSCRIPTION_QUEUE)

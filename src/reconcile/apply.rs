@@ -53,7 +53,7 @@ impl Reconciler {
         }
         parts.clusters.replace(Directory { couriers, removal_blocked, default: config.default_cluster.clone() });
         for steward in stewards.values() {
-            steward.preload().await;
+            steward.preload(&parts.log.provisional()).await;
         }
         for steward in new {
             parts.resolver.add(steward.courier.cluster.desk.clone());
@@ -94,7 +94,11 @@ impl Reconciler {
         let stored = self.parts.store.record::<Routing>(Routing::ID)?.map(|routing| routing.value.short_path);
         let kept = stored.filter(|name| config.clusters.contains_key(name) || blocked.contains_key(name));
         let Some(short_path) = kept.or_else(|| config.default_cluster.clone()) else { return Ok(None) };
-        self.parts.log.update(Routing::ID, None, |_| Ok(Routing { short_path: short_path.clone() })).await?;
+        self.parts
+            .log
+            .provisional()
+            .update(Routing::ID, None, |_| Ok(Routing { short_path: short_path.clone() }))
+            .await?;
         Ok(Some(short_path))
     }
 

@@ -32,6 +32,7 @@ impl Reconciler {
                 "the server is forgotten only until a restart, as the store failed",
             ));
         }
+        steward.courier.share_roster().await?;
         self.status(name).await
     }
 }

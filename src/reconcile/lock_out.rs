@@ -10,9 +10,8 @@ use super::Steward;
 use crate::{
     claims::AccountKey,
     clock,
-    delivery::connect_to_any,
     model::{Action, AuditEntry, Code, Failure, Moved, Outcome},
-    nats::{Ack, NatsError, Presence, Session},
+    nats::{Ack, NatsError, Presence, Route, Session, connect_to_any},
 };
 
 const BATCH: u32 = 32;
@@ -23,6 +22,10 @@ impl Steward {
     pub(super) async fn lock_out(&self) -> Result<(), Failure> {
         let Some(moved) = self.cluster().settings().record.moved.clone() else { return Ok(()) };
         let Some(servers) = moved.locking_out else { return Ok(()) };
+        // A replica that has not moved yet would go on delivering to the old cluster.
+        if !self.parts.log.leads() || !self.cluster().replicas_agree() {
+            return Ok(());
+        }
         let outcome = self.lock_out_all(&moved, servers).await;
         *self.lock_out_error.lock() = outcome.as_ref().err().map(ToString::to_string);
         outcome?;
@@ -43,7 +46,7 @@ impl Steward {
         let cluster = self.cluster();
         let failure = |detail: String| Failure::new(Code::Undelivered, detail);
         let endpoint = cluster.settings().endpoint().map_err(failure)?;
-        let old = connect_to_any(moved.from.servers().map(str::to_owned).collect(), &endpoint, |_, _| true).await?;
+        let old = connect_to_any(moved.from.servers().map(Route::to).collect(), &endpoint, |_| async { true }).await?;
         // The old name may have been pointed at the new cluster since.
         if cluster.session(cluster.deadline()).await?.reaches(&old.server().server_id).await? {
             return Err(failure("the old URL now leads to the new cluster".into()));

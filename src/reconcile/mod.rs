@@ -7,6 +7,7 @@ mod forget;
 mod lock_out;
 mod moves;
 mod reload;
+mod replicas;
 mod rotation;
 mod status;
 mod steward;
@@ -82,6 +83,9 @@ impl Reconciler {
     }
 
     pub async fn stop(&self) {
+        if let Some(replica) = self.parts.log.replica() {
+            replica.say_goodbye().await;
+        }
         let stewards = std::mem::take(&mut *self.stewards.write());
         stewards.values().for_each(|steward| steward.stopped.cancel());
         self.tasks.close();

@@ -10,9 +10,9 @@ use utoipa::ToSchema;
 use super::{ClusterStatus, Reconciler, Steward};
 use crate::{
     accounts::Write,
-    delivery::{Settings, connect_to_any},
+    delivery::Settings,
     model::{ClusterRecord, Code, Failure, Moved, Receipt},
-    nats::{NatsError, Wiring},
+    nats::{NatsError, Session, Wiring},
 };
 
 const POLL: Duration = Duration::from_millis(100);
@@ -116,7 +116,7 @@ impl Steward {
         let ask = |server: &str| {
             let (server, endpoint) = (server.to_owned(), &endpoint);
             async move {
-                let id = connect_to_any(vec![server], endpoint, |_, _| true).await?.server().server_id;
+                let id = Session::connect(&server, endpoint).await?.server().server_id;
                 if link.read(|link| link.roster.knows(&id)) {
                     return Ok(true);
                 }

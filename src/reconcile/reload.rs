@@ -66,6 +66,14 @@ impl Reconciler {
         if new.data_dir != old.data_dir || new.listen != old.listen || new.tls.is_some() != old.tls.is_some() {
             return Err("data_dir, [listen], and whether the API uses TLS change only by a restart".into());
         }
+        let identity = |config: &Config| {
+            config.replication().map(|(cluster, own)| (cluster.to_owned(), own.server_name.clone(), own.account()))
+        };
+        if identity(&new) != identity(&old) {
+            return Err(
+                "whether there is [replication], its cluster, server_name and account change only by a restart".into(),
+            );
+        }
         if let Some((name, tenants)) = self
             .removal_blocked(&new)
             .map_err(|failure| failure.detail)?

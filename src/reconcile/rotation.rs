@@ -90,6 +90,11 @@ impl Steward {
             && settings.config.seed.as_ref().is_some_and(|seed| seed.public() == rotation.to)
             && self.cluster().link.read(|link| link.usable().is_ok())
             && self.waiting_for(rotation.to).is_empty()
+            && self
+                .cluster()
+                .replica
+                .as_ref()
+                .is_none_or(|replica| replica.leads(|other| other.signing_key == Some(rotation.to)))
     }
 
     /// Says whether it got through. It stops when a server appears that does not trust the key.

@@ -4,7 +4,7 @@ use serde::Serialize;
 use tokio::time::Instant;
 use utoipa::ToSchema;
 
-use super::{Reconciler, Steward, moves::Evidence};
+use super::{Reconciler, Steward, moves::Evidence, replicas::ReplicationStatus};
 use crate::{
     claims::{AccountKey, OperatorKey, UnixTime},
     clock,
@@ -42,6 +42,8 @@ pub struct ClusterStatus {
     pub pending_move: Option<MoveStatus>,
     /// Null if the cluster has no auth callout.
     pub callout: Option<CalloutStatus>,
+    /// Null for a single node.
+    pub replication: Option<ReplicationStatus>,
     pub warnings: Vec<String>,
     /// Why the latest reload of the configuration was rejected.
     pub reload_error: Option<String>,
@@ -108,7 +110,9 @@ pub struct CalloutStatus {
 impl Reconciler {
     /// Why the cluster cannot take writes, if it cannot.
     pub fn writable(&self, name: &str) -> Result<(), Failure> {
-        self.steward(name)?.cluster().link.read(|link| link.writable())?;
+        let steward = self.steward(name)?;
+        steward.replicas_writable()?;
+        steward.cluster().link.read(|link| link.writable())?;
         self.parts.store.fault().map_or(Ok(()), |fault| Err(fault.into()))
     }
 
@@ -153,6 +157,7 @@ impl Reconciler {
             rotation: None,
             pending_move: None,
             callout: None,
+            replication: None,
             warnings: self.parts.keeper.problem().map(|problem| problem.detail).into_iter().collect(),
             reload_error: self.reload_error.lock().clone(),
         };
@@ -161,6 +166,7 @@ impl Reconciler {
             steward.describe_servers(&mut status, &settings);
             steward.describe_changes(&mut status, &settings, &record, &census);
             steward.describe_callout(&mut status, &settings);
+            steward.describe_replicas(&mut status);
             steward.warn(&mut status, &settings, &census, now);
         }
         Ok(status)
@@ -200,7 +206,9 @@ impl Steward {
             };
             let mut waiting_for = if finished { Vec::new() } else { self.waiting_for(rotation.to) };
             waiting_for.sort();
-            let old_key_removable = finished && census.signed_by(|key| key == rotation.from) == 0;
+            // A replica that has not been updated still signs with it.
+            let old_key_removable =
+                finished && census.signed_by(|key| key == rotation.from) == 0 && self.cluster().replicas_agree();
             status.levels.rotation_remaining =
                 if finished { census.signed_by(|key| key == rotation.from) } else { total - done };
             status.levels.rotation_waiting = !waiting_for.is_empty();
@@ -261,11 +269,11 @@ impl Steward {
             ));
         }
         match (&status.rotation, settings.record.is_rotating()) {
-            (Some(rotation), false) if !rotation.old_key_removable => warnings.push(format!(
+            (Some(rotation), false) if levels.rotation_remaining > 0 => warnings.push(format!(
                 "{} accounts are still signed by {}; the log names those that could not be signed again",
                 levels.rotation_remaining, rotation.from
             )),
-            (Some(rotation), false) if operator.trusts(rotation.from) => warnings.push(format!(
+            (Some(rotation), false) if rotation.old_key_removable && operator.trusts(rotation.from) => warnings.push(format!(
                 "{} can be taken out of the operator JWT; first replace every JWT in the servers' resolver_preload with the served one",
                 rotation.from
             )),

@@ -12,6 +12,7 @@ use crate::{
     clock,
     config::ClusterConfig,
     delivery::{Cluster, Courier, Settings},
+    log::Log,
     model::{AuditEntry, ClusterRecord, ClusterUrl, Failure, RosterRecord},
 };
 
@@ -32,10 +33,12 @@ pub(super) struct Steward {
 
 impl Steward {
     pub async fn new(parts: &Parts, name: &str, config: Arc<ClusterConfig>) -> Result<Arc<Self>, Failure> {
-        let record = parts.log.update(name, None, |stored| Ok(follow(stored, &config))).await?;
+        let is_alone = parts.log.replica().is_none();
+        let record = parts.log.provisional().update(name, None, |stored| Ok(follow(stored, &config, is_alone))).await?;
         let roster = parts.store.record::<RosterRecord>(name)?.map(|roster| roster.value).unwrap_or_default();
         let settings = settings(name, config, record, None);
-        let cluster = Cluster::new(name, settings, roster, parts.store.clone(), parts.metrics.cluster(name));
+        let cluster =
+            Cluster::new(name, settings, roster, parts.store.clone(), &parts.log, parts.metrics.cluster(name));
         Ok(Arc::new(Self {
             courier: Arc::new(Courier::new(cluster, parts.store.clone(), parts.log.clone())),
             parts: parts.clone(),
@@ -54,8 +57,9 @@ impl Steward {
     pub async fn reconfigure(&self, config: Arc<ClusterConfig>) -> Result<(), Failure> {
         let _turn = self.updating.lock().await;
         let cluster = self.cluster();
-        let record = self.parts.log.update(&cluster.name, None, |stored| Ok(follow(stored, &config))).await?;
-        cluster.apply(settings(&cluster.name, config, record, Some(&cluster.settings())));
+        let (log, is_alone) = (self.parts.log.provisional(), cluster.replica.is_none());
+        let record = log.update(&cluster.name, None, |stored| Ok(follow(stored, &config, is_alone))).await?;
+        self.install(config, record).await?;
         self.courier.retry_soon();
         Ok(())
     }
@@ -71,15 +75,48 @@ impl Steward {
             let mut record = stored.unwrap_or_else(|| current.record.clone());
             edit(&mut record).map(|()| record)
         });
-        cluster.apply(settings(&cluster.name, current.config.clone(), record.await?, Some(&current)));
+        self.install(current.config.clone(), record.await?).await
+    }
+
+    async fn install(&self, config: Arc<ClusterConfig>, record: ClusterRecord) -> Result<(), Failure> {
+        let (cluster, earlier) = (self.cluster(), self.cluster().settings());
+        let has_moved = earlier.record.url != record.url
+            || earlier.record.system_account.is_some_and(|key| record.system_account != Some(key));
+        if has_moved && cluster.replica.is_some() {
+            // Another replica may clear `redeliver` before this one has seen it.
+            self.parts.store.owe_since(&cluster.name, 0, clock::now()).await?;
+        }
+        cluster.apply(settings(&cluster.name, config, record, Some(&earlier)));
+        Ok(())
+    }
+
+    /// Puts a replica's configuration into the log, and takes up what the others have made of the record.
+    async fn follow_log(&self, preloaded: &mut Option<Arc<ClusterConfig>>) -> Result<(), Failure> {
+        let (cluster, log) = (self.cluster(), &self.parts.log);
+        let Some(replica) = cluster.replica.as_ref().filter(|replica| replica.is_current()) else { return Ok(()) };
+        let turn = self.updating.lock().await;
+        let (current, agreed) = (cluster.settings(), cluster.replicas_agree());
+        let record = log.update(&cluster.name, None, |stored| Ok(follow(stored, &current.config, agreed))).await?;
+        if record != current.record {
+            self.install(current.config.clone(), record).await?;
+        }
+        drop(turn);
+        if preloaded.as_ref().is_none_or(|earlier| !Arc::ptr_eq(earlier, &current.config)) && self.preload(log).await {
+            *preloaded = Some(current.config.clone());
+        }
+        if agreed && log.leads() {
+            replica.follow_settings().await?;
+        }
         Ok(())
     }
 
     /// A JWT that cannot be stored is reported and stops nothing, since the servers need every other lookup.
-    pub async fn preload(&self) {
-        let mut errors = Vec::new();
+    /// Says whether trying again would change nothing.
+    pub async fn preload(&self, log: &Log) -> bool {
+        let (mut errors, mut is_final) = (Vec::new(), true);
         for push in &self.cluster().settings().config.preload {
-            if let Err(error) = self.parts.accounts.preload(&self.courier, push).await {
+            if let Err(error) = self.parts.accounts.preload(log, &self.courier, push).await {
+                is_final &= !error.code.is_temporary();
                 error!(cluster = self.cluster().name, account = %push.key, %error, "an account in preload was not stored");
                 errors.push(format!("account {} in preload was not stored: {error}", push.key));
             }
@@ -88,6 +125,7 @@ impl Steward {
         for problem in self.callout_problems() {
             error!(cluster = self.cluster().name, problem, "every callout login is denied");
         }
+        is_final
     }
 
     pub fn callout_problems(&self) -> Vec<String> {
@@ -96,7 +134,7 @@ impl Steward {
     }
 
     pub async fn run(self: Arc<Self>) {
-        let mut leftover = 0;
+        let (mut leftover, mut preloaded) = (0, None);
         let duties = async {
             tokio::join!(
                 self.parts.accounts.keep_up(&self.courier),
@@ -115,7 +153,13 @@ impl Steward {
                         self.rest("locking out on the old cluster", self.lock_out().await).await;
                     }
                 },
+                async {
+                    loop {
+                        self.rest("following the log", self.follow_log(&mut preloaded).await).await;
+                    }
+                },
                 self.keep_investigating(),
+                self.clone().keep_answering(),
             )
         };
         self.stopped.run_until_cancelled(duties).await;
@@ -133,6 +177,9 @@ impl Steward {
     /// The system account is recorded once a server has confirmed it, so that wrong credentials change nothing.
     async fn follow_system_account(&self) -> Result<(), Failure> {
         let cluster = self.cluster();
+        if cluster.replica.as_ref().is_some_and(|replica| !replica.is_current()) {
+            return Ok(());
+        }
         let confirmed =
             cluster.link.read(|link| link.usable().ok().and(link.reachable().first()?.facts.as_ref()?.system_account));
         if let Some(key) = confirmed.filter(|&key| cluster.settings().record.system_account != Some(key)) {
@@ -158,13 +205,19 @@ impl Steward {
     }
 }
 
-/// What a configuration changes in the record at once. The URL is not among it.
-fn follow(stored: Option<ClusterRecord>, config: &ClusterConfig) -> ClusterRecord {
+/// What a configuration changes in the record at once. The URL is not among it. Until the replicas have `agreed`,
+/// the record only goes forward, or it would swing between their configurations.
+fn follow(stored: Option<ClusterRecord>, config: &ClusterConfig, agreed: bool) -> ClusterRecord {
+    let agreed = agreed || stored.is_none();
     let mut record = stored.unwrap_or_else(|| ClusterRecord::new(config.url.clone(), String::new()));
-    record.operator_jwt = config.operator.jwt.token().to_owned();
-    record.callout_account = config.callout.as_ref().map(|callout| callout.account());
-    if let Some(seed) = &config.seed {
-        record.aim_at(seed.public());
+    if agreed {
+        record.operator_jwt = config.operator.jwt.token().to_owned();
+        record.callout_account = config.callout.as_ref().map(|callout| callout.account());
+    }
+    if let Some(key) =
+        config.seed.as_ref().map(|seed| seed.public()).filter(|&key| agreed || record.is_step_forward(key))
+    {
+        record.aim_at(key);
     }
     record
 }
@@ -180,7 +233,10 @@ fn settings(name: &str, config: Arc<ClusterConfig>, record: ClusterRecord, earli
         info!(cluster = name, from = %rotation.from, to = %rotation.to, phase = ?rotation.phase, "rotating the operator signing key");
     }
     let in_memory = earlier.into_iter().flat_map(|earlier| [&earlier.config.seed, &earlier.previous_seed]).flatten();
-    let is_replaced = |key| record.rotation.is_some_and(|rotation| rotation.from == key);
+    // A replica's key can be ahead of the record.
+    let is_ahead = config.seed.as_ref().is_some_and(|seed| record.signing_key != Some(seed.public()));
+    let replaced = if is_ahead { record.signing_key } else { record.rotation.map(|rotation| rotation.from) };
+    let is_replaced = |key| replaced == Some(key);
     let previous_seed = config.previous_seed.iter().chain(in_memory).find(|seed| is_replaced(seed.public())).cloned();
     Settings { config, record, previous_seed }
 }

@@ -2,7 +2,7 @@
 
 use rusqlite::{Connection, Row, ToSql, params};
 
-use super::{Store, StoreError, audit, execute, next_version, row, rows};
+use super::{Store, StoreError, audit, execute, next_version, progress::Origin, row, rows};
 use crate::{
     claims::{AccountKey, OperatorKey, Reservation, UnixTime},
     model::{Account, AuditEntry, State, Version, Versioned},
@@ -151,8 +151,7 @@ impl Store {
             }
             let (version, replaced) = (next_version(db)?, here.map_or(0, |(.., generation)| *generation));
             if replaced != account.generation {
-                let owed = (&account.cluster, account.key.as_str(), version, replaced, account.served.since);
-                execute(db, "INSERT INTO undelivered VALUES (?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING", owed)?;
+                Origin::Own.owe(db, &account, version, replaced)?;
             }
             write_account(db, account, version)?;
             entry.map(|entry| audit::append(db, &entry)).transpose()?;
@@ -192,7 +191,7 @@ pub(super) fn next_account(db: &Connection, after: (&str, &str)) -> Result<Optio
     Ok(row(db, &sql, after, account)?.map(|found| found.value))
 }
 
-fn account(row: &Row) -> Result<Versioned<Account>, StoreError> {
+pub(super) fn account(row: &Row) -> Result<Versioned<Account>, StoreError> {
     let mut account: Account = serde_json::from_str(&row.get::<_, String>(2)?)?;
     account.served.jwt = row.get(1)?;
     Ok(Versioned { version: row.get(0)?, value: account })

@@ -1,11 +1,11 @@
 //! The audit trail. Entries are appended, never changed, and removed only by age.
 
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, Row, params};
 
 use super::{Store, StoreError, execute, rows};
 use crate::{
     claims::{AccountKey, UnixTime},
-    model::AuditEntry,
+    model::{AuditEntry, Version},
 };
 
 #[derive(Debug, Clone, Default)]
@@ -19,6 +19,8 @@ pub struct AuditFilter {
     pub limit: u32,
 }
 
+pub(super) const COLUMNS: &str = "id, time, actor, action, account, cluster, outcome, detail";
+
 impl Store {
     /// For how a request ended. The entry for a change is committed with the change.
     pub fn note(&self, entry: AuditEntry) {
@@ -30,17 +32,13 @@ impl Store {
         self.scan(move |db| {
             let account = if filter.account.is_some() { "account = ?1" } else { "?1 IS NULL" };
             let sql = format!(
-                "SELECT id, time, actor, action, account, cluster, outcome, detail FROM audit
+                "SELECT {COLUMNS} FROM audit
                  WHERE {account} AND (?2 IS NULL OR actor = ?2) AND (?3 IS NULL OR cluster IN (SELECT value FROM json_each(?3)))
                  AND time >= ?4 AND id > ?5 ORDER BY id LIMIT ?6"
             );
             let clusters = filter.clusters.map(|names| serde_json::to_string(&names)).transpose()?;
             let key = filter.account.map(|key| key.to_string());
-            rows(db, &sql, params![key, filter.actor, clusters, filter.since, filter.after, filter.limit], |row| {
-                let (id, time, actor, action, account, cluster, outcome, detail) = row.try_into()?;
-                let account = Option::map(account, |key: String| key.parse()).transpose()?;
-                Ok((id, AuditEntry { time, actor, action, account, cluster, outcome, detail }))
-            })
+            rows(db, &sql, params![key, filter.actor, clusters, filter.since, filter.after, filter.limit], entry)
         })
         .await
     }
@@ -53,7 +51,32 @@ impl Store {
 }
 
 pub(super) fn append(db: &Connection, entry: &AuditEntry) -> Result<(), StoreError> {
+    insert(db, None, None, entry)
+}
+
+pub(super) fn insert(
+    db: &Connection,
+    id: Option<i64>,
+    version: Option<Version>,
+    entry: &AuditEntry,
+) -> Result<(), StoreError> {
     let account = entry.account.map(|key| key.to_string());
-    let columns = params![entry.time, entry.actor, entry.action, account, entry.cluster, entry.outcome, entry.detail];
-    execute(db, "INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", columns).map(drop)
+    let columns = params![
+        id,
+        entry.time,
+        entry.actor,
+        entry.action,
+        account,
+        entry.cluster,
+        entry.outcome,
+        entry.detail,
+        version
+    ];
+    execute(db, "INSERT OR REPLACE INTO audit VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", columns).map(drop)
+}
+
+pub(super) fn entry(row: &Row) -> Result<(i64, AuditEntry), StoreError> {
+    let (id, time, actor, action, account, cluster, outcome, detail) = row.try_into()?;
+    let account = Option::map(account, |key: String| key.parse()).transpose()?;
+    Ok((id, AuditEntry { time, actor, action, account, cluster, outcome, detail }))
 }

@@ -5,8 +5,10 @@
 mod accounts;
 mod audit;
 mod open;
+mod outbox;
 mod progress;
 mod records;
+mod replica;
 mod snapshot;
 mod vault;
 mod writer;
@@ -27,6 +29,7 @@ use tokio::sync::Semaphore;
 pub use accounts::{AccountFilter, Census};
 pub use audit::AuditFilter;
 pub use open::OpenError;
+pub use replica::{Arrival, Cursor};
 pub use snapshot::{ServedRow, Snapshot, SnapshotError};
 pub use vault::Vault;
 
@@ -80,6 +83,11 @@ impl Store {
     /// Waits until what was handed over lazily can be read.
     pub async fn settle(&self) -> Result<(), StoreError> {
         self.0.writer.settle().await
+    }
+
+    /// Waits for every commit that has been handed over, also for those whose caller has gone.
+    pub async fn flush(&self) -> Result<(), StoreError> {
+        self.0.writer.commit(|_| Ok(0)).await.map(drop)
     }
 
     /// Why the latest commit failed, if it did.

@@ -12,7 +12,7 @@ use rusqlite::{Connection, OpenFlags};
 use super::StoreError;
 
 /// `user_version` counts how many of these have run. A released one never changes.
-const MIGRATIONS: &[&str] = &[include_str!("../../sql/0001_records.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("../../sql/0001_records.sql"), include_str!("../../sql/0002_replicas.sql")];
 
 pub const FORMAT: i64 = MIGRATIONS.len() as i64;
 pub const FILE: &str = "claimward.db";
@@ -78,7 +78,7 @@ fn identify(path: &Path) -> rusqlite::Result<(i64, i64, i64)> {
 fn migrate(path: &Path, found: i64) -> rusqlite::Result<Connection> {
     let mut connection =
         Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
-    connection.set_prepared_statement_cache_capacity(32);
+    connection.set_prepared_statement_cache_capacity(64);
     // secure_delete, so that an erased seed does not stay in a free page.
     connection.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;
@@ -97,7 +97,7 @@ fn migrate(path: &Path, found: i64) -> rusqlite::Result<Connection> {
 pub fn reader(path: &Path) -> Result<Connection, StoreError> {
     let connection =
         Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
-    connection.set_prepared_statement_cache_capacity(32);
+    connection.set_prepared_statement_cache_capacity(64);
     connection.pragma_update(None, "temp_store", "MEMORY")?;
     Ok(connection)
 }

@@ -1,9 +1,11 @@
 //! Which accounts the servers have yet to confirm. Losing a confirmation only costs a push.
 
+use rusqlite::Connection;
+
 use super::{Store, StoreError, accounts, execute, row, rows};
 use crate::{
     claims::{AccountKey, UnixTime},
-    model::{Version, Versioned},
+    model::{Account, Version, Versioned},
 };
 
 #[derive(Debug, Clone)]
@@ -19,6 +21,24 @@ pub struct Backlog {
     pub oldest: Option<UnixTime>,
 }
 
+/// Who wrote a change that is owed. Another replica's word that it is delivered counts for both. It does not count
+/// for a `repair`, of whose cause only this one knows.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    Own,
+    Peer,
+}
+
+impl Origin {
+    pub fn owe(self, db: &Connection, account: &Account, version: Version, observed: i64) -> Result<(), StoreError> {
+        let sql = "INSERT INTO undelivered VALUES (?1, ?2, ?3, ?4, ?5, NULL, ?6)
+                   ON CONFLICT DO UPDATE SET origin = ?6 WHERE origin = 'peer' AND ?6 = 'own'";
+        let origin = if self == Self::Own { "own" } else { "peer" };
+        execute(db, sql, (&account.cluster, account.key.as_str(), version, observed, account.served.since, origin))
+            .map(drop)
+    }
+}
+
 impl Store {
     pub fn owed(&self, cluster: &str, key: AccountKey) -> Result<Option<Owed>, StoreError> {
         let sql = "SELECT observed, error FROM undelivered WHERE cluster = ? AND key = ?";
@@ -27,17 +47,19 @@ impl Store {
         })
     }
 
-    /// Undelivered accounts below a version, latest change first.
+    /// Undelivered accounts below a version, latest change first. Other replicas' changes are among them only if they
+    /// were made by `peers_until`.
     pub fn undelivered(
         &self,
         cluster: &str,
         before: Version,
+        peers_until: Option<UnixTime>,
         limit: u32,
     ) -> Result<Vec<Versioned<AccountKey>>, StoreError> {
-        let sql =
-            "SELECT version, key FROM undelivered WHERE cluster = ? AND version < ? ORDER BY version DESC LIMIT ?";
+        let sql = "SELECT version, key FROM undelivered WHERE cluster = ? AND version < ? AND (origin != 'peer' OR since <= ?)
+                   ORDER BY version DESC LIMIT ?";
         let owed = |row: &rusqlite::Row| Ok(Versioned { version: row.get(0)?, value: accounts::key(row, 1)? });
-        self.read(|db| rows(db, sql, (cluster, before, limit), owed))
+        self.read(|db| rows(db, sql, (cluster, before, peers_until, limit), owed))
     }
 
     pub async fn backlog(&self, cluster: &str) -> Result<Backlog, StoreError> {
@@ -66,24 +88,31 @@ impl Store {
     }
 
     pub fn note_delivered(&self, cluster: &str, key: AccountKey, generation: i64) {
-        let cluster = cluster.to_owned();
-        self.0.writer.commit_lazily(move |db| {
-            let parameters = (cluster.as_str(), key.as_str(), generation);
-            let current = "(SELECT generation FROM accounts WHERE cluster = ?1 AND key = ?2)";
-            if execute(
-                db,
-                &format!("DELETE FROM undelivered WHERE cluster = ?1 AND key = ?2 AND ?3 >= {current}"),
-                parameters,
-            )? == 0
-            {
-                execute(
-                    db,
-                    "UPDATE undelivered SET observed = max(observed, ?3) WHERE cluster = ?1 AND key = ?2",
-                    parameters,
-                )?;
-            }
-            Ok(())
+        self.confirm(cluster, key, generation, true);
+    }
+
+    pub fn note_delivered_by_peer(&self, cluster: &str, key: AccountKey, generation: i64) {
+        self.confirm(cluster, key, generation, false);
+    }
+
+    fn confirm(&self, cluster: &str, key: AccountKey, generation: i64, ends_repair: bool) {
+        const DONE: &str = "DELETE FROM undelivered WHERE cluster = ?1 AND key = ?2 AND (?4 OR origin != 'repair')
+                            AND ?3 >= (SELECT generation FROM accounts WHERE cluster = ?1 AND key = ?2)";
+        const PARTLY: &str = "UPDATE undelivered SET observed = max(observed, ?3)
+                              WHERE cluster = ?1 AND key = ?2 AND (?4 OR origin != 'repair')";
+        let parameters = (cluster.to_owned(), key.to_string(), generation, ends_repair);
+        self.0.writer.commit_lazily(move |db| match execute(db, DONE, parameters.clone())? {
+            0 => execute(db, PARTLY, parameters).map(drop),
+            _ => Ok(()),
         });
+    }
+
+    /// Another replica has seen every change up to this version delivered.
+    pub fn note_delivered_through(&self, cluster: &str, version: Version) {
+        let sql = "DELETE FROM undelivered WHERE cluster = ?1 AND version <= ?2 AND origin != 'repair'
+                   AND (SELECT version FROM accounts WHERE cluster = ?1 AND key = undelivered.key) <= ?2";
+        let parameters = (cluster.to_owned(), version);
+        self.0.writer.commit_lazily(move |db| execute(db, sql, parameters).map(drop));
     }
 
     pub fn note_undelivered(&self, cluster: &str, key: AccountKey, error: String) {
@@ -107,7 +136,7 @@ impl Store {
 
 fn owe_where(condition: &str) -> String {
     format!(
-        "INSERT INTO undelivered SELECT cluster, key, version, generation - 1, ?3, NULL FROM accounts
-         WHERE cluster = ?1 AND {condition} ON CONFLICT DO NOTHING"
+        "INSERT INTO undelivered SELECT cluster, key, version, generation - 1, ?3, NULL, 'repair' FROM accounts
+         WHERE cluster = ?1 AND {condition} ON CONFLICT DO UPDATE SET origin = 'repair' WHERE origin != 'repair'"
     )
 }

@@ -5,7 +5,7 @@ use rusqlite::{Connection, Row};
 use super::{Store, StoreError, audit, execute, next_version, row, rows};
 use crate::{
     claims::{AccountKey, UnixTime},
-    model::{AuditEntry, Record, Version, Versioned},
+    model::{AuditEntry, RawRecord, Record, Version, Versioned},
 };
 
 impl Store {
@@ -80,11 +80,21 @@ pub(super) fn all<R: Record>(db: &Connection) -> Result<Vec<(String, Versioned<R
 
 pub(super) fn write_record<R: Record>(db: &Connection, id: &str, record: &R) -> Result<Version, StoreError> {
     let version = next_version(db)?;
-    let owner = record.owner().map(|key| key.to_string());
-    let columns =
-        (R::KIND, id, version, owner, record.expires_at(), record.is_unfinished(), serde_json::to_string(record)?);
-    execute(db, "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", columns)?;
-    Ok(version)
+    write_raw(db, &RawRecord::of(id, record)?, version).map(|()| version)
+}
+
+pub(super) fn write_raw(db: &Connection, record: &RawRecord, version: Version) -> Result<(), StoreError> {
+    let RawRecord { kind, id, owner, expires_at, unfinished, body } = record;
+    let columns = (kind, id, version, owner.as_ref().map(AccountKey::as_str), expires_at, unfinished, body);
+    execute(db, "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", columns).map(drop)
+}
+
+pub(super) const RAW: &str = "kind, id, owner, expires_at, unfinished, body";
+
+pub(super) fn raw(row: &Row) -> Result<RawRecord, StoreError> {
+    let (kind, id, owner, expires_at, unfinished, body) = row.try_into()?;
+    let owner = Option::map(owner, |key: String| key.parse()).transpose()?;
+    Ok(RawRecord { kind, id, owner, expires_at, unfinished, body })
 }
 
 fn record<R: Record>(row: &Row) -> Result<(String, Versioned<R>), StoreError> {

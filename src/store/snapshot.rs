@@ -59,6 +59,11 @@ impl Snapshot {
         }
     }
 
+    pub fn is_a_replicas(&self) -> Result<bool, StoreError> {
+        let format: i64 = self.0.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        Ok(format > 1 && super::replica::place(&self.0)?.following.is_some())
+    }
+
     /// Visits every account of a cluster, whatever its state.
     pub fn each_served<E: From<StoreError>>(
         &self,

@@ -26,6 +26,7 @@ mod protection;
 mod reading;
 mod refusals;
 mod reload;
+mod replicas;
 mod revocation;
 mod roster;
 mod rotation;

@@ -124,7 +124,7 @@ impl Move {
     }
 }
 
-fn describe(status: &Value) -> Result<(), Error> {
+pub(super) fn describe(status: &Value) -> Result<(), Error> {
     let health = ["name", "url", "state", "writable", "reason", "reload_error", "absent"];
     let contents = ["signing_key", "system_account", "accounts", "undelivered_accounts"];
     output::fields(status, &[&health[..], &contents].concat())?;
@@ -138,6 +138,10 @@ fn describe(status: &Value) -> Result<(), Error> {
     for (name, fields) in sections.into_iter().filter(|(name, _)| !status[name].is_null()) {
         say(format!("\n{}", name.to_uppercase()))?;
         output::fields(&status[name], fields)?;
+    }
+    if !status["replication"].is_null() {
+        say("\nREPLICAS")?;
+        output::table(items(&status["replication"]["replicas"]), &["name", "in_touch", "caught_up", "lag", "problem"])?;
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ mod issuers;
 mod logins;
 mod names;
 mod output;
+mod replication;
 mod users;
 mod watch;
 
@@ -35,6 +36,8 @@ pub enum Command {
     Issuers(Call<issuers::Command>),
     /// Show clusters, confirm a move, forget a server
     Clusters(Call<clusters::Command>),
+    /// Refill the log that replicas share
+    Replication(Call<replication::Command>),
     /// Show who did what, oldest first
     Audit {
         #[command(flatten)]
@@ -71,6 +74,7 @@ pub async fn run(command: Command) -> Result<(), Error> {
         Command::Logins(Call { command, options }) => options.run(*command, logins::run).await,
         Command::Issuers(Call { command, options }) => options.run(*command, issuers::run).await,
         Command::Clusters(Call { command, options }) => options.run(*command, clusters::run).await,
+        Command::Replication(Call { command, options }) => options.run(*command, replication::run).await,
         Command::Audit { filter, options } => options.run(filter, audit::run).await,
         Command::Completions { shell } => completions(shell),
     };

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     claims::{AccountKey, OperatorKey, trusted_keys},
     config::ClusterConfig,
-    nats::{NatsError, is_at_least},
+    nats::{Facts, NatsError, is_at_least},
 };
 
 /// In seconds. A callout request lives for two.
@@ -22,7 +22,14 @@ pub fn examine(cluster: &ClusterConfig, survey: &Survey) -> Vec<Finding> {
         survey.logins.iter().map(|(url, outcome)| login(url, outcome, is_connected).of("connection")).collect();
     findings.push(roll_call(survey).of("servers"));
     for server in &survey.servers {
-        findings.extend(examine_one(cluster, server).map(|finding| finding.on_server(&server.presence.name)));
+        let log = cluster.replication.as_ref().map(|_| sync_interval(&server.facts).of("sync_interval"));
+        findings.extend(
+            examine_one(cluster, server).into_iter().chain(log).map(|finding| finding.on_server(&server.presence.name)),
+        );
+    }
+    if let Some(own) = cluster.replication.as_ref().filter(|_| !survey.servers.is_empty()) {
+        let names = survey.servers.iter().map(|server| &server.presence.name).chain(&survey.silent);
+        findings.push(replica_name(&own.server_name, &names.cloned().collect::<Vec<_>>()).of("replica_name"));
     }
     for name in &survey.silent {
         let remedy = "see that it is healthy, and has routes to the cluster's other servers";
@@ -67,6 +74,28 @@ pub fn login(url: &str, outcome: &Result<(), NatsError>, any_connected: bool) ->
         ),
         Err(error) if any_connected => Verdict::warn(error.to_string(), REACH),
         Err(error) => Verdict::fail(error.to_string(), REACH),
+    }
+}
+
+fn sync_interval(facts: &Result<Facts, NatsError>) -> Verdict {
+    match facts {
+        Ok(facts) if facts.syncs_always => Verdict::ok("JetStream has each write on disk before it acknowledges it"),
+        Ok(facts) if facts.jetstream => Verdict::fail(
+            "JetStream acknowledges writes before they are on disk, so a power failure can lose changes of the log",
+            "set `sync_interval: always` in the server's jetstream block, and restart it",
+        ),
+        Ok(_) => Verdict::ok("it has no JetStream, and so no copy of the log"),
+        Err(error) => Verdict::unchecked(format!("VARZ failed: {error}"), ASK_AGAIN),
+    }
+}
+
+fn replica_name(own: &str, servers: &[String]) -> Verdict {
+    match servers.iter().any(|name| name == own) {
+        true => Verdict::ok(format!("this replica is beside {own}")),
+        false => Verdict::warn(
+            format!("no running server is named {own}; they are {}", servers.join(", ")),
+            "start it, or set replication.server_name to the name of the server beside this replica",
+        ),
     }
 }
 

@@ -24,6 +24,9 @@ pub struct ToStore {
 
 impl ToStore {
     pub fn open(config: &Config, cluster: Option<String>, dry_run: bool) -> Result<Self, Error> {
+        if !dry_run && (config.replication().is_some() || was_a_replica(&config.data_dir)?) {
+            return Err("a replica's store changes only through the log; import through the API with --url".into());
+        }
         let scratch = dry_run.then(|| scratch_copy(&config.data_dir)).transpose()?;
         let folder = scratch.as_ref().map_or(config.data_dir.as_path(), Draft::path);
         let store = Store::open(folder).map_err(|error| match error {
@@ -34,7 +37,8 @@ impl ToStore {
         let (log, metrics, mut couriers) = (Log::local(store.clone()), Metrics::new(), BTreeMap::new());
         for (name, config) in &config.clusters {
             let settings = settings(&store, name, config)?;
-            let cluster = Cluster::new(name, settings, RosterRecord::default(), store.clone(), metrics.cluster(name));
+            let cluster =
+                Cluster::new(name, settings, RosterRecord::default(), store.clone(), &log, metrics.cluster(name));
             couriers.insert(name.clone(), Arc::new(Courier::new(cluster, store.clone(), log.clone())));
         }
         let clusters = Arc::<Clusters>::default();
@@ -73,6 +77,13 @@ fn settings(store: &Store, name: &str, config: &Arc<ClusterConfig>) -> Result<Se
     let replaced = record.rotation.map(|rotation| rotation.from);
     let previous_seed = config.previous_seed.clone().filter(|seed| Some(seed.public()) == replaced);
     Ok(Settings { config: config.clone(), record, previous_seed })
+}
+
+fn was_a_replica(data_dir: &Path) -> Result<bool, Error> {
+    match Snapshot::open(data_dir) {
+        Err(SnapshotError::Missing(_)) => Ok(false),
+        snapshot => Ok(snapshot?.is_a_replicas()?),
+    }
 }
 
 /// A dry run is a real one on a copy, so the two cannot disagree.

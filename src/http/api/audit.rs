@@ -64,7 +64,7 @@ pub async fn list(call: Call) -> Result<Json<AuditPage>, Failure> {
         after: call.parsed("after")?.unwrap_or(0),
         limit: limit + 1,
     };
-    call.api.store.settle().await?;
+    call.api.log.settle_trail().await?;
     let found = call.api.store.audit_trail(filter).await?;
     let more = found.len() > limit as usize;
     let entry = |(id, AuditEntry { time, actor, action, account, cluster, outcome, detail })| Entry {

@@ -109,7 +109,12 @@ impl Call {
                 self.check_query(parameters)?;
                 let _place =
                     place.map_err(|_| Failure::new(Code::Overloaded, "too many writes are under way; try again"))?;
-                work(self, write.clone()).await
+                let clusters = self.api.clusters.clone();
+                match work(self, write.clone()) {
+                    // It is for when there is no log.
+                    work if action == Action::Reseed => work.await,
+                    work => clusters.write(work).await,
+                }
             };
             write.finish(&log, outcome.await)
         });

@@ -80,3 +80,26 @@ pub async fn forget_server(call: Call) -> Response {
     })
     .await
 }
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Reseeding {
+    /// Seed from the replica that is asked, although another is silent or holds changes that it lacks.
+    #[serde(default)]
+    force: bool,
+}
+
+/// Refill the replicas' log
+///
+/// Scope `admin`. The seed is the replica that is furthest ahead. A log that is whole is left alone.
+#[utoipa::path(
+    post, path = "/v1/replication/reseed", operation_id = "reseed", tag = "clusters", request_body = Reseeding,
+    responses((status = 200, description = "The replicas follow the log.", body = ClusterStatus)),
+)]
+pub async fn reseed(call: Call) -> Response {
+    call.write(Action::Reseed, Scope::Admin, &[], |call, write| async move {
+        let Reseeding { force } = call.json().await?;
+        call.api.reconciler.reseed(&write, force).await.map(Json)
+    })
+    .await
+}

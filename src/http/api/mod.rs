@@ -28,6 +28,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     accounts::Accounts,
+    delivery::Clusters,
     log::Log,
     logins::Logins,
     metrics::Metrics,
@@ -42,6 +43,7 @@ pub struct Api {
     accounts: Arc<Accounts>,
     logins: Arc<Logins>,
     reconciler: Arc<Reconciler>,
+    clusters: Arc<Clusters>,
     store: Store,
     log: Log,
     /// Writes run here and not on their connections, so that a caller who hangs up stops nothing.
@@ -51,8 +53,17 @@ pub struct Api {
 
 impl Api {
     pub fn new(parts: Parts, reconciler: Arc<Reconciler>, writes: TaskTracker) -> Self {
-        let Parts { accounts, logins, store, log, .. } = parts;
-        Self { accounts, logins, reconciler, store, log, writes, places: Arc::new(Semaphore::new(MAX_WRITES)) }
+        let Parts { accounts, logins, clusters, store, log, .. } = parts;
+        Self {
+            accounts,
+            logins,
+            reconciler,
+            clusters,
+            store,
+            log,
+            writes,
+            places: Arc::new(Semaphore::new(MAX_WRITES)),
+        }
     }
 }
 
@@ -82,6 +93,7 @@ pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
         .routes(routes!(clusters::get))
         .routes(routes!(clusters::confirm_move))
         .routes(routes!(clusters::forget_server))
+        .routes(routes!(clusters::reseed))
         .routes(routes!(audit::list))
         .routes(routes!(account_server::pull, account_server::push))
         .routes(routes!(account_server::pull_operator))

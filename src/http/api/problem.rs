@@ -67,13 +67,15 @@ fn status(code: Code) -> StatusCode {
         | CannotLockOut
         | ServerPresent
         | NoCallout
+        | NotReplicated
+        | CannotReseed
         | CredentialInUse => StatusCode::CONFLICT,
         Deleted => StatusCode::GONE,
         PreconditionFailed => StatusCode::PRECONDITION_FAILED,
         TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         BadSignature | UntrustedIssuer | WrongSubject | WrongType | Expired | NotYetValid | InvalidClaims
         | IdempotencyMismatch => StatusCode::UNPROCESSABLE_ENTITY,
-        Undelivered | ClusterUnavailable | ResolverNotWired | SigningKeyUntrusted | RemovalBlocked
+        Undelivered | ClusterUnavailable | ResolverNotWired | SigningKeyUntrusted | RemovalBlocked | NoQuorum
         | StoreUnavailable | Overloaded => StatusCode::SERVICE_UNAVAILABLE,
     }
 }

@@ -1,6 +1,6 @@
 //! The auth callout: logins, issuers, and the end of their connections.
 
-mod harness;
+pub mod harness;
 
 mod account;
 mod certificates;

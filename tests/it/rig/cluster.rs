@@ -18,6 +18,7 @@ pub struct Cluster {
     pub operator: Operator,
     pub resolver_url: String,
     pub extra_config: String,
+    pub syncs_always: bool,
     pub servers: Vec<Server>,
     /// The last server's only ways to its peers, if the setup is severable.
     pub route_proxies: Vec<Proxy>,
@@ -35,6 +36,7 @@ impl Cluster {
             setup,
             operator,
             extra_config: String::new(),
+            syncs_always: false,
             resolver_url,
             servers,
             route_proxies,
@@ -172,7 +174,7 @@ impl Cluster {
     }
 
     /// 2.10.27 sometimes leaves a server of a fresh cluster out of the meta group until it restarts.
-    async fn wait_for_meta_group(&mut self) {
+    pub async fn wait_for_meta_group(&mut self) {
         for _ in 0..4 {
             let mut left_out = Vec::new();
             eventually("JetStream has a leader", async || self.outside_meta_group().await.is_some()).await;
@@ -208,7 +210,7 @@ impl Cluster {
         None
     }
 
-    async fn launch(&mut self, n: usize) {
+    pub async fn launch(&mut self, n: usize) {
         self.servers[n].configure(&self.server_config(n));
         self.servers[n].start(self.setup.version).await;
     }
@@ -229,7 +231,9 @@ impl Cluster {
         ];
         let jwts = server.path("jwt");
         lines.push(match self.setup.resolver {
-            Resolver::Url => format!("resolver: \"URL({})\"", self.resolver_url),
+            Resolver::Url => {
+                format!("resolver: \"URL({})\"", server.resolver_url.as_ref().unwrap_or(&self.resolver_url))
+            }
             // The servers' own sync would hide whether claimward catches a server up.
             Resolver::Full => format!("resolver {{ type: full, dir: {jwts:?}, interval: \"1h\" }}"),
             Resolver::Cache => format!("resolver {{ type: cache, dir: {jwts:?} }}"),
@@ -241,7 +245,9 @@ impl Cluster {
         }
         if self.setup.jetstream {
             let store = server.path("store");
-            lines.push(format!("jetstream {{ store_dir: {store:?}, max_mem: 16MB, max_file: {SERVER_STORAGE} }}"));
+            let sync = if self.syncs_always { ", sync_interval: always" } else { "" };
+            lines
+                .push(format!("jetstream {{ store_dir: {store:?}, max_mem: 16MB, max_file: {SERVER_STORAGE}{sync} }}"));
         }
         if self.servers.len() > 1 {
             lines.push(self.cluster_block(n));

@@ -14,6 +14,8 @@ pub struct Server {
     pub port: Port,
     pub route_port: Port,
     pub monitor_port: Port,
+    /// In place of the cluster's.
+    pub resolver_url: Option<String>,
     monitor: Http,
     folder: Folder,
 }
@@ -28,6 +30,7 @@ impl Server {
             route_port: Port::reserve(),
             monitor: Http::at(&monitor_port),
             monitor_port,
+            resolver_url: None,
             folder: folder.clone(),
         }
     }

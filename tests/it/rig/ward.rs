@@ -20,11 +20,17 @@ pub struct Ward {
     pub ops_port: Port,
     pub resolver: Http,
     pub ops: Http,
+    name: String,
     folder: Folder,
 }
 
 impl Ward {
     pub fn new(folder: &Folder) -> Self {
+        Self::named(folder, "claimward")
+    }
+
+    /// The name is that of its configuration file and its log.
+    pub fn named(folder: &Folder, name: &str) -> Self {
         let (resolver_port, api_port, ops_port) = (Port::reserve(), Port::reserve(), Port::reserve());
         folder.write("master.key", MASTER_KEY);
         folder.write("admin.token", ADMIN_TOKEN);
@@ -36,7 +42,8 @@ impl Ward {
             "clusters": {},
         });
         Self {
-            process: Process::named(folder, "claimward"),
+            process: Process::named(folder, name),
+            name: name.to_owned(),
             config,
             flags: Vec::new(),
             resolver: Http::at(&resolver_port),
@@ -59,7 +66,7 @@ impl Ward {
     pub fn configured(&self, subcommand: &str) -> Command {
         self.write_config();
         let mut command = Self::command();
-        command.args([subcommand, "--config"]).arg(self.folder.path("claimward.toml"));
+        command.args([subcommand, "--config"]).arg(self.folder.path(&format!("{}.toml", self.name)));
         command
     }
 
@@ -103,7 +110,7 @@ impl Ward {
     }
 
     pub fn write_config(&self) {
-        self.folder.write("claimward.toml", toml::to_string(&self.config).unwrap());
+        self.folder.write(&format!("{}.toml", self.name), toml::to_string(&self.config).unwrap());
     }
 
     /// Adds a token to the configuration, and returns a client that presents it.

@@ -1,0 +1,120 @@
+//! The entries of a replicated log. Each has a subject, and replaces the entry that had it before.
+
+use data_encoding::HEXLOWER;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{Account, AuditEntry, Idempotency, Record, Version};
+use crate::claims::{AccountKey, UnixTime};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Entry {
+    /// Random. By it a writer knows its own entry after a lost acknowledgement.
+    pub id: String,
+    /// The version that the writer expected the record to have.
+    pub replaces: Option<Version>,
+    pub change: Change,
+    /// It travels with the change, so that another replica can put it into the trail if the writer dies.
+    pub audit: Option<AuditEntry>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    /// The first entry. Nothing replaces it, so a stream without it has been purged.
+    Begin,
+    /// The seed is complete.
+    Open,
+    /// Whoever has read their own barrier has read all that was written before it.
+    Barrier {
+        replica: String,
+    },
+    Account(Box<Account>),
+    Record(RawRecord),
+    /// A seeded entry keeps its number. Any other takes its version.
+    Audit {
+        number: Option<i64>,
+        entry: AuditEntry,
+    },
+    /// The audit entries up to this version are removed.
+    Trim {
+        through: Version,
+    },
+}
+
+/// A record of any kind, as the store has it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RawRecord {
+    pub kind: String,
+    pub id: String,
+    pub owner: Option<AccountKey>,
+    pub expires_at: Option<UnixTime>,
+    pub unfinished: bool,
+    pub body: String,
+}
+
+impl RawRecord {
+    pub fn of<R: Record>(id: &str, record: &R) -> serde_json::Result<Self> {
+        Ok(Self {
+            kind: R::KIND.into(),
+            id: id.into(),
+            owner: record.owner(),
+            expires_at: record.expires_at(),
+            unfinished: record.is_unfinished(),
+            body: serde_json::to_string(record)?,
+        })
+    }
+
+    /// The only kind that leaves the log. Every version of it expires, so a replica that misses the last one is no
+    /// worse off. One that missed a login's tombstone would keep the login.
+    pub const REMOVABLE: &str = Idempotency::KIND;
+
+    pub fn subject(kind: &str, id: &str) -> String {
+        format!("record.{}.{}", token(kind), token(id))
+    }
+}
+
+impl Entry {
+    /// Every audit entry's subject starts with it.
+    pub const AUDIT: &str = "audit";
+    pub const OPEN: &str = "open";
+
+    pub fn new(id: String, change: Change) -> Self {
+        Self { id, replaces: None, change, audit: None }
+    }
+
+    pub fn subject(&self) -> String {
+        match &self.change {
+            Change::Begin => "begin".into(),
+            Change::Open => Self::OPEN.into(),
+            Change::Barrier { replica } => format!("barrier.{}", token(replica)),
+            Change::Account(account) => format!("account.{}.{}", token(&account.cluster), account.key),
+            Change::Record(record) => RawRecord::subject(&record.kind, &record.id),
+            Change::Audit { .. } => format!("{}.{}", Self::AUDIT, token(&self.id)),
+            Change::Trim { .. } => "trim".into(),
+        }
+    }
+}
+
+impl Change {
+    pub fn is_record(&self) -> bool {
+        matches!(self, Self::Account(_) | Self::Record(_))
+    }
+
+    /// Whether its subject has an entry for as long as the log is whole.
+    pub fn is_lasting(&self) -> bool {
+        match self {
+            Self::Record(record) => record.kind != RawRecord::REMOVABLE,
+            other => matches!(other, Self::Open | Self::Account(_)),
+        }
+    }
+}
+
+/// One token of a subject, whatever the text. `~` keeps a digest apart from every plain text.
+fn token(text: &str) -> String {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_');
+    match is_plain && (1..=32).contains(&text.len()) {
+        true => text.to_owned(),
+        false => format!("~{}", HEXLOWER.encode(&Sha256::digest(text)[..16])),
+    }
+}

@@ -1,0 +1,73 @@
+//! The log's limits: of an entry, of the stream, and of the trail's age.
+
+use super::pods::*;
+
+fn padded(bytes: usize) -> Account {
+    let mut account = Account::named("large");
+    account.claims["padding"] = json!("x".repeat(bytes));
+    account
+}
+
+#[tokio::test]
+async fn the_largest_account_that_is_taken_can_still_be_locked_out() {
+    let pods = Pods::start(Setup { max_payload: 96 * 1024, ..Setup::three_url(Version::Newest) }).await;
+    let problem = pods.apis[0].push(&pods.sign(&padded(24 * 1024))).await.problem(413, "too_large");
+    assert_mentions(&problem["detail"], "max_payload");
+    let account = padded(23 * 1024);
+    pods.apis[0].push(&pods.sign(&account)).await.delivered();
+    pods.apis[1].revoke(&account.id, "*").await.delivered();
+    pods.apis[2].suspend(&account.id).await.delivered();
+    pods.apis[0].delete_account(&account.id).await.delivered();
+}
+
+on!(a_full_log_takes_revocations_and_can_be_enlarged: three_url);
+async fn a_full_log_takes_revocations_and_can_be_enlarged(setup: Setup) {
+    let mut pods = Pods::prepare(setup);
+    let resize = |pods: &mut Pods, bytes: i64| {
+        pods.wards.iter_mut().for_each(|ward| ward.config["replication"]["max_bytes"] = json!(bytes))
+    };
+    resize(&mut pods, MIB);
+    pods.up().await;
+    let account = pods.account(0, "orders").await;
+    let mut refused = None;
+    for n in 0..100 {
+        let reply = pods.apis[n % 3].push(&pods.sign(&padded(8 * 1024))).await;
+        if reply.status != 200 {
+            refused = Some(reply);
+            break;
+        }
+    }
+    let problem = refused.expect("the log has a limit").unavailable("store_unavailable", setup.deadline);
+    assert_mentions(&problem["detail"], "replication.max_bytes");
+    pods.apis[1].revoke(&account.id, "*").await.delivered();
+
+    resize(&mut pods, 2 * MIB);
+    pods.wards.iter().for_each(Ward::reload);
+    let mut client = pods.log_client().await;
+    eventually("the stream is larger", async || {
+        client.request(&format!("$JS.API.STREAM.INFO.{STREAM}"), "").await["config"]["max_bytes"] == 2 * MIB
+    })
+    .await;
+    pods.apis[2].push(&pods.sign(&padded(8 * 1024))).await.delivered();
+    assert_eq!(pods.wards[0].metric("claimward_log_max_bytes", &[]).await, (2 * MIB) as f64);
+    pods.wait_until_equal().await;
+}
+
+on!(old_audit_entries_leave_the_log_and_every_replica: three_url);
+async fn old_audit_entries_leave_the_log_and_every_replica(setup: Setup) {
+    let mut pods = Pods::prepare(setup);
+    // Only the first replica's setting can be what empties the others' trails.
+    pods.wards[0].config["audit_retention"] = json!("3s");
+    pods.up().await;
+    let account = pods.account(1, "orders").await;
+    assert_eq!(pods.apis[2].trail(&account.id).await[0], "push stored");
+    for api in &pods.apis {
+        eventually("the trail is empty", async || api.trail(&account.id).await.is_empty()).await;
+    }
+    let filter = json!({"subjects_filter": "claimward.log.*.audit.>"}).to_string();
+    let info = pods.log_client().await.jetstream(&format!("$JS.API.STREAM.INFO.{STREAM}"), &filter).await;
+    assert_eq!(info["state"]["subjects"], Value::Null, "{info}");
+    pods.wards[2].restart().await;
+    pods.settle().await;
+    pods.apis[2].revoke(&account.id, "*").await.delivered();
+}

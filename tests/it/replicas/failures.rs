@@ -1,0 +1,145 @@
+//! What is promised while pods stop, die, freeze or are cut off.
+
+use rustix::process::Signal;
+
+use super::pods::*;
+
+on!(writes_go_on_as_far_as_the_pods_allow: three_url);
+async fn writes_go_on_as_far_as_the_pods_allow(setup: Setup) {
+    let mut pods = Pods::start(setup.impatient()).await;
+    let account = pods.account(0, "orders").await;
+    let [first, second, third, kept] = [(); 4].map(|()| account.user());
+
+    pods.stop_pod(0).await;
+    pods.settle().await;
+    assert_eq!(pods.apis[1].revoke(&account.id, &first.id).await.delivered()["absent"], json!([]));
+    pods.start_pod(0).await;
+    pods.nats.assert_refuses(&first).await;
+    pods.settle().await;
+
+    let mut connected = pods.nats[0].connect(&second).await;
+    pods.kill_pod(2);
+    pods.settle().await;
+    let new = pods.account(1, "new").await;
+    pods.nats.assert_admits(&new.user()).await;
+    let problem = pods.apis[1].revoke(&account.id, &second.id).await.unavailable("undelivered", setup.deadline);
+    assert_eq!((&problem["stored"], &problem["absent"]), (&json!(true), &json!(["main-2"])));
+    connected.assert_dropped().await;
+    let status = pods.status_when(0, |status| replica(status, "main-2")["in_touch"] == false).await;
+    assert!(replica(&status, "main-2")["lag"].as_i64() > Some(0), "{status}");
+    assert!(pods.wards[0].metric("claimward_replica_lag", &["replica=main-2"]).await > 0.0);
+    assert_eq!(pods.wards[0].metric("claimward_replica_in_touch", &[]).await, 2.0);
+
+    pods.start_pod(2).await;
+    pods.nats.assert_refuses(&second).await;
+    pods.settle().await;
+    insist(async || pods.apis[0].revoke(&account.id, &second.id).await).await.delivered();
+
+    // A replica that has never seen the dead server knows of it through the log, and of its being forgotten.
+    pods.kill_pod(2);
+    pods.wards[1].stop().await;
+    std::fs::remove_dir_all(pods.data(1)).unwrap();
+    pods.wards[1].start().await;
+    pods.settle().await;
+    pods.status_when(1, |status| status["absent"] == json!(["main-2"])).await;
+    pods.apis[1].revoke(&account.id, &third.id).await.unavailable("undelivered", setup.deadline);
+    pods.apis[0].delete("/v1/clusters/main/servers/main-2").await.ok();
+    pods.apis[1].revoke(&account.id, &third.id).await.delivered();
+
+    pods.kill_pod(1);
+    pods.apis[0].revoke(&account.id, &kept.id).await.unavailable("no_quorum", setup.deadline);
+    pods.apis[0].create(json!({"name": "none"})).await.unavailable("no_quorum", setup.deadline);
+    pods.status_when(0, |status| status["writable"] == false).await;
+    pods.wards[0].served(&new.id).await;
+    pods.wards[0].ops.get("/readyz").await.ok();
+    pods.nats.assert_admits(&kept).await;
+    pods.nats.assert_refuses(&third).await;
+
+    // The refusals reach the trail once there is a quorum again.
+    pods.start_pod(1).await;
+    pods.settle().await;
+    let contents = pods.wait_until_equal().await;
+    assert_eq!(
+        list(&contents["audit"])
+            .iter()
+            .filter(|entry| entry["outcome"] == "no_quorum" && entry["action"] != "delete_login")
+            .count(),
+        2
+    );
+    pods.nats.assert_admits(&kept).await;
+}
+
+on!(a_silent_replica_beside_a_present_server_is_a_503: three_url);
+async fn a_silent_replica_beside_a_present_server_is_a_503(setup: Setup) {
+    let pods = Pods::start(setup.impatient()).await;
+    let account = pods.account(0, "orders").await;
+    let user = account.user();
+    pods.wards[2].process.signal(Signal::STOP);
+    for _ in 0..2 {
+        let problem = pods.apis[0].revoke(&account.id, &user.id).await.unavailable("undelivered", setup.deadline);
+        assert_mentions(&problem["detail"], "replica main-2");
+    }
+    pods.apis[1].push(&pods.sign(&Account::named("new"))).await.unavailable("undelivered", setup.deadline);
+    assert_mentions(&pods.apis[0].cluster("main").await["reason"], "replica main-2");
+
+    // The replica that made the write has no more to do than the others.
+    pods.wards[2].process.signal(Signal::CONT);
+    pods.apis[1].wait_until_delivered(&account.id).await;
+    pods.nats.assert_refuses(&user).await;
+}
+
+#[tokio::test]
+async fn the_others_finish_what_a_dead_replica_has_stored() {
+    let mut pods = Pods::start(Setup::three_url(Version::Newest).impatient()).await;
+    let account = pods.account(0, "orders").await;
+    let user = account.user();
+    pods.nats.assert_admits(&user).await;
+    pods.nats[2].freeze();
+    pods.status_when(0, |status| status["absent"] == json!(["main-2"])).await;
+    let stored = async || pods.apis[0].revoke(&account.id, &user.id).await.json["stored"] == true;
+    eventually("the revocation is stored", stored).await;
+    pods.stop_pod(0).await;
+
+    pods.nats[2].wake();
+    pods.apis[1].wait_until_delivered(&account.id).await;
+    pods.nats.assert_refuses(&user).await;
+}
+
+on!(a_server_that_is_cut_off_takes_no_replica_with_it: three_url);
+async fn a_server_that_is_cut_off_takes_no_replica_with_it(setup: Setup) {
+    let mut pods = Pods::prepare(Setup { severable: true, ..setup.impatient() });
+    // Until the others can be reached, every replica connects to the server that will be cut off.
+    let ways: Vec<_> = (0..2).map(|n| Proxy::to(pods.nats[n].port.address())).collect();
+    ways.iter().for_each(Proxy::cut);
+    let url = format!("{},{},{}", pods.nats[2].url(), ways[0].address(), ways[1].address());
+    pods.set("url", json!(url));
+    pods.up().await;
+    ways.iter().for_each(Proxy::mend);
+    let account = pods.account(2, "orders").await;
+    let user = account.user();
+    let mut beyond = pods.nats[2].connect(&user).await;
+
+    pods.nats.route_proxies.iter().for_each(Proxy::cut);
+    for n in 0..3 {
+        pods.status_when(n, |status| status["writable"] == true && status["absent"] == json!(["main-2"])).await;
+    }
+    let problem = pods.apis[2].revoke(&account.id, &user.id).await.unavailable("undelivered", setup.deadline);
+    assert_eq!(problem["absent"], json!(["main-2"]));
+    assert!(!pods.nats[0].admits(&user).await);
+    beyond.assert_open().await;
+
+    pods.nats.route_proxies.iter().for_each(Proxy::mend);
+    beyond.assert_dropped().await;
+    insist(async || pods.apis[0].revoke(&account.id, &user.id).await).await.delivered();
+}
+
+#[tokio::test]
+async fn two_replicas_with_one_name_confirm_nothing() {
+    let mut pods = Pods::start(Setup::three_url(Version::Newest).impatient()).await;
+    let account = pods.account(0, "orders").await;
+    pods.wards[2].config["replication"]["server_name"] = json!("main-1");
+    pods.wards[2].restart().await;
+    pods.status_when(1, |status| status["reason"].as_str().is_some_and(|reason| reason.contains("two replicas"))).await;
+    let problem = pods.apis[0].revoke(&account.id, "*").await.problem(503, "undelivered");
+    assert_mentions(&problem["detail"], "two replicas are named main-1");
+}

@@ -1,0 +1,159 @@
+//! Seeded faults under concurrent writes. `scripts/faults` runs it for longer.
+
+use std::{
+    cell::{Cell, RefCell},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use rustix::process::Signal;
+use tokio::time::sleep;
+
+use super::pods::*;
+
+const WRITERS: u64 = 4;
+const CONTESTED: usize = 4;
+
+/// Keeps the contested accounts within the size of a JWT, however long the run.
+const REVOCATIONS_EACH: usize = 200;
+
+#[derive(Debug, Clone, Copy)]
+enum Fault {
+    KillReplica,
+    KillServer,
+    KillPod,
+    KillAll,
+    FreezeReplica,
+    FreezeServer,
+    CutRoutes,
+}
+
+/// What has been answered with 200.
+#[derive(Default)]
+struct Ledger {
+    accounts: Vec<Account>,
+    revoked: Vec<(String, User)>,
+    refused: usize,
+}
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap_or_else(|_| panic!("{name} is no number")))
+}
+
+on!(no_200_is_lost_and_all_replicas_end_equal: three_url);
+async fn no_200_is_lost_and_all_replicas_end_equal(setup: Setup) {
+    let (seed, rounds) = (setting("FAULT_SEED", 7), setting("FAULT_ROUNDS", 5));
+    let mut pods = Pods::start(Setup { severable: true, ..setup.impatient() }).await;
+    let mut first = Vec::new();
+    for n in 0..CONTESTED {
+        first.push(insist_on_account(&pods, n % 3).await);
+    }
+    let (ledger, is_over) = (RefCell::new(Ledger { accounts: first, ..Ledger::default() }), Cell::new(false));
+    let (apis, signer) = (pods.apis.clone(), pods.nats.operator.signer.clone());
+
+    let writers =
+        join_all((0..WRITERS).map(|n| keep_writing(Random(seed * 31 + n + 1), &apis, &signer, &ledger, &is_over)));
+    let faults = async {
+        let (mut random, mut faults) = (Random(seed), Vec::new());
+        for round in 0..rounds {
+            if faults.is_empty() {
+                use Fault::*;
+                faults = vec![KillReplica, KillServer, KillPod, KillAll, FreezeReplica, FreezeServer, CutRoutes];
+            }
+            let (fault, n) = (faults.swap_remove(random.below(faults.len())), random.below(3));
+            let lasts = Duration::from_millis(300 + random.below(6000) as u64);
+            eprintln!("seed {seed}, round {round}: {fault:?} of pod {n} for {lasts:?}");
+            inflict(&mut pods, fault, n, lasts).await;
+            // Before any repair has had its time.
+            let latest: Vec<_> = ledger.borrow().revoked.iter().rev().take(8).cloned().collect();
+            for (_, user) in &latest {
+                pods.nats.assert_refuses(user).await;
+            }
+            let before = ledger.borrow().revoked.len();
+            within(2 * PATIENCE, "revocations succeed again", async || ledger.borrow().revoked.len() > before).await;
+        }
+        is_over.set(true);
+    };
+    tokio::join!(writers, faults);
+
+    pods.settle().await;
+    for api in &pods.apis {
+        api.cluster_in_the_end("main", |status| status["undelivered_accounts"] == 0).await;
+    }
+    let (contents, Ledger { accounts, revoked, refused }) = (pods.wait_until_equal().await, ledger.into_inner());
+    let stored = |id: &str| {
+        list(&contents["accounts"]).iter().find(|account| account["account"] == id).expect("a pushed account")
+    };
+    for (account, user) in &revoked {
+        assert!(stored(account)["claims"]["nats"]["revocations"][&user.id].is_i64(), "{} is lost", user.id);
+        pods.nats.assert_refuses(user).await;
+    }
+    for account in &accounts {
+        stored(&account.id);
+        pods.nats.assert_admits(&account.user()).await;
+    }
+    eprintln!(
+        "{} pushes and {} revocations hold; {refused} writes were refused or cut off",
+        accounts.len(),
+        revoked.len()
+    );
+}
+
+async fn insist_on_account(pods: &Pods, n: usize) -> Account {
+    let account = Account::named("contested");
+    insist(async || pods.apis[n].push(&pods.sign(&account)).await).await.delivered();
+    account
+}
+
+async fn keep_writing(mut random: Random, apis: &[Http], signer: &Key, ledger: &RefCell<Ledger>, is_over: &Cell<bool>) {
+    while !is_over.get() {
+        let api = &apis[random.below(3)];
+        let contested = {
+            let ledger = ledger.borrow();
+            let first = (ledger.revoked.len() + ledger.refused) / (CONTESTED * REVOCATIONS_EACH) * CONTESTED;
+            ledger.accounts[(first + random.below(CONTESTED)).min(ledger.accounts.len() - 1)].clone()
+        };
+        let (new, user, is_push) = (Account::named("new"), contested.user(), random.below(3) == 0);
+        let request = match is_push {
+            true => api.request("PUT", &format!("/v1/accounts/{}", new.id)).body(signer.sign_jwt(&new.claims)),
+            false => api
+                .request("POST", &format!("/v1/accounts/{}/revocations", contested.id))
+                .json(&json!({"user": user.id})),
+        };
+        let reply = Reply::attempt(request).await.ok().filter(|reply| reply.status != 503);
+        match reply.map(|reply| reply.delivered()) {
+            Some(_) if is_push => ledger.borrow_mut().accounts.push(new),
+            Some(_) => ledger.borrow_mut().revoked.push((contested.id, user)),
+            None => ledger.borrow_mut().refused += 1,
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+}
+
+async fn inflict(pods: &mut Pods, fault: Fault, n: usize, lasts: Duration) {
+    match fault {
+        Fault::KillReplica => pods.wards[n].kill(),
+        Fault::KillServer => pods.nats[n].kill(),
+        Fault::KillPod => pods.kill_pod(n),
+        Fault::KillAll => (0..3).for_each(|n| pods.kill_pod(n)),
+        Fault::FreezeReplica => pods.wards[n].process.signal(Signal::STOP),
+        Fault::FreezeServer => pods.nats[n].freeze(),
+        Fault::CutRoutes => pods.nats.route_proxies.iter().for_each(Proxy::cut),
+    }
+    sleep(lasts).await;
+    pods.nats.route_proxies.iter().for_each(Proxy::mend);
+    for n in 0..3 {
+        match pods.wards[n].process.is_started() {
+            true => pods.wards[n].process.signal(Signal::CONT),
+            false => pods.launch_replica(n).await,
+        }
+    }
+    for n in 0..3 {
+        if pods.nats[n].process.is_started() {
+            pods.nats[n].wake();
+        } else {
+            eventually("the sidecar is ready", async || pods.wards[n].ops.answers("/readyz").await).await;
+            pods.nats.launch(n).await;
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Logins, whichever replica makes, answers or ends them.
+
+use std::time::Duration;
+
+use super::pods::*;
+
+async fn token_login(pods: &Pods, n: usize, name: &str, account: &str) -> Credential {
+    let made =
+        pods.apis[n].send("PUT", &format!("/v1/logins/{name}"), json!({"account": account, "token": true})).await;
+    pods.token(text(&made.delivered()["token"]))
+}
+
+on!(a_login_of_one_replica_works_and_ends_through_the_others: three_url);
+async fn a_login_of_one_replica_works_and_ends_through_the_others(setup: Setup) {
+    let mut pods = Pods::start(setup).await;
+    pods.wait_for_responders().await;
+    let tenant = pods.apis[0].tenant("orders").await;
+    let (ended, kept) =
+        (token_login(&pods, 0, "ended", &tenant.id).await, token_login(&pods, 1, "kept", &tenant.id).await);
+    let mut guests = Vec::new();
+    eventually("each replica has admitted it", async || {
+        guests.extend(pods.enter_everywhere(&ended).await);
+        let mut all = true;
+        for ward in &pods.wards {
+            all &= ward.metric("claimward_callouts_total", &["outcome=allowed"]).await > 0.0;
+        }
+        all
+    })
+    .await;
+    let mut others = pods.enter_everywhere(&kept).await;
+
+    pods.apis[2].delete("/v1/logins/ended").await.delivered();
+    for guest in &mut guests {
+        assert!(!guest.is_open().await);
+    }
+    for _ in 0..10 {
+        assert!(!pods.admits(&ended).await);
+    }
+    for guest in &mut others {
+        guest.assert_open().await;
+    }
+
+    // Without a quorum nothing can change, so logins go on.
+    (1..3).for_each(|n| pods.kill_pod(n));
+    pods.status_when(0, |status| status["writable"] == false && status["absent"] == json!(["main-1", "main-2"])).await;
+    eventually("the last replica answers", async || pods.admits(&kept).await).await;
+    assert!(!pods.admits(&ended).await);
+}
+
+on!(an_approval_on_its_way_from_another_replica_is_ended_too: three_url);
+async fn an_approval_on_its_way_from_another_replica_is_ended_too(setup: Setup) {
+    let mut pods = Pods::prepare(setup);
+    let proxy = Proxy::to(pods.wards[0].resolver_port.address());
+    pods.nats[0].resolver_url = Some(format!("http://{}/jwt/v1/accounts/", proxy.address()));
+    pods.up().await;
+    pods.wait_for_responders().await;
+    let tenant = pods.apis[0].tenant("orders").await;
+    let login = token_login(&pods, 0, "app", &tenant.id).await;
+
+    // The server has the approval, and is still fetching the account.
+    proxy.hold_answer(&tenant.id, Duration::from_millis(1500));
+    let delete = async {
+        proxy.wait_until_holding().await;
+        let approved = pods.wards[0].metric("claimward_callouts_total", &["outcome=allowed"]).await > 0.0;
+        pods.apis[usize::from(approved)].delete("/v1/logins/app").await.delivered();
+    };
+    if let (Ok(mut guest), ()) = tokio::join!(login.attempt(&pods.nats[0]), delete) {
+        assert!(!guest.is_open().await);
+    }
+}
+
+impl Pods {
+    /// A request that a server sends before it has heard of any responder is lost.
+    async fn wait_for_responders(&self) {
+        for server in self.nats.running() {
+            eventually("the server knows a responder", async || {
+                let known = json!([server.monitor("/connz?subs=1").await, server.monitor("/routez?subs=1").await]);
+                known.to_string().contains("$SYS.REQ.USER.AUTH")
+            })
+            .await;
+        }
+    }
+}
