@@ -12,7 +12,7 @@ use crate::{
     nats::{Endpoint, Role, Route, Session, connect_to_any},
 };
 
-const TICK: Duration = Duration::from_millis(200);
+const TICK: Duration = Duration::from_millis(250);
 const LOOK_ELSEWHERE_EVERY: Duration = Duration::from_secs(2);
 const REMINDER: Duration = Duration::from_secs(60);
 
@@ -81,16 +81,17 @@ impl Courier {
     ) -> Option<Session> {
         let (mut reached_at, server) = (Instant::now(), &own.server().server_id);
         while self.log_target().as_ref() == Some(target) {
-            sleep(TICK / 2).await;
+            sleep(TICK).await;
             if !replica.is_cut_off() {
                 reached_at = Instant::now();
             } else if reached_at.elapsed() > LOOK_ELSEWHERE_EVERY / 2 {
                 let is_better = |other: Session| async move {
-                    other.server().server_id != *server && Replica::has_leader_behind(other).await
+                    other.server().server_id != *server && replica.has_leader_behind(other).await
                 };
                 let routes = Route::all(target.0.servers().map(str::to_owned)).await;
                 if let Ok(better) = connect_to_any(routes, &target.1, is_better).await
-                    && replica.is_cut_off()
+// It may only have been an election.
+&& replica.is_cut_off() && !replica.has_leader_behind(own.clone()).await
                 {
                     return Some(better);
                 }
@@ -140,7 +141,7 @@ impl Courier {
             if !connections.is_empty() {
                 self.roll_call_now.notify_one();
             }
-            sleep(TICK / 2).await;
+            sleep(TICK).await;
         }
     }
 

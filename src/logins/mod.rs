@@ -42,7 +42,7 @@ pub struct Logins {
 impl Logins {
     pub fn new(store: Store, log: Log, clusters: Arc<Clusters>, keeper: Arc<Keeper>) -> Self {
         Self {
-            restarted_at: (!store.was_empty()).then(Instant::now),
+            restarted_at: (log.replica().is_some() || !store.was_empty()).then(Instant::now),
             store,
             log,
             clusters,

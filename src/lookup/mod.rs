@@ -116,7 +116,12 @@ impl Desk {
     }
 
     pub fn of_replica(self, replica: Option<Arc<Replica>>) -> Self {
-        Self { replica, ..self }
+        // A replica's folder may have been emptied while its server ran.
+        Self {
+            recent: recent::Recent::new(Instant::now(), replica.is_some() || !self.store.was_empty()),
+            replica,
+            ..self
+        }
     }
 
     pub fn configure(&self, operator_jwt: &str, stand_in: Option<StandIn>) {

@@ -14,13 +14,13 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::{NatsError, Session};
 use crate::claims::text;
 
-/// JetStream stays silent while it has no leader.
-const PATIENCE: Duration = Duration::from_millis(1500);
-const CREATE_PATIENCE: Duration = Duration::from_secs(5);
+/// Creating or deleting a stream takes an election.
+const SLOW_REQUESTS: u32 = 3;
 
 const PULL_MESSAGES: usize = 512;
 const PULL_BYTES: usize = 16 << 20;
 const PULL_LASTS: Duration = Duration::from_secs(2);
+const FIRST_PULLS: u64 = 25;
 const ABANDONED_AFTER: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -65,6 +65,13 @@ pub struct StreamInfo {
     pub bytes: u64,
 }
 
+impl StreamInfo {
+    /// Its `max_bytes` and its number of copies.
+    pub fn limits(&self) -> Option<(u64, u8)> {
+        Some((self.config["max_bytes"].as_u64()?, self.config["num_replicas"].as_u64()?.try_into().ok()?))
+    }
+}
+
 pub struct Stored {
     pub sequence: i64,
     pub payload: Bytes,
@@ -80,12 +87,16 @@ pub struct Delivered {
 pub struct Stream {
     pub session: Session,
     pub name: &'static str,
+    /// For one request. JetStream stays silent while it has no leader.
+    pub patience: Duration,
 }
 
 impl Stream {
     /// `None` if there is no such stream. Only a leader's answer counts.
     pub async fn info(&self) -> Outcome<Option<StreamInfo>> {
-        let Some(mut info) = found(self.call("STREAM.INFO", Value::Null, PATIENCE).await)? else { return Ok(None) };
+        let Some(mut info) = found(self.call("STREAM.INFO", Value::Null, self.patience).await)? else {
+            return Ok(None);
+        };
         let (state, is_leaderless) =
             (&info["state"], info["cluster"].is_object() && info["cluster"]["leader"].is_null());
         match (state["first_seq"].as_i64(), state["bytes"].as_u64()) {
@@ -98,15 +109,15 @@ impl Stream {
 
     /// Of several who create it with different settings, one succeeds.
     pub async fn create(&self, config: Value) -> Outcome<()> {
-        self.call("STREAM.CREATE", config, CREATE_PATIENCE).await.map(drop)
+        self.call("STREAM.CREATE", config, self.patience * SLOW_REQUESTS).await.map(drop)
     }
 
     pub async fn update(&self, config: Value) -> Outcome<()> {
-        self.call("STREAM.UPDATE", config, CREATE_PATIENCE).await.map(drop)
+        self.call("STREAM.UPDATE", config, self.patience * SLOW_REQUESTS).await.map(drop)
     }
 
     pub async fn delete(&self) -> Outcome<()> {
-        found(self.call("STREAM.DELETE", Value::Null, CREATE_PATIENCE).await).map(drop)
+        found(self.call("STREAM.DELETE", Value::Null, self.patience * SLOW_REQUESTS).await).map(drop)
     }
 
     /// Returns the message's sequence. `expected` is that of the subject's last message, or 0 for none.
@@ -116,12 +127,12 @@ impl Stream {
             headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, sequence.to_string());
         }
         replies.ask_with(subject, headers, payload).await?;
-        let ack = read(&timeout(PATIENCE, replies.next()).await.map_err(|_| NatsError::Timeout)??)?;
+        let ack = read(&timeout(self.patience, replies.next()).await.map_err(|_| NatsError::Timeout)??)?;
         ack["seq"].as_i64().ok_or_else(|| unreadable("an acknowledgement"))
     }
 
     pub async fn last_on(&self, subject: &str) -> Outcome<Option<Stored>> {
-        let reply = found(self.call("STREAM.MSG.GET", json!({"last_by_subj": subject}), PATIENCE).await)?;
+        let reply = found(self.call("STREAM.MSG.GET", json!({"last_by_subj": subject}), self.patience).await)?;
         let stored = |reply: Value| {
             let payload = BASE64.decode(reply["message"]["data"].as_str().unwrap_or_default().as_bytes()).ok()?.into();
             Some(Stored { sequence: reply["message"]["seq"].as_i64()?, payload })
@@ -131,11 +142,13 @@ impl Stream {
 
     /// One that is gone already is no error.
     pub async fn remove(&self, sequence: i64) -> Outcome<()> {
-        found(self.call("STREAM.MSG.DELETE", json!({"seq": sequence, "no_erase": true}), PATIENCE).await).map(drop)
+        found(self.call("STREAM.MSG.DELETE", json!({"seq": sequence, "no_erase": true}), self.patience).await).map(drop)
     }
 
     pub async fn remove_through(&self, filter: &str, sequence: i64) -> Outcome<()> {
-        self.call("STREAM.PURGE", json!({"filter": filter, "seq": sequence + 1}), CREATE_PATIENCE).await.map(drop)
+        self.call("STREAM.PURGE", json!({"filter": filter, "seq": sequence + 1}), self.patience * SLOW_REQUESTS)
+            .await
+            .map(drop)
     }
 
     /// Reads the messages after a sequence, through a consumer that goes away by itself.
@@ -145,7 +158,7 @@ impl Stream {
             "num_replicas": 1, "mem_storage": true, "inactive_threshold": nanoseconds(ABANDONED_AFTER),
         });
         let created =
-            self.call("CONSUMER.CREATE", json!({"stream_name": self.name, "config": config}), PATIENCE).await?;
+            self.call("CONSUMER.CREATE", json!({"stream_name": self.name, "config": config}), self.patience).await?;
         let consumer = created["name"].as_str().ok_or_else(|| unreadable("a consumer"))?;
         let inbox = self.session.new_inbox();
         Ok(Reader {
@@ -197,8 +210,7 @@ impl Reader {
     }
 
     async fn pull(&mut self) -> Outcome<()> {
-        (self.pulls, self.wanted, self.pull_ends) =
-            (self.pulls + 1, PULL_MESSAGES, Instant::now() + PULL_LASTS + PATIENCE);
+        (self.pulls, self.wanted, self.pull_ends) = (self.pulls + 1, PULL_MESSAGES, Instant::now() + PULL_LASTS * 2);
         let request = json!({"batch": PULL_MESSAGES, "max_bytes": PULL_BYTES, "expires": nanoseconds(PULL_LASTS)});
         Ok(self.session.publish_with_reply(self.next.clone(), self.pull_inbox(), request.to_string().into()).await?)
     }
@@ -209,6 +221,11 @@ impl Reader {
 
     fn take(&mut self, message: Message) -> Outcome<Option<Delivered>> {
         if let Some(status) = message.status {
+            // A new consumer on another server takes a moment to be known on ours.
+            if status == StatusCode::NO_RESPONDERS && self.delivered == 0 && self.pulls < FIRST_PULLS {
+                self.pull_ends = Instant::now() + PULL_LASTS / 100;
+                return Ok(None);
+            }
             let description = text::scrub(&message.description.unwrap_or_default());
             if status != StatusCode::TIMEOUT && !description.contains("MaxBytes") && !description.contains("Batch") {
                 return Err(

@@ -160,7 +160,9 @@ impl Loaded {
             Ok(data) => {
                 let detail = &data["account_detail"];
                 let jwt = detail["jwt"].as_str().unwrap_or_default().to_owned();
-                Ok(Some(Self::Shown { jwt, expired: detail["expired"] == true }))
+                let expired = detail["expired"] == true;
+                // A server that only routes for an account has an expired placeholder, and fetches the JWT when needed.
+                Ok((!jwt.is_empty() || !expired).then_some(Self::Shown { jwt, expired }))
             }
         }
     }

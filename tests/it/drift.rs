@@ -210,3 +210,18 @@ fn warns(status: &Value, of: &str) -> bool {
 /// "Within seconds", on a busy machine, and far below the five minutes between audits.
 const SECONDS: Duration = Duration::from_secs(20);
 const DAY: i64 = 86_400;
+
+on!(a_server_that_only_routes_for_an_account_has_not_drifted: three_url);
+async fn a_server_that_only_routes_for_an_account_has_not_drifted(setup: Setup) {
+    let mut rig = Rig::prepare(setup);
+    rig.set("audit_interval", "1s");
+    rig.up().await;
+    let account = rig.account("orders").await;
+    let mut client = rig.nats[0].connect(&account.user()).await;
+    client.subscribe("orders").await;
+    let lists_it = async || rig.nats[1].monitor("/accountz").await["accounts"].to_string().contains(&account.id);
+    eventually("the other server has a placeholder", lists_it).await;
+    let is_left_alone = async || rig.nats[1].loaded(&account.id).await.is_none_or(|jwt| jwt.is_empty());
+    throughout(A_FEW_POLLS, "the audit makes it load nothing", is_left_alone).await;
+    assert_eq!(rig.ward.metric("claimward_drift_repaired_total", &[]).await, 0.0);
+}

@@ -115,7 +115,7 @@ impl Replica {
     where
         F: Future<Output = Result<Vec<AccountKey>, Failure>> + Send,
     {
-        let mut under_way = JoinSet::new();
+        let (mut under_way, mut asked) = (JoinSet::new(), BTreeMap::new());
         loop {
             self.wait(Instant::now() + LONGEST_PATIENCE, |state| {
                 state.session.as_ref().is_some_and(|session| !session.is_closed())
@@ -128,7 +128,12 @@ impl Replica {
             };
             let mut questions = std::pin::pin!(questions.take_until(session.closed()));
             while let Some(message) = questions.next().await {
-                while under_way.try_join_next().is_some() {}
+                while let Some(ended) = under_way.try_join_next() {
+                    match ended {
+                        Ok(inbox) => drop(asked.remove(&inbox)),
+                        Err(_) => asked.clear(),
+                    }
+                }
                 let ask = match serde_json::from_slice::<Ask>(&message.payload) {
                     Ok(ask) if !ask.to.contains(&self.name) => continue,
                     Ok(ask) if under_way.len() < MAX_UNDER_WAY => ask,
@@ -137,6 +142,10 @@ impl Replica {
                         continue;
                     }
                 };
+                // Working on a repeat as well would only make a slow replica slower.
+                if asked.insert(message.reply.clone(), ask.question.clone()).as_ref() == Some(&ask.question) {
+                    continue;
+                }
                 let (replica, session, answer) = (self.clone(), session.clone(), answer.clone());
                 under_way.spawn(async move {
                     let deadline = Instant::now() + ask.patience.min(LONGEST_PATIENCE);
@@ -148,6 +157,7 @@ impl Replica {
                     if let Err(error) = session.reply(&message, reply.to_string().into()).await {
                         debug!(%error, "a replica's question could not be answered");
                     }
+                    message.reply
                 });
             }
         }

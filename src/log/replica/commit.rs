@@ -116,7 +116,7 @@ impl Replica {
                 return Ok(false);
             }
             // The session may be a new one by now. The subject keeps the write in its history.
-            let stream = self.state.borrow().tape.as_ref().unwrap_or(&tape).stream.clone();
+            let stream = self.session().map_or_else(|| tape.stream.clone(), |session| self.stream(session));
             let sent = stream.publish(Tape::subject(&tape.header, &entry.subject()), Some(sequence), payload.clone());
             match timeout_at(deadline, sent).await {
                 Ok(Ok(sequence)) => break Successor::Ours(tape.header.base + sequence),
@@ -156,8 +156,8 @@ impl Replica {
 
     fn check_room(&self, tape: &Tape, entry: &Entry, bytes: usize) -> Result<(), Failure> {
         check_size(tape, entry, bytes).map_err(|problem| Failure::new(Code::TooLarge, problem))?;
-        let (used, limit) = self.usage();
-        if entry.replaces.is_none() && used as f64 > limit as f64 * NEW_RECORDS_UP_TO {
+        if entry.replaces.is_none() && self.is_filled_beyond(NEW_RECORDS_UP_TO) {
+            let (used, limit) = self.usage();
             let detail = format!(
                 "the log has {used} of its {limit} bytes, and takes no new records; raise replication.max_bytes"
             );

@@ -5,28 +5,25 @@ use std::{convert::Infallible, time::Duration};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info};
 
-use super::{Obstacle, Replica, Tape};
+use super::{BARRIER_EVERY, Obstacle, Replica, Tape};
 use crate::{
     clock,
     log::random_id,
     model::{Change, Entry, Following, Header, LastEntry, Mark, Place, Version},
-    nats::{Stored, Stream, StreamInfo},
+    nats::{Session, Stored, Stream, StreamInfo},
     store::{Arrival, StoreError},
 };
 
 const RETRY_AFTER: Duration = Duration::from_millis(200);
-const BARRIER_EVERY: Duration = Duration::from_secs(2);
+
 const INSPECT_EVERY: Duration = Duration::from_secs(2);
 const REMINDER: Duration = Duration::from_secs(60);
 
-/// A consumer lives on one server, and nothing announces that server's death.
-const STALLED_AFTER: Duration = Duration::from_millis(1500);
-
 impl Replica {
-    pub(super) async fn keep_following(&self, stream: &Stream) {
+    pub(super) async fn keep_following(&self, session: &Session) {
         let mut reported: Option<(Obstacle, Instant)> = None;
         loop {
-            let Err(obstacle) = self.follow(stream).await;
+            let Err(obstacle) = self.follow(&self.stream(session.clone())).await;
             let was_current = self.state.borrow().confirmed_at.is_some();
             if was_current
                 || reported.as_ref().is_none_or(|(earlier, at)| *earlier != obstacle || at.elapsed() > REMINDER)
@@ -99,7 +96,7 @@ impl Replica {
         let mut reader = tape.stream.read_after(previous - base).await?;
         let (mut is_whole, mut complete, mut latest) = (false, 0, previous);
         loop {
-            let (mut arrivals, before, mut has_accounts) = (Vec::new(), place.clone(), false);
+            let (mut arrivals, before, mut has_accounts, mut growth) = (Vec::new(), place.clone(), false, 0);
             for delivered in reader.next().await? {
                 let (version, entry) = (base + delivered.stored.sequence, decode(&delivered.stored)?);
                 if version <= previous {
@@ -121,6 +118,7 @@ impl Replica {
                 }
                 has_accounts |= matches!(entry.change, Change::Account(_));
                 if !matches!(entry.change, Change::Barrier { .. }) {
+                    growth += if entry.replaces.is_none() { delivered.stored.payload.len() as u64 } else { 0 };
                     arrivals.push(Arrival { is_own: self.writers.tell(version, &entry), version, entry });
                 }
             }
@@ -137,7 +135,11 @@ impl Replica {
                 }
             }
             self.state.send_modify(|state| {
-                state.late_arrivals += u64::from(has_accounts && !state.is_current_since(None));
+                match state.is_current_since(None) {
+                    // A burst could fill the stream between two inspections.
+                    true => state.bytes += growth,
+                    false => state.late_arrivals += u64::from(has_accounts),
+                }
                 (state.place, state.complete, state.latest) = (place.clone(), complete, latest);
                 state.progress_at = Instant::now();
             });
@@ -152,12 +154,14 @@ impl Replica {
             if version <= before {
                 return Err(Obstacle::Unreachable("the stream has gone back".into()));
             }
-            while !self.wait(Instant::now() + STALLED_AFTER, |state| state.complete >= version).await {
-                if self.state.borrow().progress_at.elapsed() >= STALLED_AFTER {
+            // A consumer lives on one server, and nothing announces that server's death.
+            let patience = tape.stream.patience;
+            while !self.wait(Instant::now() + patience, |state| state.complete >= version).await {
+                if self.state.borrow().progress_at.elapsed() >= patience {
                     // A slow disk is not the consumer's fault.
                     self.store.flush().await?;
                     tokio::task::yield_now().await;
-                    if self.state.borrow().progress_at.elapsed() >= STALLED_AFTER {
+                    if self.state.borrow().progress_at.elapsed() >= patience {
                         return Err(Obstacle::Unreachable("its consumer has stalled".into()));
                     }
                 }
@@ -178,7 +182,7 @@ impl Replica {
             // The barriers notice a stream that does not answer.
             if let Ok(Some(info)) = tape.stream.info().await {
                 header_of(&info)?;
-                self.state.send_modify(|state| state.bytes = info.bytes);
+                self.state.send_modify(|state| (state.bytes, state.limits) = (info.bytes, info.limits()));
             }
             sleep(INSPECT_EVERY).await;
         }

@@ -31,8 +31,8 @@ const STREAM: &str = "CLAIMWARD";
 /// that the quorum lacks.
 const READY_ANYWAY_AFTER: Duration = Duration::from_secs(10);
 
-/// A barrier older than this proves nothing: the process may have been frozen.
-const CURRENT_FOR: Duration = Duration::from_secs(6);
+const SHORTEST_PATIENCE: Duration = Duration::from_millis(1500);
+const BARRIER_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Replica {
     /// That of the server beside it.
@@ -73,6 +73,8 @@ struct State {
     /// How often it has found, on catching up, that accounts had changed meanwhile.
     late_arrivals: u64,
     bytes: u64,
+    /// The stream's own `max_bytes` and number of copies.
+    limits: Option<(u64, u8)>,
 }
 
 /// The stream, as the log of one history.
@@ -137,6 +139,7 @@ impl Replica {
             has_given_up_waiting: false,
             late_arrivals: 0,
             bytes: 0,
+            limits: None,
         };
         Ok(Self {
             name: own.server_name.clone(),
@@ -160,11 +163,11 @@ impl Replica {
     /// point, and has to be followed by [`Self::disconnected`].
     pub async fn run(&self, session: &Session) {
         self.state.send_modify(|state| state.session = Some(session.clone()));
-        let stream = Stream { session: session.clone(), name: STREAM };
+
         tokio::select! {
             () = session.closed() => {}
             () = self.keep_in_touch(session) => {}
-            () = self.keep_following(&stream) => {}
+            () = self.keep_following(session) => {}
         }
     }
 
@@ -178,8 +181,12 @@ impl Replica {
     }
 
     /// Whether JetStream has a leader on the other end of a session.
-    pub async fn has_leader_behind(session: Session) -> bool {
-        Stream { session, name: STREAM }.info().await.is_ok()
+    pub async fn has_leader_behind(&self, session: Session) -> bool {
+        self.stream(session).info().await.is_ok()
+    }
+
+    fn stream(&self, session: Session) -> Stream {
+        Stream { session, name: STREAM, patience: SHORTEST_PATIENCE.max(self.settings.read().patience / 2) }
     }
 
     pub fn is_cut_off(&self) -> bool {
@@ -232,7 +239,13 @@ impl Replica {
 
     /// The stream's size, and its limit.
     pub fn usage(&self) -> (u64, u64) {
-        (self.state.borrow().bytes, self.settings.read().max_bytes)
+        let state = self.state.borrow();
+        (state.bytes, state.limits.map_or(self.settings.read().max_bytes, |(max_bytes, _)| max_bytes))
+    }
+
+    fn is_filled_beyond(&self, share: f64) -> bool {
+        let (used, limit) = self.usage();
+        used as f64 > limit as f64 * share
     }
 
     /// How many entries a replica at this place lacks, of those that any replica is known to have.
@@ -272,7 +285,9 @@ impl Settings {
 
 impl State {
     fn is_current_since(&self, since: Option<Instant>) -> bool {
-        self.confirmed_at.is_some_and(|time| Some(time) >= since && time.elapsed() < CURRENT_FOR)
+        // An older barrier than the next one can be proves nothing: the process may have been frozen.
+        let lasts = self.tape.as_ref().map_or(Duration::ZERO, |tape| BARRIER_EVERY + tape.stream.patience * 3);
+        self.confirmed_at.is_some_and(|time| Some(time) >= since && time.elapsed() < lasts)
     }
 
     fn current_since(&self, since: Option<Instant>) -> Result<&Tape, Obstacle> {

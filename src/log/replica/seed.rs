@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::{Obstacle, Replica, STREAM, Tape, commit::check_size, follow::header_of};
+use super::{Obstacle, Replica, STREAM, Settings, Tape, commit::check_size, follow::header_of};
 use crate::{
     log::random_id,
     model::{Change, Entry, Header, Place},
@@ -42,7 +42,7 @@ impl Replica {
     /// Replaces whatever stream there is with one that this replica will seed, unless it is doing so already.
     pub async fn reseed(&self) -> Result<(), Obstacle> {
         let session = self.session().ok_or_else(|| Obstacle::Unreachable("not connected to NATS".into()))?;
-        let stream = Stream { session, name: STREAM };
+        let stream = self.stream(session);
         match stream.info().await?.map(|info| header_of(&info)) {
             Some(Ok(header)) if self.store.place()?.is_seed_of(&header) => return Ok(()),
             Some(Err(Obstacle::Newer)) => return Err(Obstacle::Newer),
@@ -111,16 +111,21 @@ impl Replica {
 
     /// Gives the stream the configured size and number of copies.
     pub async fn follow_settings(&self) -> Result<(), Obstacle> {
-        let tape = self.state.borrow().current_since(None)?.clone();
-        self.resize(&tape).await
+        let (tape, limits) = {
+            let state = self.state.borrow();
+            (state.current_since(None)?.clone(), state.limits)
+        };
+        let Settings { max_bytes, replicas, .. } = *self.settings.read();
+        if limits == Some((max_bytes, replicas)) { Ok(()) } else { self.resize(&tape).await }
     }
 
     async fn resize(&self, tape: &Tape) -> Result<(), Obstacle> {
-        let (StreamInfo { mut config, bytes, .. }, settings) =
-            (tape.stream.info().await?.ok_or(Obstacle::Missing)?, *self.settings.read());
-        if config["max_bytes"] == settings.max_bytes && config["num_replicas"] == settings.replicas {
+        let (info, settings) = (tape.stream.info().await?.ok_or(Obstacle::Missing)?, *self.settings.read());
+        self.state.send_modify(|state| state.limits = info.limits());
+        if info.limits() == Some((settings.max_bytes, settings.replicas)) {
             return Ok(());
         }
+        let StreamInfo { mut config, bytes, .. } = info;
         // JetStream would drop the oldest entries to make it fit.
         if config["max_bytes"].as_u64() > Some(settings.max_bytes) && settings.max_bytes / 2 < bytes {
             return Err(Obstacle::Unready(format!(

@@ -22,6 +22,7 @@ const GATHER: Duration = Duration::from_millis(50);
 
 /// Past this share of the stream's limit the oldest audit entries make room, down to `KEPT` of them.
 const TRAIL_UP_TO: f64 = 0.75;
+const NEW_ENTRIES_UP_TO: f64 = 0.95;
 const KEPT: u32 = 1000;
 const TRIM_AT_ONCE: u32 = 10_000;
 
@@ -58,6 +59,9 @@ impl Replica {
         loop {
             let due = self.store.outbox(clock::now(), after, AT_ONCE)?;
             let Some((last, _)) = due.last() else { return Ok(()) };
+            if self.is_filled_beyond(NEW_ENTRIES_UP_TO) {
+                return Err(Obstacle::Unready("it is full; raise replication.max_bytes".into()));
+            }
             after = *last;
             // They leave in this order, over one connection.
             for (sent, (_, entry)) in

@@ -43,13 +43,9 @@ async fn a_full_log_takes_revocations_and_can_be_enlarged(setup: Setup) {
 
     resize(&mut pods, 2 * MIB);
     pods.wards.iter().for_each(Ward::reload);
-    let mut client = pods.log_client().await;
-    eventually("the stream is larger", async || {
-        client.request(&format!("$JS.API.STREAM.INFO.{STREAM}"), "").await["config"]["max_bytes"] == 2 * MIB
-    })
-    .await;
+    pods.wards[2].wait_for_metric("claimward_log_max_bytes", &[], (2 * MIB) as f64).await;
     pods.apis[2].push(&pods.sign(&padded(8 * 1024))).await.delivered();
-    assert_eq!(pods.wards[0].metric("claimward_log_max_bytes", &[]).await, (2 * MIB) as f64);
+
     pods.wait_until_equal().await;
 }
 

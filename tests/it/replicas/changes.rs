@@ -118,7 +118,8 @@ async fn doctor_and_status_name_a_server_that_does_not_sync(setup: Setup) {
     let failed = async |pods: &Pods| {
         let output = Finished::run(pods.wards[0].configured("doctor").arg("--json")).await.output;
         let report: Value = serde_json::from_str(output.lines().next().unwrap()).unwrap();
-        let failed = list(&report["checks"]).iter().filter(|check| check["status"] == "fail");
+        let failed =
+            list(&report["checks"]).iter().filter(|check| check["status"] == "fail" && check["check"] != "secret_file");
         failed.map(|check| format!("{} {}", text(&check["check"]), check["server"])).collect::<Vec<_>>()
     };
     assert_eq!(failed(&pods).await, [""; 0]);

@@ -59,13 +59,8 @@ async fn writes_go_on_as_far_as_the_pods_allow(setup: Setup) {
     pods.start_pod(1).await;
     pods.settle().await;
     let contents = pods.wait_until_equal().await;
-    assert_eq!(
-        list(&contents["audit"])
-            .iter()
-            .filter(|entry| entry["outcome"] == "no_quorum" && entry["action"] != "delete_login")
-            .count(),
-        2
-    );
+    let creations = list(&contents["audit"]).iter().filter(|entry| entry["action"] == "create");
+    assert_eq!(creations.map(|entry| text(&entry["outcome"])).collect::<Vec<_>>(), ["no_quorum"]);
     pods.nats.assert_admits(&kept).await;
 }
 

@@ -58,6 +58,8 @@ async fn a_single_node_becomes_the_first_replica(setup: Setup) {
     // The empty ones come first, and must not make a log of their own.
     for n in [0, 2] {
         pods.launch_replica(n).await;
+    }
+    for n in [0, 2] {
         pods.wait_until_told(n, "2 of 3 replicas").await;
     }
     pods.wards[1].config["replication"] = replication;

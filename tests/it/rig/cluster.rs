@@ -262,7 +262,8 @@ impl Cluster {
         } else if n + 1 == self.servers.len() {
             self.route_proxies.iter().map(Proxy::address).collect()
         } else {
-            self.servers[..n].iter().map(direct).collect()
+            // JetStream wants a route, and one to itself is ignored.
+            self.servers[..n.max(1)].iter().map(direct).collect()
         };
         let routes: Vec<_> = peers.iter().map(|peer| format!("nats://{peer}")).collect();
         // Servers dial the addresses that they hear of, which would lead around the proxies.
