@@ -54,6 +54,7 @@ async fn respond(
     connected_to: &(ClusterUrl, Endpoint),
 ) -> String {
     let cluster = &courier.cluster;
+    cluster.link.update(|link| link.responder_connection = Some(session.connection()));
     while !cluster.may_answer_callouts(session.opened_at()) {
         if session.is_closed() || target(cluster).as_ref() != Some(connected_to) {
             return NatsError::Closed.to_string();

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     claims::AccountKey,
     clock,
-    model::{Account, Action, AuditEntry, Failure},
+    model::{Account, Action, AuditEntry, Failure, PROVISIONAL, Question},
     nats::{Loaded, Session},
 };
 
@@ -122,6 +122,7 @@ impl Courier {
         };
         self.cluster.link.wait(self.cluster.deadline(), all_inspected).await;
 
+        self.await_other_replicas().await?;
         let servers = self.cluster.link.read(|link| link.reachable());
         let lists = try_join_all(servers.iter().map(|server| session.loaded_accounts(&server.id))).await?;
         let loaded: HashSet<AccountKey> = lists.into_iter().flatten().collect();
@@ -142,6 +143,12 @@ impl Courier {
         outcome.inspect(|()| self.directories_read.store(!session.is_closed(), Ordering::Relaxed))
     }
 
+    /// A server may be ahead of a replica, and its own replica may even be ahead of the log.
+    async fn await_other_replicas(&self) -> Result<(), Failure> {
+        self.log.catch_up().await?;
+        self.cluster.ask_replicas(self.cluster.deadline(), |_| Question::Applied).await.map(drop)
+    }
+
     async fn verify_all(
         &self,
         session: &Session,
@@ -160,7 +167,9 @@ impl Courier {
     }
 
     async fn verify(&self, session: &Session, key: AccountKey, blindly: Blindly) -> Result<(), Failure> {
-        let account = self.current(key)?;
+        // What is provisional is delivered once it is in the log.
+        let stored = self.store.account(&self.cluster.name, key)?.filter(|found| found.version != PROVISIONAL);
+        let Some(account) = stored.map(|found| found.value) else { return Ok(()) };
         if self.delivering.is_wanted(key) || self.cluster.is_distrusted(&account) {
             return Ok(());
         }
@@ -174,8 +183,7 @@ impl Courier {
         if drifted.is_empty() {
             return Ok(());
         }
-        // A server may be ahead of a replica.
-        self.log.catch_up().await?;
+        self.await_other_replicas().await?;
         if self.delivering.is_wanted(key) || self.current(key)?.generation != account.generation {
             return Ok(());
         }

@@ -9,7 +9,7 @@ use super::Courier;
 use crate::{
     log::Replica,
     model::{ClusterUrl, Failure, Report, Version},
-    nats::{Endpoint, Role, Route, Session, connect_to_any},
+    nats::{Endpoint, NatsError, Role, Route, Session, connect_to_any},
 };
 
 const TICK: Duration = Duration::from_millis(250);
@@ -45,7 +45,7 @@ impl Courier {
         while let Some(target) = self.log_target() {
             let connected = match next.take() {
                 Some(session) => Ok(session),
-                None => self.cluster.connect(&target.0, &target.1, self.cluster.advertised_servers()).await,
+                None => self.connect_to_log(&target).await,
             };
             let reason = match connected {
                 Ok(session) => {
@@ -72,6 +72,18 @@ impl Courier {
         }
     }
 
+    /// A move is confirmed through the log, so if the old address is dead the log is looked for at the new one. A stream
+    /// there is followed only if it is ours.
+    async fn connect_to_log(&self, (url, endpoint): &(ClusterUrl, Endpoint)) -> Result<Session, NatsError> {
+        let configured = self.cluster.settings().config.url.clone();
+        match self.cluster.connect(url, endpoint, self.cluster.advertised_servers()).await {
+            Err(error) if configured != *url => {
+                self.cluster.connect(&configured, endpoint, Vec::new()).await.or(Err(error))
+            }
+            outcome => outcome,
+        }
+    }
+
     /// Our server may be the one that is cut off or frozen. `None` if the target has changed.
     async fn better_session(
         &self,
@@ -80,9 +92,10 @@ impl Courier {
         target: &(ClusterUrl, Endpoint),
     ) -> Option<Session> {
         let (mut reached_at, server) = (Instant::now(), &own.server().server_id);
+        let is_detour = target.0.servers().all(|server| server != own.route().server);
         while self.log_target().as_ref() == Some(target) {
             sleep(TICK).await;
-            if !replica.is_cut_off() {
+            if !replica.is_cut_off() && (!is_detour || replica.is_current()) {
                 reached_at = Instant::now();
             } else if reached_at.elapsed() > LOOK_ELSEWHERE_EVERY / 2 {
                 let is_better = |other: Session| async move {
@@ -90,8 +103,9 @@ impl Courier {
                 };
                 let routes = Route::all(target.0.servers().map(str::to_owned)).await;
                 if let Ok(better) = connect_to_any(routes, &target.1, is_better).await
-// It may only have been an election.
-&& replica.is_cut_off() && !replica.has_leader_behind(own.clone()).await
+                    // It may only have been an election.
+                    && !replica.is_current()
+                    && (is_detour || !replica.has_leader_behind(own.clone()).await)
                 {
                     return Some(better);
                 }
@@ -128,9 +142,9 @@ impl Courier {
             let (link, mut connections) = (&self.cluster.link, Vec::new());
             let expected: Vec<String> =
                 link.read(|link| link.roster.members().map(|member| member.replica().into()).collect());
-            // A push may be stuck in its connection. The roster has that before any write stops waiting for it.
+            // A push or an approval may be stuck in its connections. The roster has that before any write stops waiting for it.
             let fence = |hello: &crate::model::Hello| {
-                if let Some((server, client)) = &hello.report.connection {
+                for (server, client) in &hello.report.connections {
                     link.update(|link| {
                         link.roster.get_mut(server).into_iter().for_each(|member| member.abandoned.push(*client))
                     });
@@ -150,13 +164,15 @@ impl Courier {
         // In this order: up to `holds`, every change that is still owed has its row.
         let holds = replica.hello().place.holds;
         let delivered_through = self.store.delivered_through(&cluster.name)?.min(holds.version);
-        let session = cluster.link.read(|link| link.session.clone().ok());
+        let connections = cluster.link.read(|link| {
+            link.session.iter().map(Session::connection).chain(link.responder_connection.clone()).collect()
+        });
         replica.report(Report {
             reaches_servers: cluster.link.read(|link| link.writable().is_ok()),
             delivered_through,
             signing_key: settings.config.seed.as_ref().map(|seed| seed.public()),
             configuration: settings.configuration(),
-            connection: session.map(|session| session.server()).map(|server| (server.server_id, server.client_id)),
+            connections,
         });
         let peers = replica.peers_in_touch().into_iter().filter(|peer| peer.hello.place.holds.history == holds.history);
         let through = peers.map(|peer| peer.hello.report.delivered_through.min(holds.version)).max().unwrap_or(0);

@@ -19,7 +19,7 @@ use crate::{
         Code, Credential, CredentialIndex, Denial, Failure, Gate, Issuer, Login, Outcome, Question, Reason, Receipt,
         ServerOutcome, Terms, Versioned,
     },
-    nats::{Member, NatsError, Session},
+    nats::{LinkState, Member, NatsError, Session},
 };
 
 const MAX_APPROVALS: usize = 100_000;
@@ -198,7 +198,15 @@ impl Logins {
         };
         // Whoever does not answer must not keep the connections that can be found by name open.
         let by_name = || self.end_by_name(cluster, whose, min_age, &approved, deadline);
-        let mut asked = std::pin::pin!(cluster.ask_replicas(deadline, question));
+        let mut asked = std::pin::pin!(async {
+            cluster.ask_replicas(deadline, question).await?;
+            // A replica that has gone quiet may yet approve, until its connection is closed.
+            let is_fenced = |link: &LinkState| {
+                (cluster.replica.is_none() || !link.roster.has_unfenced(Instant::now())).then_some(())
+            };
+            let fenced = cluster.link.wait(deadline, is_fenced).await;
+            fenced.ok_or_else(|| Failure::new(Code::Undelivered, "a silent replica's connection is not closed yet"))
+        });
         let asked = match timeout(PEERS_HEAD_START, &mut asked).await {
             Ok(asked) => asked,
             Err(_) => tokio::join!(asked, by_name()).0,

@@ -76,7 +76,19 @@ impl Place {
     }
 
     pub fn is_seed_of(&self, header: &Header) -> bool {
-        self.lineage().first() == header.ancestors.first() && !self.follows(header)
+        self.lineage().first() == header.ancestors.first()
+    }
+
+    /// Whether it has changes that a log lacks, of which a replica that has just caught up holds `head`.
+    pub fn is_beyond(&self, header: &Header, head: &Mark) -> bool {
+        !self.may_follow(header) || (self.holds.history == head.history && self.holds.version > head.version)
+    }
+
+    /// The place once its log is known to have lost writes. That log may grow again, and must not pass for ours then.
+    /// All who notice come to the same history, so that they can still be compared.
+    pub fn forked(&self) -> Self {
+        let holds = Mark { history: format!("{}-forked", self.holds.history), ..self.holds.clone() };
+        Self { holds, ancestors: self.lineage(), following: self.following.clone() }
     }
 
     /// How many entries it lacks of a log that has come to `head`.
@@ -99,5 +111,47 @@ impl Header {
     pub fn seeded_from(place: &Place, highest: Version, history: String) -> Self {
         let base = if highest == 0 { 0 } else { (highest / GAP + 2) * GAP };
         Self { format: Self::FORMAT, history, base, ancestors: place.lineage() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(history: &str, version: Version) -> Place {
+        Place { holds: Mark { history: history.into(), version }, ancestors: Vec::new(), following: None }
+    }
+
+    fn seeded_from(place: &Place) -> Header {
+        Header::seeded_from(place, place.holds.version, "new".into())
+    }
+
+    #[test]
+    fn a_store_follows_only_a_log_that_has_all_it_holds() {
+        let forked = at("a", 10).forked();
+        let cases = [
+            (at("a", 10), at("a", 10), true),
+            (at("a", 10), at("a", 9), true),
+            (at("a", 10), at("a", 11), false),
+            (at("a", 10), at("b", 1), false),
+            (at("a", 10), at("b", 0), true),
+            (at("a", 0), at("b", 1), false),
+            (forked.clone(), at("a", 9), true),
+            (forked.clone(), at("a", 9).forked(), true),
+            // The log has grown again, past the version of what it lost.
+            (at("a", 50), forked.clone(), false),
+            (forked, at("a", 50), false),
+        ];
+        for (seed, store, expected) in cases {
+            assert_eq!(store.may_follow(&seeded_from(&seed)), expected, "{store:?} after {seed:?}");
+            assert_eq!(seed.includes(&store), expected);
+        }
+    }
+
+    #[test]
+    fn versions_rise_across_a_reseed() {
+        for highest in [1, GAP - 1, GAP, 7 * GAP + 3] {
+            assert!(seeded_from(&at("a", highest)).base > highest + GAP / 2);
+        }
     }
 }

@@ -31,8 +31,8 @@ pub struct Report {
     pub signing_key: Option<OperatorKey>,
     /// A digest of the settings that all replicas should come to share.
     pub configuration: String,
-    /// Its system connection: a server's id, and the client's there.
-    pub connection: Option<(String, u64)>,
+    /// Its system and callout connections: a server's id, and the client's there.
+    pub connections: Vec<(String, u64)>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -95,13 +95,8 @@ impl Hello {
             && others.iter().all(is_superfluous)
     }
 
-    /// The replica that has all that the others have. Versions do not compare across a loss, so one that goes on
-    /// with the log does not have what another has found missing from it.
+    /// The replica that has all that the others have.
     pub fn furthest_ahead(all: &[Self]) -> Option<&Self> {
-        let has_all_of = |one: &Self, other: &Self| {
-            let is_forked = other.is_beyond_log && !one.is_beyond_log && one.place.following.is_some();
-            one.place.includes(&other.place) && !(is_forked && one.place.holds.history == other.place.holds.history)
-        };
-        all.iter().find(|one| all.iter().all(|other| has_all_of(one, other)))
+        all.iter().find(|one| all.iter().all(|other| one.place.includes(&other.place)))
     }
 }

@@ -23,6 +23,8 @@ pub struct LinkState {
     pub has_full_resolver: Option<bool>,
     /// Whether auth callouts are being answered, or why not.
     pub responder: Result<(), String>,
+    /// The latest connection over which they were answered.
+    pub responder_connection: Option<(String, u64)>,
 }
 
 impl Link {
@@ -33,6 +35,7 @@ impl Link {
             known_servers: 0,
             has_full_resolver: None,
             responder: Err("not connected to NATS yet".into()),
+            responder_connection: None,
             roster,
         }))
     }

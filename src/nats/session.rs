@@ -151,6 +151,12 @@ impl Session {
         self.0.client.server_info()
     }
 
+    /// The server's id, and ours there.
+    pub fn connection(&self) -> (String, u64) {
+        let server = self.server();
+        (server.server_id, server.client_id)
+    }
+
     pub fn route(&self) -> Route {
         self.0.route.clone()
     }

@@ -71,15 +71,14 @@ impl Reconciler {
             None => {}
         }
         loop {
-            // Until a replica has read the new seed, it holds the history that it held before.
+            let all = all();
             let is_done = |hello: &Hello| match &source {
-                Some(source) if !source.place.includes(&hello.place) => true,
-                Some(source) => hello.is_current() && hello.place.holds.history != source.place.holds.history,
+                Some(source) => has_taken_seed(hello, source, &all),
                 None => hello.is_current(),
             };
-            let Some(behind) = all().into_iter().find(|hello| !is_done(hello)) else { return self.status(name).await };
+            let Some(behind) = all.iter().find(|hello| !is_done(hello)) else { return self.status(name).await };
             if Instant::now() >= deadline {
-                let cause = scrub(&behind.problem.unwrap_or_default());
+                let cause = scrub(behind.problem.as_deref().unwrap_or_default());
                 let detail = format!(
                     "seeding goes on, and the same request waits for it again (replica {}: {cause})",
                     behind.name
@@ -89,6 +88,19 @@ impl Reconciler {
             sleep(POLL).await;
         }
     }
+}
+
+/// Also true for a replica that cannot take it. While there is one, no other counts as caught up.
+fn has_taken_seed(replica: &Hello, source: &Hello, all: &[Hello]) -> bool {
+    // Until the source has read its seed back, it holds the history that it held before.
+    let Some(seeded) = all.iter().find(|hello| hello.name == source.name).map(|hello| &hello.place) else {
+        return false;
+    };
+    let is_left_out =
+        |hello: &Hello| hello.place.holds.history != seeded.holds.history && !seeded.includes(&hello.place);
+    let has_read_it =
+        replica.place.holds.history == seeded.holds.history && (replica.is_current() || all.iter().any(is_left_out));
+    seeded.holds.history != source.place.holds.history && (has_read_it || is_left_out(replica))
 }
 
 impl Steward {

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
@@ -18,6 +18,20 @@ use crate::{
 
 const PERIOD: Duration = Duration::from_millis(200);
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
+
+/// For how long replicas must have agreed. A replica's change reaches the log before its word reaches the others.
+const AGREEMENT: Duration = Duration::from_secs(3);
+
+/// A pod that has stopped may be the one that was updated first.
+const AGREEMENT_WITHOUT_A_POD: Duration = Duration::from_secs(600);
+
+/// How far a replica's configuration has got into the log.
+#[derive(Default)]
+struct Following {
+    preloaded: Option<Arc<ClusterConfig>>,
+    /// Since when all replicas have had this configuration.
+    agreement: Option<(Arc<ClusterConfig>, Instant)>,
+}
 
 pub(super) struct Steward {
     pub courier: Arc<Courier>,
@@ -91,11 +105,20 @@ impl Steward {
     }
 
     /// Puts a replica's configuration into the log, and takes up what the others have made of the record.
-    async fn follow_log(&self, preloaded: &mut Option<Arc<ClusterConfig>>) -> Result<(), Failure> {
+    async fn follow_log(&self, Following { preloaded, agreement }: &mut Following) -> Result<(), Failure> {
         let (cluster, log) = (self.cluster(), &self.parts.log);
-        let Some(replica) = cluster.replica.as_ref().filter(|replica| replica.is_current()) else { return Ok(()) };
+        let Some(replica) = cluster.replica.as_ref().filter(|replica| replica.is_current()) else {
+            *agreement = None;
+            return Ok(());
+        };
         let turn = self.updating.lock().await;
-        let (current, agreed) = (cluster.settings(), cluster.replicas_agree());
+        let current = cluster.settings();
+        let since = agreement.take().filter(|(config, _)| Arc::ptr_eq(config, &current.config));
+        *agreement =
+            cluster.replicas_agree().then(|| since.unwrap_or_else(|| (current.config.clone(), Instant::now())));
+        let has_departed = cluster.link.read(|link| link.roster.shared.values().any(|server| server.left));
+        let needed = if has_departed { AGREEMENT_WITHOUT_A_POD } else { AGREEMENT };
+        let agreed = agreement.as_ref().is_some_and(|(_, since)| since.elapsed() > needed);
         let record = log.update(&cluster.name, None, |stored| Ok(follow(stored, &current.config, agreed))).await?;
         if record != current.record {
             self.install(current.config.clone(), record).await?;
@@ -134,7 +157,7 @@ impl Steward {
     }
 
     pub async fn run(self: Arc<Self>) {
-        let (mut leftover, mut preloaded) = (0, None);
+        let (mut leftover, mut following) = (0, Following::default());
         let duties = async {
             tokio::join!(
                 self.parts.accounts.keep_up(&self.courier),
@@ -155,7 +178,7 @@ impl Steward {
                 },
                 async {
                     loop {
-                        self.rest("following the log", self.follow_log(&mut preloaded).await).await;
+                        self.rest("following the log", self.follow_log(&mut following).await).await;
                     }
                 },
                 self.keep_investigating(),

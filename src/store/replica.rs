@@ -67,6 +67,11 @@ impl Store {
         self.0.writer.commit(write).await.map(drop)
     }
 
+    pub async fn set_place(&self, place: &Place) -> Result<(), StoreError> {
+        let json = serde_json::to_string(place)?;
+        self.0.writer.commit(move |db| Ok(execute(db, "UPDATE position SET place = ?", [json])? as i64)).await.map(drop)
+    }
+
     /// Stores what lookups need before there is a log, unless the store has it. It is no part of any history.
     pub async fn put_provisional(&self, change: Change) -> Result<(), StoreError> {
         let write = move |db: &Connection| {

@@ -180,7 +180,7 @@ impl Replica {
             self.wait(deadline, is_decided).await;
         }
         let state = self.state.borrow();
-        match &state.tape {
+        match state.objection.as_ref().map_or(state.tape.as_ref(), Err) {
             Err(obstacle) if obstacle.is_lasting() || !state.has_applied(mark) => Err(obstacle.clone()),
             _ if state.has_applied(mark) => Ok(()),
             _ => Err(Obstacle::Unready("it has not applied the change yet".into())),

@@ -7,6 +7,7 @@ use tracing::{error, info};
 
 use super::{BARRIER_EVERY, Obstacle, Replica, Tape};
 use crate::{
+    claims::text::scrub,
     clock,
     log::random_id,
     model::{Change, Entry, Following, Header, LastEntry, Mark, Place, Version},
@@ -31,9 +32,10 @@ impl Replica {
                 error!(reason = %obstacle, "not following the log: writes fail, lookups go on");
                 reported = Some((obstacle.clone(), Instant::now()));
             }
+            let pause = if obstacle.is_lasting() { RETRY_AFTER * 3 } else { RETRY_AFTER };
             self.obstructed(obstacle);
             if !was_current {
-                sleep(RETRY_AFTER).await;
+                sleep(pause).await;
             }
         }
     }
@@ -48,8 +50,10 @@ impl Replica {
         // Only an acknowledged write shows that the leader who answers is not one that has been cut off.
         tape.append(&self.barrier()).await?;
         let last = place.following.clone().filter(|_| place.follows(&tape.header)).and_then(|following| following.last);
-        if let Some(last) = &last {
-            check_still_there(&tape, last).await?;
+        if let Some(last) = &last
+            && !is_still_there(&tape, last).await?
+        {
+            return Err(self.fork(&tape.header).await);
         }
         self.state.send_modify(|state| (state.tape, state.complete) = (Ok(tape.clone()), 0));
         tokio::select! {
@@ -68,11 +72,16 @@ impl Replica {
         };
         let tape = Tape { stream: stream.clone(), header: header_of(&info)? };
         if !place.may_follow(&tape.header) {
-            return Err(Obstacle::Lacking("was seeded without changes that this replica holds".into()));
+            let is_another = !place.follows(&tape.header);
+            return Err(if is_another {
+                Obstacle::Lacking("was seeded without changes that this replica holds".into())
+            } else {
+                lost_writes()
+            });
         }
         let subject = Tape::subject(&tape.header, Entry::OPEN);
         let mut opening = stream.last_on(&subject).await?;
-        if opening.is_none() && place.is_seed_of(&tape.header) {
+        if opening.is_none() && place.is_seed_of(&tape.header) && !place.follows(&tape.header) {
             self.seed(&tape).await?;
             opening = stream.last_on(&subject).await?;
         }
@@ -94,7 +103,7 @@ impl Replica {
         // From the last lasting entry on, since only that one has been checked.
         let mut previous = last.as_ref().map_or(*base, |last| last.version);
         let mut reader = tape.stream.read_after(previous - base).await?;
-        let (mut is_whole, mut complete, mut latest) = (false, 0, previous);
+        let (mut is_whole, mut complete, mut latest, stored_before) = (false, 0, previous, self.store.position()?);
         loop {
             let (mut arrivals, before, mut has_accounts, mut growth) = (Vec::new(), place.clone(), false, 0);
             for delivered in reader.next().await? {
@@ -123,11 +132,12 @@ impl Replica {
                 }
             }
             place.following = Some(Following { history: history.clone(), last: last.clone() });
-            self.state.send_modify(|state| state.progress_at = Instant::now());
+            self.state.send_modify(|state| state.read_at = Instant::now());
+            let newest = arrivals.last().map_or(0, |arrival| arrival.version);
             if !arrivals.is_empty() || place != before {
                 let has_trail = arrivals.iter().any(|arrival| arrival.is_own && arrival.entry.audit.is_some());
                 match self.store.apply(arrivals, &tape.header, place.clone(), clock::now()).await {
-                    Err(StoreError::Conflict) => return Err(lost_writes()),
+                    Err(StoreError::Conflict) => return Err(self.fork(&tape.header).await),
                     applied => applied?,
                 }
                 if has_trail {
@@ -141,7 +151,10 @@ impl Replica {
                     false => state.late_arrivals += u64::from(has_accounts),
                 }
                 (state.place, state.complete, state.latest) = (place.clone(), complete, latest);
-                state.progress_at = Instant::now();
+                state.read_at = Instant::now();
+                if newest > stored_before {
+                    state.progress_at = Instant::now();
+                }
             });
         }
     }
@@ -150,6 +163,7 @@ impl Replica {
     async fn keep_confirming(&self, tape: &Tape) -> Result<Infallible, Obstacle> {
         loop {
             let (sent_at, before) = (Instant::now(), self.state.borrow().complete);
+            let others = self.peers_in_touch();
             let version = tape.append(&self.barrier()).await?;
             if version <= before {
                 return Err(Obstacle::Unreachable("the stream has gone back".into()));
@@ -157,20 +171,29 @@ impl Replica {
             // A consumer lives on one server, and nothing announces that server's death.
             let patience = tape.stream.patience;
             while !self.wait(Instant::now() + patience, |state| state.complete >= version).await {
-                if self.state.borrow().progress_at.elapsed() >= patience {
+                if self.state.borrow().read_at.elapsed() >= patience {
                     // A slow disk is not the consumer's fault.
                     self.store.flush().await?;
                     tokio::task::yield_now().await;
-                    if self.state.borrow().progress_at.elapsed() >= patience {
+                    if self.state.borrow().read_at.elapsed() >= patience {
                         return Err(Obstacle::Unreachable("its consumer has stalled".into()));
                     }
                 }
             }
+            // What another replica held before the barrier, a whole log has given us too. If it has not, our pushes
+            // could undo changes that were answered with 200.
+            let head = self.state.borrow().place.holds.clone();
+            let beyond = others.into_iter().find(|other| other.hello.place.is_beyond(&tape.header, &head));
+            let objection = beyond.map(|other| Obstacle::Contested(scrub(&other.hello.name)));
             self.state.send_modify(|state| {
-                if state.confirmed_at.replace(sent_at).is_none() {
-                    info!(version, "caught up with the log");
+                match &objection {
+                    Some(reason) if state.objection != objection => error!(%reason, "writes fail, lookups go on"),
+                    None if state.confirmed_at.is_none() => info!(version, "caught up with the log"),
+                    _ => {}
                 }
-                state.has_caught_up = true;
+                state.confirmed_at = objection.is_none().then_some(sent_at);
+                state.has_caught_up |= objection.is_none();
+                state.objection = objection;
             });
             timeout(BARRIER_EVERY, self.barrier_wanted.notified()).await.ok();
         }
@@ -186,6 +209,15 @@ impl Replica {
             }
             sleep(INSPECT_EVERY).await;
         }
+    }
+
+    /// Remembers that the log has lost writes.
+    async fn fork(&self, header: &Header) -> Obstacle {
+        let forked = async {
+            let place = self.store.place()?;
+            if place.holds.history == header.history { self.store.set_place(&place.forked()).await } else { Ok(()) }
+        };
+        forked.await.map_or_else(Obstacle::from, |()| lost_writes())
     }
 
     fn barrier(&self) -> Entry {
@@ -208,13 +240,10 @@ pub(super) fn header_of(info: &StreamInfo) -> Result<Header, Obstacle> {
 }
 
 /// An entry that replaced it is checked when it is applied.
-async fn check_still_there(tape: &Tape, last: &LastEntry) -> Result<(), Obstacle> {
-    let found = tape.stream.last_on(&Tape::subject(&tape.header, &last.subject)).await?.ok_or_else(lost_writes)?;
+async fn is_still_there(tape: &Tape, last: &LastEntry) -> Result<bool, Obstacle> {
+    let Some(found) = tape.stream.last_on(&Tape::subject(&tape.header, &last.subject)).await? else { return Ok(false) };
     let version = tape.header.base + found.sequence;
-    if version > last.version || (version == last.version && decode(&found)?.id == last.id) {
-        return Ok(());
-    }
-    Err(lost_writes())
+    Ok(version > last.version || (version == last.version && decode(&found)?.id == last.id))
 }
 
 fn decode(stored: &Stored) -> Result<Entry, Obstacle> {

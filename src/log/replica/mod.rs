@@ -67,6 +67,10 @@ struct State {
     latest: Version,
     /// When the latest barrier that has been read back was sent.
     confirmed_at: Option<Instant>,
+    /// Why it does not count as caught up, although it has read all of the log.
+    objection: Option<Obstacle>,
+    read_at: Instant,
+    /// When it last stored or seeded something new.
     progress_at: Instant,
     has_caught_up: bool,
     has_given_up_waiting: bool,
@@ -97,6 +101,10 @@ pub enum Obstacle {
     Missing,
     #[error("the log {0}; this replica keeps its data, and `claimward replication reseed` restores writes")]
     Lacking(String),
+    #[error(
+        "replica {0} holds changes that the log lacks; run `claimward replication reseed`, or stop that replica and empty its data folder"
+    )]
+    Contested(String),
     #[error("the log was made by a newer release of claimward")]
     Newer,
     #[error(transparent)]
@@ -121,7 +129,7 @@ impl From<Obstacle> for Failure {
 impl Obstacle {
     /// Whether somebody has to act.
     fn is_lasting(&self) -> bool {
-        matches!(self, Self::Missing | Self::Lacking(_) | Self::Newer)
+        matches!(self, Self::Missing | Self::Lacking(_) | Self::Contested(_) | Self::Newer)
     }
 }
 
@@ -134,6 +142,8 @@ impl Replica {
             complete: 0,
             latest: 0,
             confirmed_at: None,
+            objection: None,
+            read_at: Instant::now(),
             progress_at: Instant::now(),
             has_caught_up: false,
             has_given_up_waiting: false,
@@ -273,7 +283,7 @@ impl Replica {
     }
 
     fn obstructed(&self, obstacle: Obstacle) {
-        self.state.send_modify(|state| (state.tape, state.confirmed_at) = (Err(obstacle), None));
+        self.state.send_modify(|state| (state.tape, state.confirmed_at, state.objection) = (Err(obstacle), None, None));
     }
 }
 
@@ -294,13 +304,15 @@ impl State {
         match &self.tape {
             Ok(tape) if self.is_current_since(since) => Ok(tape),
             Ok(_) if self.confirmed_at.is_some() => Err(Obstacle::Unreachable("JetStream has not answered".into())),
-            Ok(_) => Err(Obstacle::Unready("this replica is catching up".into())),
+            Ok(_) => {
+                Err(self.objection.clone().unwrap_or_else(|| Obstacle::Unready("this replica is catching up".into())))
+            }
             Err(obstacle) => Err(obstacle.clone()),
         }
     }
 
     fn is_stuck(&self) -> bool {
-        self.tape.as_ref().is_err_and(Obstacle::is_lasting)
+        self.objection.is_some() || self.tape.as_ref().is_err_and(Obstacle::is_lasting)
     }
 
     fn has_applied(&self, mark: &Mark) -> bool {

@@ -44,7 +44,7 @@ impl Replica {
         let session = self.session().ok_or_else(|| Obstacle::Unreachable("not connected to NATS".into()))?;
         let stream = self.stream(session);
         match stream.info().await?.map(|info| header_of(&info)) {
-            Some(Ok(header)) if self.store.place()?.is_seed_of(&header) => return Ok(()),
+            Some(Ok(header)) if self.store.place()?.is_seed_of(&header) && !self.hello().is_beyond_log => return Ok(()),
             Some(Err(Obstacle::Newer)) => return Err(Obstacle::Newer),
             Some(_) => stream.delete().await?,
             None => {}

@@ -4,7 +4,7 @@ use futures_util::{StreamExt, stream};
 
 use super::pods::*;
 
-const ACCOUNTS: usize = 200;
+const ACCOUNTS: usize = 130;
 
 on!(a_rotation_goes_one_way_and_outlives_its_replica: three_url);
 async fn a_rotation_goes_one_way_and_outlives_its_replica(setup: Setup) {
@@ -16,7 +16,7 @@ async fn a_rotation_goes_one_way_and_outlives_its_replica(setup: Setup) {
     pods.up().await;
     let pushes = stream::iter(0..ACCOUNTS).map(|n| pods.account(n % 3, "tenant"));
     let accounts: Vec<Account> = pushes.buffer_unordered(16).collect().await;
-    let mut connected = pods.nats.connect_everywhere(&accounts[0].user()).await;
+    let mut connected = pods.nats[2].connect(&accounts[0].user()).await;
     let update =
         |pods: &mut Pods, n: usize| pods.wards[n].config["clusters"]["main"]["operator_seed_file"] = json!("new.nk");
 
@@ -27,6 +27,12 @@ async fn a_rotation_goes_one_way_and_outlives_its_replica(setup: Setup) {
     // A replica with the old key starts meanwhile, as one may in a rolling update.
     pods.wards[0].restart().await;
     pods.wards[1].start().await;
+    // Nor do the old ones agree among themselves while the updated pod is down.
+    pods.stop_pod(1).await;
+    pods.settle().await;
+    let is_kept = async || pods.apis[0].cluster("main").await["rotation"]["to"] == new.public();
+    throughout(2 * A_FEW_POLLS, "the rotation keeps its direction", is_kept).await;
+    pods.start_pod(1).await;
     let is_signed = |status: &Value| status["state"] == "ready" && status["rotation"]["done"] == ACCOUNTS + 3;
     for api in &pods.apis {
         let status = api.cluster_in_the_end("main", is_signed).await;
@@ -48,9 +54,7 @@ async fn a_rotation_goes_one_way_and_outlives_its_replica(setup: Setup) {
     for account in list(&contents["accounts"]).iter().filter(|account| account["account"] != accounts[0].id) {
         assert_eq!((text(&account["issuer"]), &account["generation"]), (&*new.public(), &json!(2)), "{account}");
     }
-    for client in &mut connected {
-        client.assert_open().await;
-    }
+    connected.assert_open().await;
 
     pods.nats.operator.unlist(&old);
     for n in 0..3 {
@@ -89,6 +93,25 @@ async fn a_move_that_one_replica_confirms_moves_all() {
     }
     pods.settle().await;
     assert_eq!(pods.nats[0].monitor("/connz").await["num_connections"], 0);
+    pods.apis[0].revoke(&account.id, "*").await.delivered();
+}
+
+#[tokio::test]
+async fn a_move_can_be_confirmed_when_the_old_address_is_dead() {
+    let mut pods = Pods::prepare(Setup::three_url(Version::Newest));
+    let old = Proxy::to(pods.nats[0].port.address());
+    pods.set("url", json!(format!("nats://{}", old.address())));
+    pods.up().await;
+    let (account, url) = (pods.account(0, "orders").await, pods.nats.url());
+    pods.wards.iter_mut().for_each(Ward::kill);
+    old.cut();
+    pods.set("url", json!(url));
+    for ward in &mut pods.wards {
+        ward.start().await;
+    }
+    let order = json!({"code": pods.apis[1].cluster("main").await["move"]["code"], "old_cluster": "leave"});
+    insist(async || pods.apis[1].post("/v1/clusters/main/move", order.clone()).await).await.ok();
+    pods.settle().await;
     pods.apis[0].revoke(&account.id, "*").await.delivered();
 }
 

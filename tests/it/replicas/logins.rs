@@ -69,6 +69,26 @@ async fn an_approval_on_its_way_from_another_replica_is_ended_too(setup: Setup) 
     }
 }
 
+#[tokio::test]
+async fn a_frozen_replica_without_a_server_is_cut_off_before_a_login_counts_as_ended() {
+    let mut pods = Pods::start(Setup::three_url(Version::Newest).impatient()).await;
+    let tenant = pods.apis[0].tenant("orders").await;
+    token_login(&pods, 0, "app", &tenant.id).await;
+    pods.nats[2].stop().await;
+    pods.settle().await;
+    let responders = async |pods: &Pods| {
+        let mut count = 0;
+        for server in pods.nats.running() {
+            count += server.monitor("/connz?subs=1").await.to_string().matches("$SYS.REQ.USER.AUTH").count();
+        }
+        count
+    };
+    throughout(A_FEW_POLLS, "all three answer logins", async || responders(&pods).await == 3).await;
+    pods.wards[2].process.signal(rustix::process::Signal::STOP);
+    insist(async || pods.apis[0].delete("/v1/logins/app").await).await.delivered();
+    assert_eq!(responders(&pods).await, 2);
+}
+
 impl Pods {
     /// A request that a server sends before it has heard of any responder is lost.
     async fn wait_for_responders(&self) {

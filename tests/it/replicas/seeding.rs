@@ -118,10 +118,16 @@ async fn a_stream_that_has_lost_writes_is_noticed(setup: Setup) {
         fs::remove_dir_all(store).unwrap();
         fs::rename(earlier, store).unwrap();
     }
+    // An empty replica finds nothing wrong with the older log, and must not push it over the servers' accounts.
+    pods.wards[2].stop().await;
+    fs::remove_dir_all(pods.data(2)).unwrap();
+    pods.launch_replica(2).await;
     pods.nats.start().await;
-    for n in 0..3 {
+    for n in 0..2 {
         pods.wait_until_told(n, "has lost writes").await;
     }
+    pods.wait_until_told(2, "holds changes that the log lacks").await;
+    pods.apis[2].push(&pods.sign(&Account::named("new"))).await.unavailable("no_quorum", setup.deadline);
     pods.nats.assert_refuses(&filled.2).await;
     pods.reseed(2, &[]).await.succeeded();
 
@@ -148,7 +154,7 @@ async fn a_replica_that_holds_other_changes_keeps_them() {
     pods.wards[2].config["replication"] = replication;
     pods.wards[2].stop().await;
     pods.launch_replica(2).await;
-    pods.wait_until_told(0, "seeded without changes").await;
+    pods.wait_until_told(0, "holds changes that the log lacks").await;
     assert!(pods.reseed(0, &[]).await.failed().contains("no replica has all"));
     assert_eq!(pods.reseed(0, &["--force"]).await.code, Some(2));
     pods.reseed(0, &["--force", "--yes"]).await.succeeded();
@@ -178,7 +184,7 @@ async fn the_master_key_is_changed_on_one_replica_and_seeded_to_the_others() {
         pods.wards[n].config["master_key_file"] = json!("new.key");
         pods.launch_replica(n).await;
     }
-    pods.wait_until_told(0, "seeded without changes").await;
+    pods.wait_until_told(0, "holds changes that the log lacks").await;
     insist(async || pods.apis[0].post("/v1/replication/reseed", json!({})).await).await.ok();
     pods.assert_whole(&filled, &before).await;
 }
