@@ -82,3 +82,16 @@ pub async fn connect_to_any<F: Future<Output = bool>>(
         errors.into_iter().min_by_key(|(index, error)| (!matches!(error, NatsError::Refused(_)), *index));
     Err(most_telling.map_or(NatsError::Closed, |(_, error)| error))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_takes_the_place_of_the_name_except_in_the_certificate() {
+        let via = |address: &str| Route { server: "tls://nats:4222".into(), address: address.parse().ok() }.target();
+        assert_eq!(via("10.0.0.7"), ("tls://10.0.0.7:4222".into(), Some("nats".into())));
+        assert_eq!(via("fd00::7"), ("tls://[fd00::7]:4222".into(), Some("nats".into())));
+        assert_eq!(via(""), ("tls://nats:4222".into(), None));
+    }
+}

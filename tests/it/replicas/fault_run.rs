@@ -88,6 +88,14 @@ async fn no_200_is_lost_and_all_replicas_end_equal(setup: Setup) {
         assert!(stored(account)["claims"]["nats"]["revocations"][&user.id].is_i64(), "{} is lost", user.id);
         pods.nats.assert_refuses(user).await;
     }
+    // Each revocation that was committed has one entry, whatever became of its writer.
+    let revocations = |account: &Value| account["claims"]["nats"]["revocations"].as_object().map_or(0, |all| all.len());
+    let committed: usize = list(&contents["accounts"]).iter().map(revocations).sum();
+    eventually("the trail has every revocation once", async || {
+        let trail = apis[0].pages("/v1/audit?limit=1000", "entries").await.concat();
+        trail.iter().filter(|entry| entry["action"] == "revoke" && entry["outcome"] == "stored").count() == committed
+    })
+    .await;
     for account in &accounts {
         stored(&account.id);
         pods.nats.assert_admits(&account.user()).await;

@@ -3,7 +3,7 @@
 use std::{
     fs,
     ops::{Deref, DerefMut},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 pub use crate::callout::harness::*;
@@ -177,7 +177,7 @@ impl DerefMut for Pods {
     }
 }
 
-pub fn copy_folder(from: &PathBuf, to: &PathBuf) {
+pub fn copy_folder(from: &Path, to: &Path) {
     for file in files_under(from) {
         let copy = to.join(file.strip_prefix(from).unwrap());
         fs::create_dir_all(copy.parent().unwrap()).unwrap();
