@@ -70,7 +70,8 @@ async fn no_200_is_lost_and_all_replicas_end_equal(setup: Setup) {
                 pods.nats.assert_refuses(user).await;
             }
             let before = ledger.borrow().revoked.len();
-            within(2 * PATIENCE, "revocations succeed again", async || ledger.borrow().revoked.len() > before).await;
+            within(2 * PATIENCE, "revocations succeed again", async || ledger.borrow().revoked.len() > before + 20)
+                .await;
         }
         is_over.set(true);
     };
