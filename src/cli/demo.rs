@@ -1,6 +1,6 @@
 //! What `claimward dev` shows. It uses the HTTP API and a NATS client, as any program would.
 
-use std::{path::Path, time::Duration};
+use std::{cell::Cell, path::Path, sync::Arc, time::Duration};
 
 use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event};
 use futures_util::StreamExt;
@@ -19,14 +19,16 @@ use crate::{
         Credentials,
         text::{self, Secret},
     },
-    config::{ClusterConfig, Config, read_text},
+    config::{Config, read_text},
 };
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Demo {
     http: reqwest::Client,
-    api: String,
+    /// Each replica's API. Requests go to them in turn.
+    apis: Vec<String>,
+    sent: Cell<usize>,
     token: Secret,
     token_file: String,
     nats: Vec<String>,
@@ -34,14 +36,16 @@ pub struct Demo {
 }
 
 impl Demo {
-    pub fn new(config: &Config, cluster: &ClusterConfig, dir: &Path) -> Result<Self, Error> {
+    pub fn new(replicas: &[Arc<Config>], dir: &Path) -> Result<Self, Error> {
+        let cluster = replicas.first().and_then(|config| config.clusters.get(config.default_cluster.as_ref()?));
+        let cluster = cluster.ok_or("dev needs a default_cluster")?;
         let path = dir.join(init::TOKEN);
         let read = |path: &Path| read_text(path).map_err(|problem| format!("{} {problem}", path.display()));
         let (token, sentinel) = (read(&path)?, read(&dir.join(init::SENTINEL))?);
         Ok(Self {
-            // No roots, so that it also works where the system has none. The demonstration speaks plain HTTP.
-            http: reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(2 * PATIENCE).build()?,
-            api: format!("http://{}", config.listen.api),
+            http: http()?,
+            apis: replicas.iter().map(|config| format!("http://{}", config.listen.api)).collect(),
+            sent: Cell::new(0),
             token: text::piece(&token, |_| true),
             token_file: shell_word(&path),
             sentinel: Credentials::read(&sentinel, &sentinel)?,
@@ -50,6 +54,9 @@ impl Demo {
     }
 
     pub async fn run(&self) -> Result<(), Error> {
+        if self.apis.len() > 1 {
+            say(format!("\nAny replica takes writes. These requests go in turn to {}.", self.apis.join(", ")))?;
+        }
         say("\n1. POST /v1/accounts creates a tenant with a user. The receipt:")?;
         let mut tenant =
             self.send(Method::POST, "/v1/accounts".into(), json!({"name": "demo", "user": {"name": "first"}})).await?;
@@ -78,7 +85,7 @@ impl Demo {
         ))?;
         say("\n5. DELETE /v1/logins/demo closed that connection, and the password no longer works.")?;
 
-        let (api, token_file) = (&self.api, &self.token_file);
+        let (api, token_file) = (&self.apis[0], &self.token_file);
         say(format!(
             r#"
 Try next:
@@ -94,13 +101,9 @@ Try next:
     }
 
     async fn send(&self, method: Method, path: String, body: Value) -> Result<Value, Error> {
-        let response = self
-            .http
-            .request(method, format!("{}{path}", self.api))
-            .bearer_auth(&*self.token)
-            .json(&body)
-            .send()
-            .await?;
+        let api = &self.apis[self.sent.replace(self.sent.get() + 1) % self.apis.len()];
+        let response =
+            self.http.request(method, format!("{api}{path}")).bearer_auth(&*self.token).json(&body).send().await?;
         let (status, answer) = (response.status(), response.json::<Value>().await?);
         if status.is_success() {
             Ok(answer)
@@ -159,4 +162,9 @@ Try next:
             .connect(&self.nats)
             .await
     }
+}
+
+/// No roots, so that it also works where the system has none. The demonstration speaks plain HTTP.
+pub fn http() -> reqwest::Result<reqwest::Client> {
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(2 * PATIENCE).build()
 }

@@ -1,4 +1,4 @@
-//! `claimward dev`: claimward and a real nats-server in one folder.
+//! `claimward dev`: claimward and real nats-servers in one folder.
 
 use std::{
     fs::File,
@@ -8,6 +8,7 @@ use std::{
 };
 
 use clap::Args;
+use futures_util::future::{join_all, select_all, try_join_all};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
     process::{Child, Command},
@@ -17,7 +18,7 @@ use tracing::Level;
 
 use super::{
     Error,
-    demo::Demo,
+    demo::{self, Demo},
     init, logging, say,
     serve::{Service, Signals},
 };
@@ -25,90 +26,202 @@ use crate::config::Origin;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(20);
 const SERVER_LOG: &str = "nats-server.log";
+
+/// nats-server 2.10 leaves a server out of about one new JetStream cluster in ten, until it restarts.
+const CLUSTER_STARTS: usize = 3;
 
 #[derive(Args)]
 pub struct Options {
     /// Where keys, configuration and data are kept. It is set up, with the ports below, if it is not yet
-    #[arg(long, default_value = ".dev")]
-    dir: PathBuf,
+    /// [default: .dev, or .dev/replicas-N]
+    #[arg(long)]
+    dir: Option<PathBuf>,
 
     /// Exit after the demonstration
     #[arg(long)]
     once: bool,
     #[command(flatten)]
-    setup: init::Options,
+    setup: init::Setup,
 }
 
 pub async fn run(options: Options) -> Result<(), Error> {
-    let (mut signals, config) = (Signals::listen()?, options.dir.join(init::CONFIG));
-    if !config.exists() {
-        init::write(&options.dir, &options.setup)?;
-        say(format!("Wrote keys and configuration to {}.", options.dir.display()))?;
+    let (Options { dir, once, setup }, mut signals) = (options, Signals::listen()?);
+    let dir = dir.unwrap_or_else(|| match setup.replicas {
+        1 => ".dev".into(),
+        count => format!(".dev/replicas-{count}").into(),
+    });
+    prepare(&dir, &setup)?;
+    let mut pods = Vec::new();
+    for folder in init::pod_folders(&dir, setup.replicas) {
+        let service = Service::start(Origin::File(folder.join(init::CONFIG))).await?;
+        pods.push(Pod { service, server: Server { program: setup.nats_server.clone(), folder, child: None } });
     }
-    let mut service = Service::start(Origin::File(config)).await?;
-    let mut server = start_server(&options)?;
-    let log = options.dir.join(SERVER_LOG);
-    let session = async {
-        tokio::select! {
-            () = signals.stop() => return Ok(()),
-            shown = demonstrate(&service, &options.dir) => shown?,
-        }
-        if options.once {
-            return Ok(());
-        }
-        say("claimward and nats-server are running. Ctrl-C stops both.")?;
-        service.run_until_stopped(&mut signals).await
-    };
     let outcome = tokio::select! {
-        outcome = session => outcome,
-        status = server.wait() => Err(format!("nats-server has ended ({}); see {}", status?, log.display()).into()),
+        () = signals.stop() => Ok(false),
+        shown = demonstrate(&mut pods, &dir) => shown.map(|()| !once),
     };
-    outcome.and(service.stop().await).and(stop_server(server).await)
+    let outcome = match outcome {
+        // A signal that came just as the demonstration ended has reached only this listener.
+        Ok(true) => tokio::select! {
+            () = signals.stop() => Ok(()),
+            outcome = keep_running(&mut pods) => outcome,
+        },
+        ended => ended.map(drop),
+    };
+    // Every claimward first, since its last writes need all the servers.
+    let (services, mut servers): (Vec<_>, Vec<_>) = pods.into_iter().map(|pod| (pod.service, pod.server)).unzip();
+    let stopped = join_all(services.into_iter().map(Service::stop)).await;
+    let servers_stopped = join_all(servers.iter_mut().map(Server::stop)).await;
+    [outcome].into_iter().chain(stopped).chain(servers_stopped).collect()
 }
 
-async fn demonstrate(service: &Service, dir: &Path) -> Result<(), Error> {
-    let (config, deadline) = (service.reconciler.config(), Instant::now() + START_TIMEOUT);
-    let name = config.default_cluster.as_deref().ok_or("dev needs a default_cluster")?;
-    while let Err(failure) = service.reconciler.writable(name) {
-        if Instant::now() > deadline {
-            return Err(format!("{failure}; see {}", dir.join(SERVER_LOG).display()).into());
+fn prepare(dir: &Path, setup: &init::Setup) -> Result<(), Error> {
+    let is_set_up = |count| init::pod_folders(dir, count).iter().all(|pod| pod.join(init::CONFIG).exists());
+    match init::REPLICAS.into_iter().rfind(|&count| is_set_up(count)) {
+        Some(count) if count == setup.replicas => Ok(()),
+        Some(count) => Err(format!("{} is set up for --replicas {count}; name another --dir", dir.display()).into()),
+        None => {
+            init::write(dir, setup)?;
+            say(format!("Wrote keys and configuration to {}.", dir.display()))
         }
-        sleep(Duration::from_millis(20)).await;
     }
-    // Only now, since until the server is up the log has nothing but failed connections.
+}
+
+async fn demonstrate(pods: &mut [Pod], dir: &Path) -> Result<(), Error> {
+    let mut starts_left = 1;
+    if pods.len() > 1 {
+        starts_left = CLUSTER_STARTS;
+        say("Starting each server when its replica is ready. With no log to read yet, that takes 10 s.")?;
+    }
+    loop {
+        try_join_all(pods.iter_mut().map(Pod::start_server)).await?;
+        let Some(obstacle) = wait_for_writes(pods).await? else { break };
+        starts_left -= 1;
+        if starts_left == 0 {
+            return Err(obstacle.into());
+        }
+        say(format!("Restarting the servers, since writes are not possible yet: {obstacle}"))?;
+        try_join_all(pods.iter_mut().map(|pod| pod.server.stop())).await?;
+    }
+    // Only now, since until the servers are up the log has nothing but failed connections.
     logging::Options::text(Level::ERROR).install();
-    Demo::new(&config, &config.clusters[name], dir)?.run().await
-}
-
-fn start_server(options: &Options) -> Result<Child, Error> {
-    let log = File::create(options.dir.join(SERVER_LOG))?;
-    // The child starts in another folder, where a relative path would mean something else.
-    let is_path = options.setup.nats_server.components().count() > 1;
-    let program =
-        if is_path { std::path::absolute(&options.setup.nats_server)? } else { options.setup.nats_server.clone() };
-    let mut command = Command::new(&program);
-    command
-        .args(["-c", init::SERVER_CONFIG])
-        .current_dir(&options.dir)
-        .stdin(Stdio::null())
-        .stdout(log.try_clone()?)
-        .stderr(log);
-    // In a group of its own, so that Ctrl-C does not stop it before claimward has finished its writes.
-    let child = command.process_group(0).kill_on_drop(true).spawn();
-    child.map_err(|error| {
-        format!(
-            "cannot run {}: {error}; install nats-server 2.10 or later, or name it with --nats-server",
-            program.display()
-        )
-        .into()
-    })
-}
-
-async fn stop_server(mut server: Child) -> Result<(), Error> {
-    if let Some(pid) = server.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
-        kill_process(pid, Signal::INT)?;
+    let configs: Vec<_> = pods.iter().map(|pod| pod.service.reconciler.config()).collect();
+    let demo = Demo::new(&configs, dir)?;
+    tokio::select! {
+        shown = demo.run() => shown,
+        (ended, ..) = select_all(pods.iter_mut().map(|pod| Box::pin(pod.server.ended()))) => Err(ended),
     }
-    timeout(STOP_TIMEOUT, server.wait()).await.map_err(|_| "nats-server did not stop, and was killed")??;
-    Ok(())
+}
+
+/// Returns what still stands in the way when the time is up. A server that ends is an error.
+async fn wait_for_writes(pods: &mut [Pod]) -> Result<Option<String>, Error> {
+    let deadline = Instant::now() + START_TIMEOUT;
+    let waits = pods.iter_mut().map(async |Pod { service, server }| {
+        let name = service.reconciler.config().default_cluster.clone().ok_or("dev needs a default_cluster")?;
+        while let Err(failure) = service.reconciler.writable(&name) {
+            if Instant::now() > deadline {
+                return Ok(Some(format!("{failure}; see {}", server.log().display())));
+            }
+            if let Ok(ended) = timeout(POLL, server.ended()).await {
+                return Err(ended);
+            }
+        }
+        Ok(None)
+    });
+    Ok(try_join_all(waits).await?.into_iter().flatten().next())
+}
+
+async fn keep_running(pods: &mut [Pod]) -> Result<(), Error> {
+    // Each replica listens for itself, so that a SIGHUP reloads them all.
+    let mut signals = pods.iter().map(|_| Signals::listen()).collect::<Result<Vec<_>, _>>()?;
+    say(match pods.len() {
+        1 => "claimward and nats-server are running. Ctrl-C stops both.".into(),
+        count => format!("{count} replicas of claimward and {count} servers are running. Ctrl-C stops them all."),
+    })?;
+    let runs = pods.iter_mut().zip(&mut signals).map(|(pod, signals)| {
+        Box::pin(async {
+            tokio::select! {
+                outcome = pod.service.run_until_stopped(signals) => outcome,
+                ended = pod.server.ended() => Err(ended),
+            }
+        })
+    });
+    select_all(runs).await.0
+}
+
+struct Pod {
+    service: Service,
+    server: Server,
+}
+
+impl Pod {
+    /// Holds the server back as a startup probe does.
+    async fn start_server(&mut self) -> Result<(), Error> {
+        let (http, url) = (demo::http()?, format!("http://{}/readyz", self.service.reconciler.config().listen.ops));
+        let deadline = Instant::now() + START_TIMEOUT;
+        loop {
+            let answer = http.get(&url).send().await?;
+            if answer.status().is_success() {
+                return self.server.start();
+            }
+            if Instant::now() > deadline {
+                return Err(format!("claimward does not become ready: {}", answer.text().await?.trim()).into());
+            }
+            sleep(POLL).await;
+        }
+    }
+}
+
+struct Server {
+    program: PathBuf,
+    folder: PathBuf,
+    child: Option<Child>,
+}
+
+impl Server {
+    fn start(&mut self) -> Result<(), Error> {
+        let log = File::create(self.log())?;
+        // The child starts in another folder, where a relative path would mean something else.
+        let is_path = self.program.components().count() > 1;
+        let program = if is_path { std::path::absolute(&self.program)? } else { self.program.clone() };
+        let mut command = Command::new(&program);
+        command
+            .args(["-c", init::SERVER_CONFIG])
+            .current_dir(&self.folder)
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log);
+        // In a group of its own, so that Ctrl-C does not stop it before claimward has finished its writes.
+        let child = command.process_group(0).kill_on_drop(true).spawn().map_err(|error| {
+            format!(
+                "cannot run {}: {error}; install nats-server 2.10 or later, or name it with --nats-server",
+                program.display()
+            )
+        })?;
+        self.child = Some(child);
+        Ok(())
+    }
+
+    async fn ended(&mut self) -> Error {
+        let Some(child) = &mut self.child else { return std::future::pending().await };
+        match child.wait().await {
+            Ok(status) => format!("nats-server has ended ({status}); see {}", self.log().display()).into(),
+            Err(error) => error.into(),
+        }
+    }
+
+    async fn stop(&mut self) -> Result<(), Error> {
+        let Some(mut child) = self.child.take() else { return Ok(()) };
+        if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
+            kill_process(pid, Signal::INT)?;
+        }
+        timeout(STOP_TIMEOUT, child.wait()).await.map_err(|_| "nats-server did not stop, and was killed")??;
+        Ok(())
+    }
+
+    fn log(&self) -> PathBuf {
+        self.folder.join(SERVER_LOG)
+    }
 }

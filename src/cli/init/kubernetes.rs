@@ -1,0 +1,68 @@
+//! The Secret and the ConfigMap that the manifests in k8s/ mount. Names, paths and ports here must agree with those.
+
+use super::{CONFIG, Keys, NewFile, SidecarConfig, TOKEN, fill, routes, server_name};
+use crate::{
+    claims::text::Secret,
+    cli::{Error, files::PRIVATE},
+};
+
+const SECRET: &str = "secret.yaml";
+const CONFIG_MAP: &str = "configmap.yaml";
+
+/// It lists pods that are not ready, too.
+const HEADLESS_SERVICE: &str = "nats-headless";
+const RESOLVER: &str = "127.0.0.1:4290";
+
+pub(super) fn files(keys: Keys, replicas: usize) -> Result<Vec<NewFile>, Error> {
+    let sidecar = SidecarConfig {
+        keys: "",
+        data_dir: "/var/lib/claimward/data",
+        resolver: RESOLVER.into(),
+        api: "0.0.0.0:4291".into(),
+        ops: "0.0.0.0:4292".into(),
+        url: format!("nats://{}:4222", if replicas > 1 { HEADLESS_SERVICE } else { "127.0.0.1" }),
+        replicas,
+        server_name: None,
+    };
+    let trust = fill(
+        include_str!("../templates/operator.conf"),
+        &[("system_account", &keys.system_account.to_string()), ("sentinel", &keys.sentinel_jwt)],
+    );
+    let mut mounted = vec![NewFile::public(CONFIG, sidecar.text()), NewFile::public("operator.conf", trust)];
+    mounted.extend(keys.named);
+    if replicas > 1 {
+        mounted.push(routes((0..replicas).map(|pod| format!("{}.{HEADLESS_SERVICE}:6222", server_name(pod))))?);
+    }
+    let (secret, public): (Vec<_>, Vec<_>) = mounted.into_iter().partition(|file| file.mode == PRIVATE);
+    let files = [
+        NewFile::private(SECRET, manifest("Secret", "stringData", &secret)),
+        NewFile::public(CONFIG_MAP, manifest("ConfigMap", "data", &public)),
+        NewFile::private(TOKEN, keys.admin_token),
+        keys.for_clients,
+    ];
+    Ok(files.into_iter().chain(keys.offline).collect())
+}
+
+/// Literal blocks, so that a key can be read and replaced with an editor.
+fn manifest(kind: &str, field: &str, files: &[NewFile]) -> Secret {
+    let mut yaml = Secret::new(format!("apiVersion: v1\nkind: {kind}\nmetadata:\n  name: claimward\n{field}:\n"));
+    for file in files {
+        yaml.push_str(&format!("  {}: |\n", file.name.display()));
+        for line in file.text.trim_end().lines() {
+            yaml.extend([if line.is_empty() { "" } else { "    " }, line, "\n"]);
+        }
+    }
+    yaml
+}
+
+pub(super) fn next_steps(dir: &str, replicas: usize) -> String {
+    let base = if replicas > 1 { "k8s/replicated" } else { "k8s/single" };
+    let count = if replicas > 3 { format!(", with its StatefulSet at {replicas} replicas") } else { String::new() };
+    format!(
+        "{dir}/{SECRET} holds the master key and the operator's signing key. Back it up apart from the volumes, and keep
+it out of version control.
+
+Apply it and {dir}/{CONFIG_MAP} together with {base}{count}.
+docs/kubernetes.md has the commands."
+    )
+}

@@ -1,0 +1,90 @@
+//! The files for servers and sidecars that run on this machine.
+
+use std::{
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use super::{CONFIG, Keys, NewFile, SERVER_CONFIG, Setup, SidecarConfig, fill, routes, server_name};
+use crate::{
+    cli::{Error, files::shell_word},
+    nats::is_at_least,
+};
+
+/// Where each pair of configurations is. A single one lies beside the keys.
+pub fn pod_folders(dir: &Path, replicas: usize) -> Vec<PathBuf> {
+    match replicas {
+        1 => vec![dir.to_owned()],
+        _ => (0..replicas).map(|pod| dir.join(server_name(pod))).collect(),
+    }
+}
+
+/// The last pod's claimward.toml comes last: `dev` takes it as the sign that the rest is there.
+pub(super) fn files(keys: Keys, setup: &Setup) -> Result<Vec<NewFile>, Error> {
+    let (pods, replicated) = (setup.ports.assign(setup.replicas)?, setup.replicas > 1);
+    let address = |port: u16| format!("127.0.0.1:{port}");
+    let urls: Vec<_> = pods.iter().map(|ports| format!("nats://{}", address(ports.nats))).collect();
+    let way_to_keys = if replicated { "../" } else { "" };
+    let default_sentinel = match knows_default_sentinel(&setup.nats_server) {
+        true => format!("default_sentinel: \"{}\"", keys.sentinel_jwt),
+        false => format!("# From nats-server 2.11.2 on:\n# default_sentinel: \"{}\"", keys.sentinel_jwt),
+    };
+    let storage = match replicated {
+        true => include_str!("../templates/replicated.conf"),
+        false => include_str!("../templates/single.conf"),
+    };
+    let server_template = [include_str!("../templates/nats-server.conf"), storage].join("\n");
+
+    let mut files: Vec<_> = keys.named.into_iter().chain([keys.for_clients]).chain(keys.offline).collect();
+    if replicated {
+        files.push(routes(pods.iter().filter_map(|ports| ports.route).map(address))?);
+    }
+    for (pod, (ports, folder)) in pods.iter().zip(pod_folders(Path::new(""), setup.replicas)).enumerate() {
+        let name = server_name(pod);
+        let server = fill(
+            &server_template,
+            &[
+                ("server_name", &name),
+                ("listen", &address(ports.nats)),
+                ("keys", way_to_keys),
+                ("system_account", &keys.system_account.to_string()),
+                ("resolver", &address(ports.resolver)),
+                ("default_sentinel", &default_sentinel),
+                ("route", &ports.route.map(address).unwrap_or_default()),
+            ],
+        );
+        let sidecar = SidecarConfig {
+            keys: way_to_keys,
+            data_dir: "data",
+            resolver: address(ports.resolver),
+            api: address(ports.api),
+            ops: address(ports.ops),
+            url: urls.join(","),
+            replicas: setup.replicas,
+            server_name: Some(&name),
+        };
+        files.push(NewFile::public(folder.join(SERVER_CONFIG), server));
+        files.push(NewFile::public(folder.join(CONFIG), sidecar.text()));
+    }
+    Ok(files)
+}
+
+pub(super) fn next_steps(dir: &Path, replicas: usize) -> String {
+    let order = match replicas {
+        1 => "Start claimward first, since nats-server exits if its resolver does not answer:",
+        _ => "Start each claimward, and its nats-server once /readyz on its ops port answers 200:",
+    };
+    let commands = pod_folders(dir, replicas).into_iter().map(|pod| {
+        let pod = shell_word(&pod);
+        format!("\n\n  claimward serve --config {pod}/{CONFIG}\n  (cd {pod} && nats-server -c {SERVER_CONFIG})")
+    });
+    format!("Back up {}/master.key apart from the data folder.\n\n{order}", shell_word(dir))
+        + &commands.collect::<String>()
+}
+
+/// An older server refuses to start with the key. So does, for all we know, one that is not installed here.
+fn knows_default_sentinel(server: &Path) -> bool {
+    let Ok(output) = Command::new(server).arg("--version").stdin(Stdio::null()).output() else { return false };
+    let text = String::from_utf8_lossy(&output.stdout);
+    text.split_once(" v").is_some_and(|(_, version)| is_at_least(version, &[2, 11, 2]))
+}
