@@ -5,6 +5,7 @@
 mod client;
 mod doctor;
 mod rig;
+mod shipping;
 mod transfer;
 
 mod access;

@@ -1,0 +1,154 @@
+//! The manifests in k8s/, by the commands of docs/kubernetes.md.
+
+use super::harness::*;
+
+#[tokio::test]
+async fn the_api_server_admits_both_bases_as_restricted() {
+    let terminal = Terminal::open(&Folder::temporary());
+    let control_plane = ControlPlane::start(&terminal).await;
+
+    for (namespace, pods) in [("nats", 3), ("single", 1)] {
+        let commands =
+            setup(pods).replace("site", namespace).replace("namespace nats", &format!("namespace {namespace}"));
+        let said = terminal.run(&commands.replace("namespace: nats", &format!("namespace: {namespace}"))).await;
+        assert!(!said.contains("Warning"), "{said}");
+        control_plane.assert_admits_pods(&terminal, namespace, pods).await;
+    }
+
+    // These stand in for the Prometheus Operator's definitions, and take any fields.
+    for (kind, plural) in [("PodMonitor", "podmonitors"), ("PrometheusRule", "prometheusrules")] {
+        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let definition = json!({
+            "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+            "metadata": {"name": format!("{plural}.monitoring.coreos.com")},
+            "spec": {
+                "group": "monitoring.coreos.com", "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
+                "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
+            },
+        });
+        terminal.folder.write("definition.json", definition.to_string());
+        terminal.run("kubectl create -f definition.json").await;
+        eventually("the kind is served", async || {
+            terminal.attempt(&format!("kubectl get {plural}")).await.code == Some(0)
+        })
+        .await;
+    }
+    terminal.as_documented("kubernetes", "k8s/monitoring").await;
+    terminal.run("kubectl -n nats get prometheusrule claimward -o jsonpath='{.spec}' >applied.json").await;
+    let check = async |file: &str| terminal.run(&format!("promtool check rules {file} | grep SUCCESS")).await;
+    assert_eq!(check("applied.json").await, check("monitoring/alerts.yaml").await);
+}
+
+#[tokio::test]
+async fn the_single_pod_provisions_a_tenant_and_takes_a_changed_secret_in_place() {
+    let (mut terminal, mut kubelet, token) = start(1).await;
+    assert_provisions(&kubelet, &token).await;
+    terminal.set("CLAIMWARD_URL", format!("http://{}", kubelet.api_port(0).address()));
+    terminal.as_documented("kubernetes", "accounts create").await;
+    let user = User::from_creds(&terminal.folder.read("app.creds"));
+    let mut client = kubelet.connect(0, &user).await.unwrap();
+
+    let edited = terminal.folder.read("site/secret.yaml").replace(&token, ADMIN_TOKEN);
+    terminal.folder.write("site/secret.yaml", edited);
+    kubelet.objects = terminal.objects("kubectl kustomize site").await;
+    kubelet.sync_volumes();
+
+    let api = Http::at(kubelet.api_port(0));
+    eventually("the new token works", async || api.with_token(ADMIN_TOKEN).answers("/v1/clusters").await).await;
+    api.with_token(&token).get("/v1/clusters").await.problem(401, "unauthenticated");
+    client.assert_open().await;
+    drop(client);
+    kubelet.restart_pod(0).await;
+    assert!(kubelet.connect(0, &user).await.is_some(), "the tenant did not outlast its pod");
+}
+
+#[tokio::test]
+async fn the_three_pods_provision_a_tenant_and_take_writes_while_one_is_replaced() {
+    let (_terminal, mut kubelet, token) = start(3).await;
+    assert_provisions(&kubelet, &token).await;
+    let api = kubelet.apis(&token).await.remove(0);
+    let tenant = api.tenant("orders").await;
+    let kept = api.new_user(&tenant.id).await;
+
+    kubelet.stop_pod(2).await;
+    // The log may need a new leader first. A pod that had not left cleanly would fail this for five minutes.
+    eventually("writes go on", async || api.revoke(&tenant.id, &tenant.user.id).await.status == 200).await;
+    kubelet.restart_pod(2).await;
+
+    assert!(kubelet.connect(2, &tenant.user).await.is_none());
+    assert!(kubelet.connect(2, &kept).await.is_some());
+    let secret = &object(&kubelet.objects, "Secret", "claimward")["stringData"];
+    let mut seen = kubelet.files_of(0, "nats");
+    seen.retain(|name| secret.get(name).is_some());
+    assert_eq!(seen, ["routes.conf"]);
+}
+
+#[tokio::test]
+async fn the_manifests_confine_the_pods_and_select_them() {
+    let terminal = Terminal::open(&Folder::temporary());
+    let objects =
+        terminal.objects("(kubectl kustomize k8s/replicated; echo ---; kubectl kustomize k8s/monitoring)").await;
+    let spec = |kind, name| &object(&objects, kind, name)["spec"];
+    let pod = &spec("StatefulSet", "nats")["template"];
+    let sidecar = &pod["spec"]["initContainers"][0];
+
+    for selector in [
+        &spec("Service", "nats")["selector"],
+        &spec("Service", "nats-headless")["selector"],
+        &spec("Service", "claimward")["selector"],
+        &spec("NetworkPolicy", "nats")["podSelector"]["matchLabels"],
+        &spec("NetworkPolicy", "nats")["ingress"][1]["from"][0]["podSelector"]["matchLabels"],
+        &spec("PodDisruptionBudget", "nats")["selector"]["matchLabels"],
+        &spec("PodMonitor", "claimward")["selector"]["matchLabels"],
+        &pod["spec"]["topologySpreadConstraints"][0]["labelSelector"]["matchLabels"],
+    ] {
+        assert!(selects(selector, &pod["metadata"]["labels"]), "{selector}");
+    }
+    assert_eq!(spec("Service", "claimward")["publishNotReadyAddresses"], true);
+    assert_eq!(sidecar["startupProbe"]["httpGet"]["path"], "/readyz");
+    assert!(sidecar["readinessProbe"].is_null(), "a failing write would make the pod unready");
+    assert_eq!(sidecar["livenessProbe"]["httpGet"]["path"], "/healthz");
+    // The restricted level does not ask for this.
+    for container in [sidecar, &pod["spec"]["containers"][0]] {
+        assert_eq!(container["securityContext"]["readOnlyRootFilesystem"], true);
+    }
+    let scraped = &spec("PodMonitor", "claimward")["podMetricsEndpoints"][0]["port"];
+    let scraped = list(&sidecar["ports"]).iter().find(|port| port["name"] == *scraped).unwrap();
+    assert_eq!(scraped["containerPort"], sidecar["livenessProbe"]["httpGet"]["port"]);
+    let opened = |rule: &Value| (rule["ports"][0]["port"].as_u64().unwrap(), rule["from"].is_array());
+    let opened: Vec<_> = list(&spec("NetworkPolicy", "nats")["ingress"]).iter().map(opened).collect();
+    assert_eq!(opened, [(4222, false), (6222, true), (4291, true), (4292, true)]);
+}
+
+/// This needs no chart, so it keeps the values from rotting where the tests in `helm` are not run.
+#[tokio::test]
+async fn the_helm_values_have_the_same_sidecar_and_volumes() {
+    let terminal = Terminal::open(&Folder::temporary());
+    let base = terminal.objects("kubectl kustomize k8s/single").await;
+    let pod = &object(&base, "StatefulSet", "nats")["spec"]["template"]["spec"];
+    let as_object = "(echo 'apiVersion: test/v1'; echo 'kind: Values'; cat k8s/helm/values.yaml)";
+    let values = terminal.objects(as_object).await.remove(0);
+    let patch = list(&values["podTemplate"]["patch"]);
+
+    let mut sidecar = patch[0]["value"][0].clone();
+    sidecar["image"] = values["claimward"]["image"].clone();
+    sidecar["volumeMounts"][1]["name"] = json!("claimward-data");
+    assert_eq!(sidecar, pod["initContainers"][0]);
+    assert_eq!([&patch[1]["value"], &patch[2]["value"]], [&pod["volumes"][0], &pod["volumes"][1]]);
+    assert_eq!(values["podTemplate"]["merge"]["spec"]["securityContext"], pod["securityContext"]);
+}
+
+/// The page's commands for three pods, or with the changes that it names for one.
+fn setup(pods: usize) -> String {
+    let commands = documented("kubernetes", "claimward init");
+    if pods == 1 { commands.replace(" --replicas 3", "").replace("k8s/replicated", "k8s/single") } else { commands }
+}
+
+async fn start(pods: usize) -> (Terminal, Kubelet, String) {
+    let terminal = Terminal::open(&Folder::temporary());
+    terminal.run(setup(pods).split("kubectl").next().unwrap()).await;
+    let kubelet = Kubelet::start(&terminal.folder, terminal.objects("kubectl kustomize site").await).await;
+    assert_eq!(kubelet.count(), pods);
+    let token = terminal.folder.read("site/admin.token").trim().to_owned();
+    (terminal, kubelet, token)
+}

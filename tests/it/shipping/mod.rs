@@ -1,0 +1,10 @@
+//! What is shipped beside the binary: the manifests, the alert rules and the manual. And `init` and `dev` with replicas.
+
+mod harness;
+
+mod helm;
+mod kubernetes;
+mod manual;
+mod monitoring;
+mod replicas;
+mod runbooks;
