@@ -86,8 +86,10 @@ async fn the_three_pods_provision_a_tenant_and_take_writes_while_one_is_replaced
 #[tokio::test]
 async fn the_manifests_confine_the_pods_and_select_them() {
     let terminal = Terminal::open(&Folder::temporary());
-    let objects =
-        terminal.objects("(kubectl kustomize k8s/replicated; echo ---; kubectl kustomize k8s/monitoring)").await;
+    // k8s/access also on its own and first, as beside the chart, since a base overwrites its selectors.
+    let objects = terminal
+        .objects("for part in access replicated monitoring; do kubectl kustomize k8s/$part; echo ---; done")
+        .await;
     let spec = |kind, name| &object(&objects, kind, name)["spec"];
     let pod = &spec("StatefulSet", "nats")["template"];
     let sidecar = &pod["spec"]["initContainers"][0];

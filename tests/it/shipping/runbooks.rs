@@ -39,6 +39,23 @@ async fn a_leaked_credential() {
 }
 
 #[tokio::test]
+async fn a_leaked_signing_key_of_claimwards() {
+    let site = Site::start(Rig::prepare(Setup::plain().with_jetstream())).await;
+    let claims = json!({"nats": {"limits": {"disk_storage": MIB, "streams": -1, "consumer": -1}}});
+    let tenant = Tenant::of(&site.api.create(json!({"name": "orders", "claims": claims, "user": {}})).await);
+    let mut client = site.nats[0].connect(&tenant.user).await;
+    client.create_stream("ORDERS", "orders.>", 1).await;
+    client.store("orders.new", "kept").await;
+
+    site.follow("leaked-credential", "--restore").await;
+
+    let keys = site.api.account(&tenant.id).await["claims"]["nats"]["signing_keys"].take();
+    assert!(!list(&keys).contains(&claims_of(&tenant.user.jwt)["iss"]), "{keys}");
+    site.nats.assert_refuses(&tenant.user).await;
+    site.nats[0].connect(&site.user("restored.creds")).await.assert_first_stored("ORDERS", "kept").await;
+}
+
+#[tokio::test]
 async fn a_leaked_login() {
     let mut rig = Rig::prepare(Setup::plain());
     let mut terminal = Terminal::open(&rig.folder);
