@@ -4,9 +4,9 @@ use std::{cell::Cell, path::Path, sync::Arc, time::Duration};
 
 use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event};
 use futures_util::StreamExt;
-use reqwest::Method;
+use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -23,6 +23,9 @@ use crate::{
 };
 
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A cluster that has just started may elect a leader again, and a 503 asks for the same request once more.
+const RETRIES: u32 = 3;
 
 pub struct Demo {
     http: reqwest::Client,
@@ -102,13 +105,21 @@ Try next:
 
     async fn send(&self, method: Method, path: String, body: Value) -> Result<Value, Error> {
         let api = &self.apis[self.sent.replace(self.sent.get() + 1) % self.apis.len()];
-        let response =
-            self.http.request(method, format!("{api}{path}")).bearer_auth(&*self.token).json(&body).send().await?;
-        let (status, answer) = (response.status(), response.json::<Value>().await?);
-        if status.is_success() {
-            Ok(answer)
-        } else {
-            Err(format!("{path} answered {status}: {}", answer["detail"]).into())
+        let mut retries = RETRIES;
+        loop {
+            let request = self.http.request(method.clone(), format!("{api}{path}")).bearer_auth(&*self.token);
+            let response = request.json(&body).send().await?;
+            let (status, answer) = (response.status(), response.json::<Value>().await?);
+            if status.is_success() {
+                return Ok(answer);
+            }
+            let failure = format!("{path} answered {status}: {}", answer["detail"]);
+            if status != StatusCode::SERVICE_UNAVAILABLE || retries == 0 {
+                return Err(failure.into());
+            }
+            retries -= 1;
+            say(format!("{failure}. Repeating the request."))?;
+            sleep(Duration::from_secs(1)).await;
         }
     }
 

@@ -117,12 +117,11 @@ async fn demonstrate(pods: &mut [Pod], dir: &Path) -> Result<(), Error> {
 
 /// Returns what still stands in the way when the time is up. A server that ends is an error.
 async fn wait_for_writes(pods: &mut [Pod]) -> Result<Option<String>, Error> {
-    let deadline = Instant::now() + START_TIMEOUT;
+    let (deadline, count) = (Instant::now() + START_TIMEOUT, pods.len());
     let waits = pods.iter_mut().map(async |Pod { service, server }| {
-        let name = service.reconciler.config().default_cluster.clone().ok_or("dev needs a default_cluster")?;
-        while let Err(failure) = service.reconciler.writable(&name) {
+        while let Some(obstacle) = obstacle(service, count).await? {
             if Instant::now() > deadline {
-                return Ok(Some(format!("{failure}; see {}", server.log().display())));
+                return Ok(Some(format!("{obstacle}; see {}", server.log().display())));
             }
             if let Ok(ended) = timeout(POLL, server.ended()).await {
                 return Err(ended);
@@ -131,6 +130,16 @@ async fn wait_for_writes(pods: &mut [Pod]) -> Result<Option<String>, Error> {
         Ok(None)
     });
     Ok(try_join_all(waits).await?.into_iter().flatten().next())
+}
+
+/// A quorum makes a replica writable, and the demonstration is to show every server.
+async fn obstacle(service: &Service, servers: usize) -> Result<Option<String>, Error> {
+    let name = service.reconciler.config().default_cluster.clone().ok_or("dev needs a default_cluster")?;
+    if let Err(failure) = service.reconciler.writable(&name) {
+        return Ok(Some(failure.to_string()));
+    }
+    let present = service.reconciler.status(&name).await?.servers.len();
+    Ok((present < servers).then(|| format!("only {present} of {servers} servers answer")))
 }
 
 async fn keep_running(pods: &mut [Pod]) -> Result<(), Error> {

@@ -18,15 +18,23 @@ on!(dev_runs_three_pods_until_it_is_interrupted_and_can_run_again: three_url);
 async fn dev_runs_three_pods_until_it_is_interrupted_and_can_run_again(setup: Setup) {
     let (folder, ports) = (Folder::temporary(), FLAGS.map(|_| [(); 3].map(|()| Port::reserve())));
     let [nats, _, apis, ..] = &ports;
+    let mut init = claimward(&folder, "init site --replicas 3 --nats-server");
+    init.arg(setup.version.binary());
+    for (flag, ports) in FLAGS.iter().zip(&ports) {
+        init.arg(flag).arg(ports.each_ref().map(Port::to_string).join(","));
+    }
+    Finished::run(&mut init).await.succeeded();
+    for config in (0..3).map(|pod| format!("site/nats-{pod}/claimward.toml")) {
+        folder.write(&config, with_patience(&folder.read(&config)));
+    }
     let mut command = claimward(&folder, "dev --replicas 3 --dir site --nats-server");
     command.arg(setup.version.binary());
-    for (flag, ports) in FLAGS.iter().zip(&ports) {
-        command.arg(flag).arg(ports.each_ref().map(Port::to_string).join(","));
-    }
     let mut dev = Process::named(&folder, "dev");
     let mut tenants = Vec::new();
 
-    for run in 1..=2 {
+    // Each run takes half a minute, and the second shows nothing that depends on the version.
+    let runs = if matches!(setup.version, Version::Newest) { 2 } else { 1 };
+    for run in 1..=runs {
         dev.spawn(&mut command);
         let checks = async {
             // On 2.10 it may have to start the servers more than once.

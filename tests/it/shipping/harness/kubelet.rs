@@ -1,5 +1,5 @@
 //! Runs a rendered StatefulSet's pods as local processes, in a kubelet's order and with the manifests' own files,
-//! arguments, probes and hooks. Only paths and addresses are changed.
+//! arguments, probes and hooks. Only paths, addresses and the deadline are changed.
 
 use std::{collections::BTreeMap, fs, os::unix::fs::symlink, path::PathBuf, process::Command, time::Duration};
 
@@ -204,7 +204,7 @@ impl Kubelet {
                 if name.ends_with(if container["name"] == "claimward" { ".toml" } else { ".conf" }) {
                     content = self.network.relocate(&under_root(&content, &root, container), pod, &self.objects);
                 }
-                self.folder.write(at.join(name).to_str().unwrap(), content);
+                self.folder.write(at.join(name).to_str().unwrap(), with_patience(&content));
             }
         }
     }
