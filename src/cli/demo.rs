@@ -131,7 +131,8 @@ Try next:
         take_away: impl Future<Output = Result<Value, Error>>,
     ) -> Result<String, Error> {
         let dropped = CancellationToken::new();
-        let client = self.connect(credentials.clone(), password.clone(), dropped.clone()).await?;
+        let client = self.connect(credentials.clone(), password.clone(), dropped.clone()).await;
+        let client = client.map_err(|error| format!("the client could not connect with its new access: {error}"))?;
         let mut greetings = client.subscribe("greetings").await?;
         client.publish("greetings", "hello".into()).await?;
         let message =

@@ -192,7 +192,11 @@ impl Kubelet {
             let at = root.join(&text(&mount["mountPath"])[1..]);
             fs::create_dir_all(at.parent().unwrap()).unwrap();
             let Some(files) = self.files(&mount["name"]) else {
-                let disk = self.folder.path(&format!("nats-{pod}/volumes/{}", text(&mount["name"])));
+                // A shared disk lies where the server mounts it, since a resolver lists nothing behind a link.
+                let server = &self.template()["containers"][0];
+                let shared = list(&server["volumeMounts"]).iter().find(|other| other["name"] == mount["name"]);
+                let disk =
+                    shared.map_or(at.clone(), |other| self.root(pod, server).join(&text(&other["mountPath"])[1..]));
                 fs::create_dir_all(&disk).unwrap();
                 if !at.exists() {
                     symlink(disk, at).unwrap();
