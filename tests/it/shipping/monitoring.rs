@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, process::Command};
 
+use futures_util::future::join_all;
+
 use super::harness::*;
 
 #[tokio::test]
@@ -16,9 +18,20 @@ async fn the_rules_pass_their_tests() {
 async fn prometheus_scrapes_claimward_and_every_query_finds_its_series() {
     let terminal = Terminal::open(&Folder::temporary());
     let (kubelet, sentinel) = start_with_every_metric(&terminal).await;
-    let (ops, port) = (kubelet.network.port(0, 4292), Port::reserve());
-    assert!(kubelet.connect(0, &sentinel).await.is_none(), "a denial, so that its counter has a sample");
-    let config = terminal.folder.read("monitoring/prometheus.yaml").replace("127.0.0.1:4292", &ops.address());
+    let (ops, port) = ([0, 1, 2].map(|pod| kubelet.network.port(pod, 4292)), Port::reserve());
+    // That counter has no sample before the first denial, which any replica may make.
+    eventually("a denial is counted", async || {
+        assert!(kubelet.connect(0, &sentinel).await.is_none());
+        let pages = join_all(ops.map(async |port| Http::at(port).get("/metrics").await.text)).await;
+        terminal.folder.write("metrics.txt", pages.iter().max_by_key(|page| page.len()).unwrap());
+        terminal.folder.read("metrics.txt").contains("claimward_callout_denials_total{")
+    })
+    .await;
+    assert_eq!(terminal.run("promtool check metrics <metrics.txt").await, "");
+
+    let targets = json!(ops.map(Port::address)).to_string();
+    let config = terminal.folder.read("monitoring/prometheus.yaml").replace(r#"["127.0.0.1:4292"]"#, &targets);
+    assert!(config.contains(&targets));
     terminal
         .folder
         .write("prometheus.yml", config.replace("15s", "1s").replace("alerts.yaml", "monitoring/alerts.yaml"));
@@ -37,10 +50,10 @@ async fn prometheus_scrapes_claimward_and_every_query_finds_its_series() {
         !list(&prometheus.get(&format!("/api/v1/query?query={encoded}")).await.ok()["data"]["result"]).is_empty()
     };
     // A rate needs two samples.
-    eventually("it has scraped twice", async || finds(r#"sum_over_time(up{job="claimward"}[1m]) > 1"#).await).await;
-
-    terminal.folder.write("metrics.txt", Http::at(ops).get("/metrics").await.text);
-    assert_eq!(terminal.run("promtool check metrics <metrics.txt").await, "");
+    eventually("it has scraped twice", async || {
+        finds(r#"count(sum_over_time(up{job="claimward"}[1m]) > 1) == 3"#).await
+    })
+    .await;
 
     let groups = prometheus.get("/api/v1/rules").await.ok();
     let mut queries: Vec<_> =
