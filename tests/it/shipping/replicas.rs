@@ -34,7 +34,7 @@ async fn dev_runs_three_pods_until_it_is_interrupted_and_can_run_again(setup: Se
 
     // Each run takes half a minute, and the second shows nothing that depends on the version.
     let runs = if matches!(setup.version, Version::Newest) { 2 } else { 1 };
-    for run in 1..=runs {
+    for (run, api) in (1..=runs).zip(apis.iter().rev()) {
         dev.spawn(&mut command);
         let checks = async {
             // On 2.10 it may have to start the servers more than once.
@@ -43,7 +43,7 @@ async fn dev_runs_three_pods_until_it_is_interrupted_and_can_run_again(setup: Se
                 dev.log().matches("Ctrl-C stops them all").count() == run
             })
             .await;
-            let api = Http::at(&apis[run]).with_token(folder.read("site/admin.token").trim());
+            let api = Http::at(api).with_token(folder.read("site/admin.token").trim());
             tenants.push(api.tenant("mine").await);
             for (port, tenant) in nats.iter().flat_map(|port| tenants.iter().map(move |tenant| (port, tenant))) {
                 assert!(Client::connect(&port.address(), &tenant.user).await.is_some());
