@@ -8,7 +8,9 @@ use super::harness::*;
 
 #[tokio::test]
 async fn the_rules_pass_their_tests() {
-    let terminal = Terminal::open(&Folder::temporary());
+    let mut terminal = Terminal::open(&Folder::temporary());
+    // promtool syncs a database for each case, which is slow on a disk that other tests keep busy.
+    terminal.set("TMPDIR", "/dev/shm");
     terminal
         .run("promtool check config monitoring/prometheus.yaml; promtool test rules monitoring/alerts.test.yaml")
         .await;
