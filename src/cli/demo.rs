@@ -26,6 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A cluster that has just started may elect a leader again, and a 503 asks for the same request once more.
 const RETRIES: u32 = 3;
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Demo {
     http: reqwest::Client,
@@ -119,7 +120,7 @@ Try next:
             }
             retries -= 1;
             say(format!("{failure}. Repeating the request."))?;
-            sleep(Duration::from_secs(1)).await;
+            sleep(RETRY_AFTER).await;
         }
     }
 
@@ -131,8 +132,17 @@ Try next:
         take_away: impl Future<Output = Result<Value, Error>>,
     ) -> Result<String, Error> {
         let dropped = CancellationToken::new();
-        let client = self.connect(credentials.clone(), password.clone(), dropped.clone()).await;
-        let client = client.map_err(|error| format!("the client could not connect with its new access: {error}"))?;
+        // A busy machine may not hash a password within the server's timeout, and the login is then denied.
+        let mut retries = if password.is_some() { RETRIES } else { 0 };
+        let client = loop {
+            match self.connect(credentials.clone(), password.clone(), dropped.clone()).await {
+                Ok(client) => break client,
+                Err(error) if retries > 0 => say(format!("The login failed ({error}). Trying again."))?,
+                Err(error) => return Err(format!("the client could not connect with its new access: {error}").into()),
+            }
+            retries -= 1;
+            sleep(RETRY_AFTER).await;
+        };
         let mut greetings = client.subscribe("greetings").await?;
         client.publish("greetings", "hello".into()).await?;
         let message =

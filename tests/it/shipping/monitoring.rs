@@ -8,12 +8,17 @@ use super::harness::*;
 
 #[tokio::test]
 async fn the_rules_pass_their_tests() {
-    let mut terminal = Terminal::open(&Folder::temporary());
-    // promtool syncs a database for each case, which is slow on a disk that other tests keep busy.
-    terminal.set("TMPDIR", "/dev/shm");
-    terminal
-        .run("promtool check config monitoring/prometheus.yaml; promtool test rules monitoring/alerts.test.yaml")
-        .await;
+    let terminal = Terminal::open(&Folder::temporary());
+    terminal.run("promtool check config monitoring/prometheus.yaml").await;
+
+    let mut promtool = Process::named(&terminal.folder, "promtool");
+    promtool.spawn(
+        Command::new(tool("promtool")).args(["test", "rules"]).arg(in_repository("monitoring/alerts.test.yaml")),
+    );
+    // Its two seconds of work take a minute beside clusters that are starting.
+    let has_verdict = async || ["SUCCESS", "FAILED"].iter().any(|verdict| promtool.log().contains(verdict));
+    within(4 * PATIENCE, "promtool has a verdict", has_verdict).await;
+    assert!(promtool.exit().await.success());
 }
 
 #[tokio::test]
