@@ -223,7 +223,7 @@ impl Reason {
 
     /// Whether the fault is on our side, and the client's credential may be good.
     pub fn is_error(self) -> bool {
-        matches!(self, Self::Late | Self::KeysUnavailable | Self::CalloutUnsafe | Self::Internal)
+        matches!(self, Self::Overloaded | Self::Late | Self::KeysUnavailable | Self::CalloutUnsafe | Self::Internal)
     }
 
     pub fn name(self) -> String {

@@ -63,6 +63,8 @@ async fn a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on(setup:
     });
     let meanwhile = async {
         eventually("requests are shed", async || site.denials("overloaded").await > 0.0).await;
+        // The credential may have been good, so it is for the alert on errors.
+        assert!(site.ward.metric("claimward_callouts_total", &["outcome=error"]).await > 0.0);
         assert_fast_paths_work(&site, &robot).await;
     };
     tokio::select! {
