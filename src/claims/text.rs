@@ -80,7 +80,9 @@ pub fn describe(text: &str) -> &'static str {
 pub fn quote(text: &str) -> String {
     const LONGEST: usize = 120;
     let mut words = text.split(|c: char| !c.is_ascii_alphanumeric());
-    if words.any(|word| word.len() >= 50 && (word.starts_with('S') || word.starts_with("eyJ"))) {
+    // A secret may be glued to other letters. A public key may hold an `S`, but is shorter than a seed.
+    let has = |word: &str, start, length| word.find(start).is_some_and(|at| word.len() - at >= length);
+    if words.any(|word| (word.len() >= 50 && word.starts_with('S')) || has(word, "S", 58) || has(word, "eyJ", 50)) {
         return "(not shown: it may be a secret)".into();
     }
     match text.char_indices().nth(LONGEST) {
