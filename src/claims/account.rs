@@ -281,11 +281,12 @@ pub fn merge_patch(target: &mut Value, patch: &Value) {
     if !target.is_object() {
         *target = Value::Object(Map::new());
     }
-    for (name, change) in changes {
-        match change {
-            Value::Null => remove(target, [name.as_str()]),
-            change => merge_patch(&mut target[name], change),
-        }
+    // In one pass, since each removal alone would move all that follow it.
+    if let Value::Object(members) = target {
+        members.retain(|name, _| !changes.get(name).is_some_and(Value::is_null));
+    }
+    for (name, change) in changes.iter().filter(|(_, change)| !change.is_null()) {
+        merge_patch(&mut target[name], change);
     }
 }
 

@@ -1,15 +1,15 @@
 //! The rules by which nats-server refuses to load an account. A server acknowledges the push of such an
 //! account all the same if it has not loaded it, so they have to be checked here.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, net::Ipv6Addr};
 
 use serde_json::Value;
 
 use super::{
     ClaimError, Jwt, Kind,
-    jwt::{entries, integer, list, string},
+    jwt::{entries, integer, is_version_1, list, string},
     keys::Key,
-    subject,
+    shape, subject,
     text::quote,
 };
 
@@ -23,7 +23,7 @@ pub fn check_account(claims: &Value) -> Checked {
     check_imports(list(&nats["imports"]), string(&claims["sub"]))?;
     check_exports(list(&nats["exports"]))?;
     check_limits(nats)?;
-    check_signing_keys(list(&nats["signing_keys"]))?;
+    check_signing_keys(list(&nats["signing_keys"]), is_version_1(claims))?;
     check_permissions("nats.default_permissions", &nats["default_permissions"])?;
     check_mappings(&nats["mappings"])?;
     check_authorization(&nats["authorization"])?;
@@ -100,8 +100,10 @@ fn check_activation(at: &str, import: &Value, account: &str, imported: &str) -> 
     require(activation.kind() == Kind::Activation, at, "is not an activation JWT")?;
     require(activation.issuer().starts_with(['A', 'O']), at, "is not signed by an account or operator")?;
     let (claims, exporter) = (activation.claims(), string(&import["account"]));
-    if activation.issuer_account() != activation.issuer() {
-        check_key::<'A'>(at, activation.issuer_account())?;
+    shape::check_activation(claims, at)?;
+    match string(&if activation.is_version_1() { claims } else { &claims["nats"] }["issuer_account"]) {
+        "" => {}
+        named => check_key::<'A'>(at, named)?,
     }
     let from_exporter = activation.issuer() == exporter || activation.issuer_account() == exporter;
     require(from_exporter, at, "was not issued by the account that is imported from")?;
@@ -167,10 +169,15 @@ fn check_limits(nats: &Value) -> Checked {
     )
 }
 
-fn check_signing_keys(keys: &[Value]) -> Checked {
-    keys.iter().enumerate().filter(|(_, key)| !key.is_null()).try_for_each(|(index, key)| {
+fn check_signing_keys(keys: &[Value], version_1: bool) -> Checked {
+    keys.iter().enumerate().filter(|(_, key)| version_1 || !key.is_null()).try_for_each(|(index, key)| {
         let at = &format!("nats.signing_keys[{index}]");
+        require(key.is_string() || !version_1, at, "must be a string in a JWT of version 1")?;
         require(key.is_string() || key["kind"] == "user_scope", at, "kind must be user_scope")?;
+        // A server reads a template's numbers as floats first, and these then round to 2^63.
+        let mut numbers = entries(&key["template"]).chain(entries(&key["template"]["resp"]));
+        let all_fit = numbers.all(|(_, number)| integer(number).unsigned_abs() < (1 << 63) - 512);
+        require(all_fit, at, "a number in its template is too large for servers; -1 is unlimited")?;
         check_key::<'A'>(at, signing_key(key))
     })
 }
@@ -230,18 +237,38 @@ fn check_info(at: &str, holder: &Value) -> Checked {
     let link = string(&holder["info_url"]);
     let short = string(&holder["description"]).len().max(link.len()) <= MAX_INFO_BYTES;
     require(short, at, "description and info_url may have 8192 bytes each")?;
-    // The url crate mends text that Go's parser refuses, so the plain form is demanded as well.
-    let escapes_are_whole =
-        link.split('%').skip(1).all(|rest| rest.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2);
-    let authority = link.split_once("://").and_then(|(_, rest)| rest.split(['/', '?', '#']).next()).unwrap_or_default();
-    let plain_host = authority.chars().all(|c| c.is_alphanumeric() || "-._~:@[]".contains(c));
-    let plain = plain_host
-        && escapes_are_whole
-        && !link.contains(|c: char| c.is_control() || c == '\\')
-        && !link.starts_with(' ');
-    let absolute = link.split_once("://").is_some_and(|(_, rest)| !rest.starts_with('/'))
-        && url::Url::parse(link).is_ok_and(|url| url.has_host());
-    require(link.is_empty() || (plain && absolute), at, "info_url must be a URL with a scheme and a host")
+    require(link.is_empty() || is_url(link), at, "info_url must be a URL with a scheme and a host")
+}
+
+/// As Go reads one. The url crate follows browsers, which mend what Go refuses and refuse what it takes.
+fn is_url(link: &str) -> bool {
+    let (link, fragment) = link.split_once('#').unwrap_or((link, ""));
+    let Some((scheme, rest)) = link.split('?').next().and_then(|link| link.split_once("://")) else { return false };
+    let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+    let (user, address) = authority.rsplit_once('@').unwrap_or(("", authority));
+    let (host, port) = address.rsplit_once(':').filter(|_| !address.ends_with(']')).unwrap_or((address, ""));
+
+    let is_made_of = |text: &str, marks: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c));
+    let is_host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        Some(address) => address.parse::<Ipv6Addr>().is_ok(),
+        None => {
+            let ascii: String = host.chars().filter(char::is_ascii).collect();
+            !host.is_empty() && is_made_of(&ascii, "-._~!$&'()*+,;=]<>\"%") && escapes_are(host, |byte| byte > 0x7F)
+        }
+    };
+    is_host
+        && scheme.starts_with(|c: char| c.is_ascii_alphabetic())
+        && is_made_of(scheme, "+-.")
+        && is_made_of(user, "-._~!$&'()*+,;=:@%")
+        && port.bytes().all(|byte| byte.is_ascii_digit())
+        && [user, path, fragment].iter().all(|part| escapes_are(part, |_| true))
+        && !link.contains(|c: char| c.is_ascii_control())
+}
+
+/// Whether each `%` stands for a byte, and one that is allowed.
+fn escapes_are(text: &str, allowed: impl Fn(u8) -> bool) -> bool {
+    let byte = |rest: &str| u8::from_str_radix(rest.get(..2).filter(|digits| !digits.starts_with('+'))?, 16).ok();
+    text.split('%').skip(1).all(|rest| byte(rest).is_some_and(&allowed))
 }
 
 fn is_service(at: &str, entry: &Value) -> Result<bool, ClaimError> {
@@ -253,7 +280,7 @@ fn is_service(at: &str, entry: &Value) -> Result<bool, ClaimError> {
 }
 
 fn check_disjoint(at: &str, subjects: &[&str]) -> Checked {
-    match subject::overlap(subjects) {
+    match subject::overlap(at, subjects)? {
         Some((outer, inner)) => Err(ClaimError::invalid(at, format!("{} overlaps {}", quote(outer), quote(inner)))),
         None => Ok(()),
     }

@@ -12,11 +12,21 @@ pub enum Unknown {
     Refused,
 }
 
+/// Well below the parser's 128, since a record wraps the claims and has to be read again.
+const MAX_DEPTH: usize = 64;
+
 pub fn check_envelope(claims: &Value) -> Result<(), ClaimError> {
-    check(claims, &Object(&[STANDARD, &[("nats", Object(&[GENERIC]))]]), "", Unknown::Kept)
+    check(claims, &Object(&[STANDARD, &[("issuer_account", Text), ("nats", Object(&[GENERIC]))]]), "", Unknown::Kept)
+}
+
+pub fn check_activation(claims: &Value, at: &str) -> Result<(), ClaimError> {
+    check(&claims["nats"], &ACTIVATION, &format!("{at}.nats"), Unknown::Kept)
 }
 
 pub fn check_account(claims: &Value, unknown: Unknown) -> Result<(), ClaimError> {
+    if depth(claims) > MAX_DEPTH {
+        return Err(ClaimError::invalid("claims", format!("may be nested {MAX_DEPTH} deep")));
+    }
     check(claims, &Object(&[STANDARD, &[("nats", ACCOUNT)]]), "", unknown)
 }
 
@@ -66,6 +76,14 @@ fn check_field(name: &str, value: &Value, groups: &[Fields], at: &str, unknown: 
         return Err(ClaimError::invalid(place(at), format!("unknown field {}; known are {known}", quote(name))));
     }
     Ok(())
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(members) => 1 + members.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
 }
 
 fn place(at: &str) -> &str {
@@ -129,6 +147,18 @@ const IMPORT: Shape = Object(&[&[
     ("allow_trace", Flag),
 ]]);
 
+/// The last four are of version 1.
+const ACTIVATION: Shape = Object(&[&[
+    ("subject", Text),
+    ("kind", Text),
+    ("issuer_account", Text),
+    ("max", Integer),
+    ("payload", Integer),
+    ("src", Text),
+    ("times", TIMES),
+]]);
+const TIMES: Shape = List(&Object(&[&[("start", Text), ("end", Text)]]));
+
 const EXPORT: Shape = Object(&[
     &[
         ("name", Text),
@@ -180,7 +210,7 @@ const SCOPED_KEY: Shape =
 const TEMPLATE: Shape = Object(&[PERMISSIONS, MESSAGE_LIMITS, USER_LIMITS]);
 const USER_LIMITS: Fields = &[
     ("src", TextOr(&List(&Text))),
-    ("times", List(&Object(&[&[("start", Text), ("end", Text)]]))),
+    ("times", TIMES),
     ("times_location", Text),
     ("bearer_token", Flag),
     ("proxy_required", Flag),

@@ -7,6 +7,11 @@ use super::{ClaimError, text::quote};
 /// Far more than any real subject has; it bounds the search for overlaps.
 const MAX_TOKENS: usize = 256;
 
+/// Wildcards in many different places make the search for overlaps compare nearly every pair, whatever its method.
+/// It may take this many steps for each token, and any list may take `FREE_STEPS`.
+const STEPS_PER_TOKEN: usize = 8;
+const FREE_STEPS: usize = 100_000;
+
 pub fn check(at: &str, subject: &str) -> Result<(), ClaimError> {
     let problem = if subject.is_empty() {
         "is empty"
@@ -35,15 +40,25 @@ pub fn ends_open(subject: &str) -> bool {
 }
 
 pub fn contains(outer: &str, inner: &str) -> bool {
-    Tree::of(&[outer]).containing(inner).next().is_some()
+    Tree::of(&[outer]).containing(inner, &mut 0).next().is_some()
 }
 
 /// Two subjects of which the first contains the second. A tree keeps this from comparing every pair.
-pub fn overlap<'a>(subjects: &[&'a str]) -> Option<(&'a str, &'a str)> {
-    let tree = Tree::of(subjects);
-    subjects.iter().enumerate().find_map(|(index, &inner)| {
-        tree.containing(inner).find(|&other| other != index).map(|other| (subjects[other], inner))
-    })
+pub fn overlap<'a>(at: &str, subjects: &[&'a str]) -> Result<Option<(&'a str, &'a str)>, ClaimError> {
+    let tokens: usize = subjects.iter().map(|subject| subject.split('.').count()).sum();
+    let (tree, mut steps) = (Tree::of(subjects), 0);
+    for (index, &inner) in subjects.iter().enumerate() {
+        if let Some(other) = tree.containing(inner, &mut steps).find(|&other| other != index) {
+            return Ok(Some((subjects[other], inner)));
+        }
+        if steps > FREE_STEPS + STEPS_PER_TOKEN * tokens {
+            return Err(ClaimError::invalid(
+                at,
+                "too many subjects have wildcards in different places to compare them",
+            ));
+        }
+    }
+    Ok(None)
 }
 
 struct Tree<'a> {
@@ -69,12 +84,13 @@ impl<'a> Tree<'a> {
         tree
     }
 
-    fn containing(&self, subject: &'a str) -> impl Iterator<Item = usize> {
+    fn containing(&self, subject: &'a str, steps: &mut usize) -> impl Iterator<Item = usize> {
         let step = |nodes: &[usize], token| -> Vec<usize> {
             nodes.iter().filter_map(|&node| self.edges.get(&(node, token)).copied()).collect()
         };
         let (mut nodes, mut open_ended) = (vec![0], Vec::new());
         for token in subject.split('.') {
+            *steps += nodes.len();
             open_ended.extend(step(&nodes, ">"));
             let literal = if token == "*" { Vec::new() } else { step(&nodes, token) };
             nodes = step(&nodes, "*");

@@ -136,7 +136,7 @@ proptest! {
         let subjects: Vec<&str> = subjects.iter().map(String::as_str).collect();
         let indexes = || 0..subjects.len();
         let expected = indexes().any(|a| indexes().any(|b| a != b && contains(subjects[a], subjects[b])));
-        prop_assert_eq!(subject::overlap(&subjects).is_some(), expected);
+        prop_assert_eq!(subject::overlap("", &subjects).unwrap().is_some(), expected);
     }
 }
 
@@ -174,6 +174,9 @@ fn claims_that_a_server_would_not_load_are_refused_with_their_place() {
         (json!({"info_url": "http://a "}), "scheme and a host"),
         (json!({"info_url": "http://us er@a/"}), "scheme and a host"),
         (json!({"info_url": "http://%61/"}), "scheme and a host"),
+        (json!({"info_url": "http:a://b"}), "scheme and a host"),
+        (json!({"info_url": "http://é@a"}), "scheme and a host"),
+        (json!({"signing_keys": [{"kind": "user_scope", "key": other, "template": {"data": i64::MAX}}]}), "too large"),
         (json!({"limits": {"conn": "10"}}), "nats.limits.conn: must be a whole number"),
         (json!({"limits": {"conn": 1.0}}), "must be a whole number"),
         (json!({"revocations": {"*": u64::MAX}}), "fits 64 bits"),
@@ -189,6 +192,7 @@ fn claims_that_a_server_would_not_load_are_refused_with_their_place() {
         json!({"imports": [{"subject": "a.*.*", "local_subject": "b.$2.$1", "type": "stream", "account": other}]}),
         json!({"mappings": {"a": [{"subject": "b"}, {"subject": "c", "cluster": "east"}]}}),
         json!({"default_permissions": {"sub": {"allow": ["a queue"]}}, "Unheard_of": 1}),
+        json!({"info_url": "x://u@v@1.2.3.999:99999/a b?%zz"}),
     ] {
         validate(nats).unwrap();
     }
@@ -295,6 +299,15 @@ fn the_wrong_kind_of_thing_is_named_and_no_secret_is_shown() {
     let shown =
         format!("{:?} {} {}", Credentials::read(&creds, &creds).unwrap(), text::quote(&secret), text::scrub(&creds));
     assert!(!shown.contains(secret.as_str()) && !shown.contains(&jwt), "{shown}");
+}
+
+#[test]
+fn a_secret_that_is_glued_to_other_letters_is_not_quoted() {
+    let (seed, key) = (UserSeed::generate().expose(), "ASU".to_owned() + &"A".repeat(53));
+    for secret in [seed.as_str(), "eyJzdWIiOiJBRE1WV0NOR0lJVExDQUNHRU9WUDdXSVZDVjZWUUlEQUpV"] {
+        assert!(!text::quote(&format!("line\\n{secret}")).contains(secret));
+    }
+    assert!(text::quote(&key).contains(&key));
 }
 
 fn auth_request(account: AccountKey, patch: Value) -> Result<AuthRequest, ClaimError> {
