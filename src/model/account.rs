@@ -134,13 +134,21 @@ impl Account {
 
     pub fn source_claims(&self) -> Result<AccountClaims, Failure> {
         match &self.source {
-            Source::Pushed { jwt } => Ok(AccountClaims::of_stored(jwt)?),
+            Source::Pushed { jwt } => self.claims_of(jwt),
             Source::Claims { claims, .. } => Ok(claims.clone()),
         }
     }
 
     pub fn served_claims(&self) -> Result<AccountClaims, Failure> {
-        Ok(AccountClaims::of_stored(&self.served.jwt)?)
+        self.claims_of(&self.served.jwt)
+    }
+
+    /// The JWT was good when it was stored, so this is no fault of a request.
+    fn claims_of(&self, jwt: &str) -> Result<AccountClaims, Failure> {
+        AccountClaims::of_stored(jwt).map_err(|error| {
+            let detail = format!("the record of account {} is damaged ({error}); restore a backup", self.key);
+            Failure::new(Code::StoreUnavailable, detail)
+        })
     }
 
     pub fn source_issued_at(&self) -> Result<UnixTime, Failure> {
