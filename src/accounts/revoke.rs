@@ -4,8 +4,13 @@ use super::{Accounts, Aim, Write};
 use crate::{
     claims::{AccountKey, FOREVER, Target, UnixTime, User},
     clock,
-    model::{Account, Action, AuditEntry, Code, Failure, Idempotency, Purge, Receipt, Room, State, Versioned, rfc3339},
+    model::{
+        Account, Action, AuditEntry, Code, Failure, Idempotency, IssuedUser, Purge, Receipt, Room, State, Versioned,
+        rfc3339,
+    },
 };
+
+const PAGE: u32 = 256;
 
 impl Accounts {
     /// Without `before`, a user is revoked for all time, and `*` until now.
@@ -26,7 +31,8 @@ impl Accounts {
                 let detail = "\"*\" with a future time would also revoke users that are yet to be issued; suspend the account instead";
                 return Err(Failure::new(Code::Malformed, detail));
             }
-            (Target::Everyone, _) => (before.unwrap_or_else(clock::now), Room::All),
+            (Target::Everyone, Some(time)) => (time, Room::All),
+            (Target::Everyone, None) => (self.latest_issue(&aim).await?, Room::All),
         };
         let mut is_new = false;
         let account = self.edit(&aim, Some(write.entry()), room, |account| {
@@ -44,7 +50,25 @@ impl Accounts {
             }
         };
         let (delivered, ended) = tokio::join!(aim.deliver(&account), end_login);
-        also(delivered?, ended)
+        let mut receipt = also(delivered?, ended)?;
+        if let Some(time) = rfc3339(until).filter(|_| target == Target::Everyone && until > clock::now() + 2) {
+            receipt.warnings.push(format!(
+                "a clock is or was wrong, so \"*\" has to reach until {time}; users issued elsewhere before then are revoked too"
+            ));
+        }
+        Ok(receipt)
+    }
+
+    /// The latest `iat` that a user may have by now. After a step back of the clock, that lies ahead.
+    async fn latest_issue(&self, aim: &Aim) -> Result<UnixTime, Failure> {
+        let (mut latest, mut after) = (0, String::new());
+        loop {
+            let page = self.store.owned_by::<IssuedUser>(aim.key, &after, PAGE)?;
+            let Some((last, _)) = page.last() else { return Ok(latest.max(clock::now())) };
+            after.clone_from(last);
+            latest = page.iter().map(|(_, user)| user.value.issued_at).fold(latest, UnixTime::max);
+            tokio::task::yield_now().await;
+        }
     }
 
     pub async fn revoke_jwt(&self, write: &Write, text: &str) -> Result<Receipt, Failure> {

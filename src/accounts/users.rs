@@ -9,7 +9,8 @@ use utoipa::ToSchema;
 use super::{Accounts, Aim, Write, check_label};
 use crate::{
     claims::{
-        AccountClaims, AccountKey, AccountSeed, Credentials, NewUser, Permissions, UnixTime, User, UserKey, UserSeed,
+        AccountClaims, AccountKey, AccountSeed, Credentials, NewUser, Permissions, Target, UnixTime, User, UserKey,
+        UserSeed,
     },
     clock,
     delivery::Cluster,
@@ -41,6 +42,8 @@ pub(super) struct Applicant {
     request: UserRequest,
     key: UserKey,
     seed: Option<UserSeed>,
+    /// It is ahead of the clock only if a clock is or was wrong.
+    earliest_iat: UnixTime,
 }
 
 impl Applicant {
@@ -50,7 +53,7 @@ impl Applicant {
             let seed = UserSeed::generate();
             (seed.public(), Some(seed))
         });
-        Ok(Self { request, key, seed })
+        Ok(Self { request, key, seed, earliest_iat: 0 })
     }
 
     /// Refuses a user that a server with any of the `held` claims would turn away.
@@ -63,7 +66,8 @@ impl Applicant {
     ) -> Result<(UserAnswer, IssuedUser), Failure> {
         let UserRequest { name, permissions, expires_in, .. } = &self.request;
         let expires_at = expires_in.map(|lifetime| now + lifetime.as_secs_f64().ceil() as UnixTime);
-        let jwt = NewUser { key: self.key, account, name, permissions, expires_at }.sign(signing_key, now);
+        let issued_at = now.max(self.earliest_iat);
+        let jwt = NewUser { key: self.key, account, name, permissions, expires_at }.sign(signing_key, issued_at);
         let user = User::read(&jwt)?;
         if let Some(reason) = held.iter().find_map(|claims| claims.refusal_of(&user, true)) {
             return Err(Failure::new(Code::InvalidClaims, format!("the account would not admit this user: {reason}")));
@@ -80,7 +84,7 @@ impl Applicant {
                 key: self.key,
                 issuer: signing_key.public(),
                 name: name.clone(),
-                issued_at: now,
+                issued_at,
                 expires_at,
             },
         ))
@@ -113,7 +117,7 @@ impl Accounts {
     ) -> Result<UserAnswer, Failure> {
         let aim = self.aim(write, key)?;
         aim.refuse_if_protected("no user is issued in it")?;
-        let applicant = Applicant::new(request)?;
+        let mut applicant = Applicant::new(request)?;
         write.describe(applicant.key.to_string());
         let (cluster, vault) = (&aim.courier.cluster, self.keeper.vault().await?);
 
@@ -127,6 +131,10 @@ impl Accounts {
             account = self.stored(&cluster.name, key)?;
         }
         check_open(&account)?;
+        // No request can put `*` in the future. And the record of this key has to go on covering its earlier JWTs.
+        let after_everyone = account.overlay.revocations.get(&Target::Everyone).map(|time| time.saturating_add(1));
+        let earlier = self.store.record::<IssuedUser>(&IssuedUser::id(key, applicant.key))?;
+        applicant.earliest_iat = after_everyone.max(earlier.map(|user| user.value.issued_at)).unwrap_or(0);
         let sealed = account
             .own_seed()
             .ok_or_else(|| Failure::new(Code::Overloaded, "the account changed meanwhile; try again"))?;
