@@ -1,6 +1,6 @@
 //! An authenticated request. Its parts are read only after its scope has been checked.
 
-use std::{collections::HashMap, fmt::Display, str::FromStr, sync::Arc, time::Duration};
+use std::{collections::HashMap, fmt::Display, str::FromStr, sync::Arc};
 
 use axum::{
     body::Body,
@@ -9,26 +9,19 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use data_encoding::BASE64;
-use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
-use tokio::time::timeout;
+use tokio::sync::OnceCell;
 use tracing::{debug, error};
 
-use super::Api;
+use super::{Api, body::Share};
 use crate::{
     accounts::Write,
     claims::{
         AccountKey,
-        text::{self, Secret, quote, scrub},
+        text::{Secret, quote, scrub},
     },
     model::{Action, Caller, Code, Failure, Scope, TokenDigest},
 };
-
-const MAX_BODY_BYTES: usize = 2 * 1024 * 1024;
-
-/// A larger body is read this far all the same, so that its sender gets the 413 and not a broken pipe.
-const MAX_DISCARDED_BYTES: usize = 16 * 1024 * 1024;
-const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 const DEFAULT_PAGE: u32 = 100;
 const MAX_PAGE: u32 = 1000;
@@ -40,6 +33,7 @@ pub struct Call {
     path: HashMap<String, String>,
     query: Vec<(String, String)>,
     body: parking_lot::Mutex<Body>,
+    received: OnceCell<(Secret, Share)>,
 }
 
 impl FromRequest<Arc<Api>> for Call {
@@ -78,7 +72,15 @@ impl Call {
             Path::from_request_parts(&mut parts, api).await.map_err(|_| malformed("the path is not UTF-8"))?;
         let query =
             url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
-        Ok(Self { api: api.clone(), caller, headers: parts.headers, path, query, body: body.into() })
+        Ok(Self {
+            api: api.clone(),
+            caller,
+            headers: parts.headers,
+            path,
+            query,
+            body: body.into(),
+            received: OnceCell::new(),
+        })
     }
 
     /// Checks a read's scope, and that its query has only these parameters.
@@ -102,13 +104,14 @@ impl Call {
         let api = self.api.clone();
         let write = Arc::new(Write::new(self.caller.clone(), action, self.parameter("cluster").map(str::to_owned)));
         self.account().into_iter().for_each(|key| write.concerns(key));
-        let (place, log) = (api.places.clone().try_acquire_owned(), api.log.clone());
+        let log = api.log.clone();
         let task = api.writes.spawn(async move {
             let outcome = async {
                 self.caller.require(scope, "this route")?;
                 self.check_query(parameters)?;
-                let _place =
-                    place.map_err(|_| Failure::new(Code::Overloaded, "too many writes are under way; try again"))?;
+                // The body first, or callers that dawdle would take every place.
+                self.text().await?;
+                let _place = self.api.place(scope)?;
                 let clusters = self.api.clusters.clone();
                 match work(self, write.clone()) {
                     // It is for when there is no log.
@@ -167,39 +170,23 @@ impl Call {
         }
     }
 
-    pub async fn text(&self) -> Result<Secret, Failure> {
-        let mut body = std::mem::take(&mut *self.body.lock());
-        let (mut bytes, mut seen) = (zeroize::Zeroizing::new(Vec::new()), 0);
-        let read = async {
-            while let Some(frame) = body.frame().await.filter(|_| seen <= MAX_DISCARDED_BYTES) {
-                let data = frame.map_err(|_| malformed("the body was cut off"))?.into_data().unwrap_or_default();
-                seen += data.len();
-                if seen <= MAX_BODY_BYTES {
-                    bytes.extend_from_slice(&data);
-                }
-            }
-            Ok::<_, Failure>(())
-        };
-        let outcome = timeout(BODY_TIMEOUT, read).await;
-        if seen > MAX_BODY_BYTES {
-            return Err(Failure::new(Code::TooLarge, "a body may have 2 MiB, and a JWT 1 MiB"));
-        }
-        outcome.map_err(|_| Failure::new(Code::RequestTimeout, "the body did not arrive within 30 s"))??;
-        Ok(text::decode(&bytes)?)
+    pub async fn text(&self) -> Result<&str, Failure> {
+        let receive = || self.api.requests.receive(std::mem::take(&mut *self.body.lock()));
+        Ok(&self.received.get_or_try_init(receive).await?.0)
     }
 
     /// The body as JSON, whatever its `Content-Type`. An empty one is `{}`.
     pub async fn json<T: DeserializeOwned>(&self) -> Result<T, Failure> {
-        parse_json(&self.text().await?)
+        parse_json(self.text().await?)
     }
 
     /// A bare JWT, or `{"jwt"}`.
     pub async fn jwt(&self) -> Result<Secret, Failure> {
         let text = self.text().await?;
         if text.trim_start().starts_with('{') {
-            parse_json::<JwtBody>(&text).map(|body| body.jwt.into())
+            parse_json::<JwtBody>(text).map(|body| body.jwt.into())
         } else {
-            Ok(text)
+            Ok(text.to_owned().into())
         }
     }
 

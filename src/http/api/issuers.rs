@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::call::Call;
+use super::{body::check_permissions_size, call::Call};
 use crate::{
     accounts::RuleRequest,
     claims::AccountKey,
@@ -57,6 +57,7 @@ struct IssuerRule {
 pub async fn put(call: Call) -> Response {
     call.write(Action::PutIssuer, Scope::Admin, &[], |call, write| async move {
         let IssuerTerms { issuer, audience, jwks_url, ca_file, bearer_token_file, rules } = call.json().await?;
+        rules.iter().try_for_each(|rule| check_permissions_size(&rule.permissions))?;
         let rule = |IssuerRule { conditions, account, permissions }| RuleRequest {
             conditions,
             account,

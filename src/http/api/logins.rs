@@ -5,7 +5,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::call::{Call, malformed};
+use super::{
+    body::check_permissions_size,
+    call::{Call, malformed},
+};
 use crate::{
     accounts::LoginRequest,
     claims::{AccountKey, Permissions, UserKey},
@@ -69,6 +72,7 @@ impl NewLogin {
             .map(parse_duration)
             .transpose()
             .map_err(|problem| malformed(format!("session: {problem}")))?;
+        self.permissions.iter().try_for_each(check_permissions_size)?;
         let permissions = self.permissions.map(Permissions::check).transpose()?.unwrap_or_default();
         Ok((LoginRequest { account: self.account, credential, permissions, session }, method))
     }

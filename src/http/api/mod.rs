@@ -3,6 +3,7 @@
 mod account_server;
 mod accounts;
 mod audit;
+mod body;
 mod call;
 mod clusters;
 mod issuers;
@@ -15,29 +16,36 @@ use std::sync::Arc;
 
 use axum::{
     Json, Router,
-    http::{HeaderValue, header},
+    http::{HeaderValue, Method, header},
     middleware::map_response,
-    response::Response,
+    response::{IntoResponse, Response},
     routing::get,
 };
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::TaskTracker;
 use utoipa::OpenApi;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
+use self::body::Room;
 use crate::{
     accounts::Accounts,
     delivery::Clusters,
     log::Log,
     logins::Logins,
     metrics::Metrics,
-    model::{Code, Failure},
+    model::{Code, Failure, Scope},
     reconcile::{Parts, Reconciler},
     store::Store,
 };
 
 const MAX_WRITES: usize = 512;
+
+/// Further places for writes that take access away, which a flood of other writes must not keep out.
+const SPARE_FOR_REVOKING: usize = 128;
+
+const ROOM_FOR_REQUESTS: usize = 16 * 1024 * 1024;
+const ROOM_FOR_ANSWERS: usize = 32 * 1024 * 1024;
 
 pub struct Api {
     accounts: Arc<Accounts>,
@@ -49,6 +57,8 @@ pub struct Api {
     /// Writes run here and not on their connections, so that a caller who hangs up stops nothing.
     writes: TaskTracker,
     places: Arc<Semaphore>,
+    spare_places: Arc<Semaphore>,
+    requests: Room,
 }
 
 impl Api {
@@ -63,7 +73,15 @@ impl Api {
             log,
             writes,
             places: Arc::new(Semaphore::new(MAX_WRITES)),
+            spare_places: Arc::new(Semaphore::new(SPARE_FOR_REVOKING)),
+            requests: Room::of(ROOM_FOR_REQUESTS),
         }
+    }
+
+    fn place(&self, scope: Scope) -> Result<OwnedSemaphorePermit, Failure> {
+        let spare = (scope == Scope::Revoke).then_some(&self.spare_places);
+        let place = [&self.places].into_iter().chain(spare).find_map(|places| places.clone().try_acquire_owned().ok());
+        place.ok_or_else(|| Failure::new(Code::Overloaded, "too many writes are under way; try again"))
     }
 }
 
@@ -99,6 +117,12 @@ pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
         .routes(routes!(account_server::pull_operator))
         .split_for_parts();
     let document = Json(complete(json!(document)));
+    let answers = Room::of(ROOM_FOR_ANSWERS);
+    let bound = move |method: Method, response: Response| {
+        let answers = answers.clone();
+        // A write has happened by now, so its answer cannot be refused.
+        async move { if method == Method::GET { answers.send(response).await.into_response() } else { response } }
+    };
     let finish = move |mut response: Response| {
         metrics.responses.with_label_values(&[response.status().as_str()]).inc();
         // Answers hold credentials.
@@ -111,6 +135,7 @@ pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
         .method_not_allowed_fallback(async || {
             Failure::new(Code::MethodNotAllowed, "this route does not take that method")
         })
+        .layer(map_response(bound))
         .layer(map_response(finish))
         .with_state(Arc::new(api))
 }

@@ -67,9 +67,9 @@ impl NewUser {
 pub async fn create(call: Call) -> Response {
     call.write(Action::Create, Scope::Issue, &[], |call, write| async move {
         let text = call.text().await?;
-        let NewAccount { name, cluster, external_id, claims, user } = parse_json(&text)?;
+        let NewAccount { name, cluster, external_id, claims, user } = parse_json(text)?;
         // Neither spacing nor the order of fields makes it another request.
-        let mut request: Value = parse_json(&text)?;
+        let mut request: Value = parse_json(text)?;
         request.sort_all_objects();
         let idempotency = call
             .header("Idempotency-Key")?
@@ -117,7 +117,7 @@ async fn edit(call: Call, action: Action, kind: fn(Value) -> ClaimsEdit) -> Resp
             // As `{}` it would replace the claims with unlimited ones.
             return Err(malformed("the body is empty"));
         }
-        call.api.accounts.edit_claims(&write, call.account()?, kind(parse_json(&text)?), expected).await.map(Json)
+        call.api.accounts.edit_claims(&write, call.account()?, kind(parse_json(text)?), expected).await.map(Json)
     })
     .await
 }
