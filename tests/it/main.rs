@@ -16,6 +16,7 @@ mod configuration;
 mod delivery;
 mod drift;
 mod durability;
+mod faults;
 mod first_run;
 mod listeners;
 mod lock_out;

@@ -1,0 +1,88 @@
+//! claimward's wall clock is stepped, by libfaketime. The servers' clocks and its monotonic one are not.
+
+use std::fs;
+use std::path::PathBuf;
+
+use super::harness::*;
+
+const HOUR: i64 = 3600;
+const YEAR: i64 = 365 * 24 * HOUR;
+
+on!(revoking_everyone_reaches_users_issued_before_a_step_back: one_url);
+async fn revoking_everyone_reaches_users_issued_before_a_step_back(setup: Setup) {
+    let mut rig = Rig::prepare(setup);
+    up_with_a_false_clock(&mut rig).await;
+    let id = rig.api.tenant("orders").await.id;
+    let key = Key::user();
+    let issue = async || {
+        let jwt = text(&rig.api.issue(&id, json!({"public_key": key.public()})).await.created()["jwt"]).to_owned();
+        User { id: key.public(), jwt, key: Some(key.clone()) }
+    };
+    set_clock(&rig, HOUR);
+    let early = issue().await;
+    set_clock(&rig, 0);
+    // The record of this one replaces that of the first.
+    let again = issue().await;
+    let mut connected = rig.nats[0].connect(&early).await;
+
+    let receipt = rig.api.revoke(&id, "*").await.delivered();
+
+    connected.assert_dropped().await;
+    rig.nats.assert_refuses(&early).await;
+    rig.nats.assert_refuses(&again).await;
+    assert_mentions(&receipt["warnings"], "clock");
+    let later = rig.api.new_user(&id).await;
+    rig.nats.assert_admits(&later).await;
+    rig.api.revoke(&id, "*").await.delivered();
+    rig.nats.assert_refuses(&later).await;
+    rig.ward.stop().await;
+}
+
+on!(changes_keep_their_order_across_steps: one_full);
+async fn changes_keep_their_order_across_steps(setup: Setup) {
+    let mut rig = Rig::prepare(setup);
+    up_with_a_false_clock(&mut rig).await;
+    let mut account = rig.account("orders").await;
+    let mut issued_at = account.claims["iat"].as_i64().unwrap();
+
+    for offset in [-YEAR, YEAR, -HOUR / 2, 0] {
+        set_clock(&rig, offset);
+        let user = account.user();
+        let mut connected = rig.nats[0].connect(&user).await;
+
+        rig.api.revoke(&account.id, &user.id).await.delivered();
+
+        connected.assert_dropped().await;
+        let served = claims_of(&rig.ward.served(&account.id).await)["iat"].as_i64().unwrap();
+        assert!(served > std::mem::replace(&mut issued_at, served), "iat did not rise at {offset}");
+        if offset == -YEAR {
+            assert_mentions(&rig.push(account.revise()).await.problem(422, "not_yet_valid"), "clock");
+        } else {
+            rig.push(account.revise()).await.delivered();
+        }
+    }
+    assert!(issued_at > now() + YEAR / 2, "the clock was never stepped");
+    rig.ward.stop().await;
+}
+
+/// A test ends with a clean stop, or the library leaves its shared memory behind.
+async fn up_with_a_false_clock(rig: &mut Rig) {
+    set_clock(rig, 0);
+    let prelude = format!(
+        "export LD_PRELOAD={:?} FAKETIME_TIMESTAMP_FILE={:?} FAKETIME_NO_CACHE=1 FAKETIME_DONT_FAKE_MONOTONIC=1",
+        libfaketime(),
+        rig.folder.path("clock")
+    );
+    Watched::up_after(rig, &prelude).await;
+}
+
+fn set_clock(rig: &Rig, offset: i64) {
+    rig.folder.write("clock", format!("{offset:+}\n"));
+}
+
+fn libfaketime() -> PathBuf {
+    let architectures = fs::read_dir("/usr/lib").unwrap().flatten().map(|folder| folder.path());
+    let mut places = architectures.map(|folder| folder.join("faketime/libfaketimeMT.so.1"));
+    let found = std::env::var_os("LIBFAKETIME").map(PathBuf::from).or_else(|| places.find(|path| path.exists()));
+    found.expect("install libfaketime, or set LIBFAKETIME to its libfaketimeMT.so.1")
+}
