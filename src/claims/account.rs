@@ -117,11 +117,13 @@ impl AccountClaims {
         integer(&self.0["nbf"])
     }
 
-    /// The limits that leave a client nothing. Only -1 is unlimited, and a missing one is 0.
+    /// The limits that leave a client nothing. Only -1 is unlimited, and a missing one is 0. 2.10 keeps only their
+    /// low 32 bits.
     pub fn closed_limits(&self) -> impl Iterator<Item = &'static str> {
-        ["conn", "subs", "payload"]
-            .into_iter()
-            .filter(|name| !matches!(integer(&self.0["nats"]["limits"][name]), -1 | 1..))
+        ["conn", "subs", "payload"].into_iter().filter(|name| {
+            let limit = integer(&self.0["nats"]["limits"][name]);
+            limit < -1 || !matches!(limit as i32, -1 | 1..)
+        })
     }
 
     pub fn imported_accounts(&self) -> BTreeSet<AccountKey> {
@@ -184,7 +186,7 @@ impl AccountClaims {
         } else if self.revoked_until(user.key).is_some_and(|time| time >= user.jwt.issued_at()) {
             Some("it would be revoked")
         } else if self.closed_limits().next().is_some() {
-            Some("the limit on connections, subscriptions or payload would be 0 or below -1")
+            Some("the limit on connections, subscriptions or payload would be 0 or below -1, or overflow 32 bits")
         } else if user.is_bearer() && nats["limits"]["disallow_bearer"] == true {
             Some("bearer users would be refused")
         } else if self.has_callout()

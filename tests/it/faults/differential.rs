@@ -40,6 +40,19 @@ async fn claimward_accepts_the_claims_that_a_server_loads(setup: Setup) {
     assert!(is_common("both accept") && is_common("both refuse"), "the cases are one-sided");
 }
 
+#[tokio::test]
+async fn no_user_is_issued_under_a_limit_that_overflows_on_a_server() {
+    let rig = Rig::start(Setup::one_url(Version::Oldest)).await;
+    let mut account = Account::named("orders");
+    account.claims["nats"]["limits"]["conn"] = json!(1_i64 << 32);
+
+    assert_mentions(&rig.push(&account).await.delivered()["warnings"], "nats.limits.conn");
+    rig.api.issue(&account.id, json!({})).await.problem(422, "invalid_claims");
+
+    let said = Credential::of(json!({"jwt": account.bearer().jwt})).attempt(&rig.nats[0]).await.err();
+    assert_mentions(&json!(said), "maximum account active connections");
+}
+
 /// Why claimward refuses claims that this server loads, if it means to. docs/limits.md has the list.
 fn deliberate(refusal: &str, claims: &Value, version: Version) -> Option<&'static str> {
     let says = |parts: &[&str]| parts.iter().any(|part| refusal.contains(part));
