@@ -4,7 +4,7 @@ use std::{
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
-        mpsc::{self, Receiver, SyncSender, TrySendError},
+        mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError},
     },
     thread::{self, JoinHandle},
     time::{Duration, Instant},
@@ -22,6 +22,9 @@ const MAX_GROUP: usize = 1024;
 
 /// How long lazy jobs wait for a commit to share.
 const LAZY_DELAY: Duration = Duration::from_millis(100);
+
+/// After a failed commit. Those who go by the fault send no write that would clear it.
+const PROBE_EVERY: Duration = Duration::from_secs(5);
 
 /// A job may return `Conflict` only before it has written. Any other error fails its whole group.
 type Work = Box<dyn FnOnce(&Connection) -> Outcome + Send>;
@@ -49,7 +52,7 @@ impl Writer {
         let status = Arc::<Status>::default();
         let shared = status.clone();
         let thread = thread::spawn(move || {
-            while let Some(group) = next_group(&jobs) {
+            while let Some(group) = next_group(&jobs, &shared) {
                 commit_group(&mut connection, group, &shared);
             }
         });
@@ -111,8 +114,20 @@ fn stopped() -> StoreError {
     StoreError::failed("its writer has stopped")
 }
 
-fn next_group(jobs: &Receiver<Job>) -> Option<Vec<Job>> {
-    let mut group = vec![jobs.recv().ok()?];
+/// Writes a page, and changes nothing.
+fn probe(status: &Status) -> Job {
+    const SQL: &str = "UPDATE position SET version = version + 1; UPDATE position SET version = version - 1";
+    status.lazy_jobs.fetch_add(1, Ordering::SeqCst);
+    Job { work: Box::new(|connection| Ok(connection.execute_batch(SQL).map(|()| 0)?)), done: None }
+}
+
+fn next_group(jobs: &Receiver<Job>, status: &Status) -> Option<Vec<Job>> {
+    let patience = if status.fault.lock().is_some() { PROBE_EVERY } else { Duration::MAX };
+    let mut group = vec![match jobs.recv_timeout(patience) {
+        Ok(job) => job,
+        Err(RecvTimeoutError::Timeout) => probe(status),
+        Err(RecvTimeoutError::Disconnected) => return None,
+    }];
     let mut until = Instant::now() + LAZY_DELAY;
     while group.len() < MAX_GROUP {
         if group.last().is_some_and(|job| job.done.is_some()) {

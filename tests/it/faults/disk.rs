@@ -214,3 +214,20 @@ fn assert_intact(rig: &Rig) {
     let database = Connection::open(rig.folder.path(DATABASE)).unwrap();
     assert_eq!(database.query_one("PRAGMA integrity_check", [], |row| row.get::<_, String>(0)).unwrap(), "ok");
 }
+
+#[tokio::test]
+async fn readiness_for_writes_returns_without_a_write() {
+    let mut rig = Rig::prepare(Setup::plain());
+    let ward = Watched::up_after(&mut rig, NO_SIGNAL).await;
+    // Otherwise the retries have something to write.
+    rig.api.wait_until_delivered(&rig.nats.operator.system.id).await;
+    throughout(A_FEW_POLLS, "it is ready", async || rig.ward.ops.answers("/readyz/writes").await).await;
+    ward.limit_files_to(Some(0));
+    rig.push(&Account::named("orders")).await.problem(503, "store_unavailable");
+    throughout(A_FEW_POLLS, "it is not ready", async || !rig.ward.ops.answers("/readyz/writes").await).await;
+
+    ward.limit_files_to(None);
+
+    // A balancer that goes by this would never send the write that shows the disk to work.
+    within(PATIENCE / 3, "it is ready", async || rig.ward.ops.answers("/readyz/writes").await).await;
+}
