@@ -231,3 +231,25 @@ async fn readiness_for_writes_returns_without_a_write() {
     // A balancer that goes by this would never send the write that shows the disk to work.
     within(PATIENCE / 3, "it is ready", async || rig.ward.ops.answers("/readyz/writes").await).await;
 }
+
+#[tokio::test]
+async fn no_write_is_taken_into_files_that_the_next_start_would_not_find() {
+    let rig = Rig::start(Setup::plain()).await;
+    let account = rig.account("orders").await;
+    let user = account.user();
+
+    for name in [DATABASE, "data/claimward.db-wal"] {
+        let (path, aside) = (rig.folder.path(name), rig.folder.path("aside"));
+        fs::rename(&path, &aside).unwrap();
+        assert_eq!(rig.api.revoke(&account.id, &user.id).await.problem(503, "store_unavailable")["stored"], false);
+
+        // As when a backup is restored under a running claimward.
+        fs::copy(&aside, &path).unwrap();
+        let problem = rig.api.revoke(&account.id, &user.id).await.problem(503, "store_unavailable");
+        assert_mentions(&problem["detail"], "removed or replaced");
+        fs::rename(&aside, &path).unwrap();
+    }
+
+    rig.api.revoke(&account.id, &user.id).await.delivered();
+    rig.nats.assert_refuses(&user).await;
+}
