@@ -1,6 +1,16 @@
 //! Accepts connections, and bounds how many there are and how long each may dawdle.
 
-use std::{convert::Infallible, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    io,
+    net::SocketAddr,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use axum::response::Response;
 use hyper::{Request, body::Incoming, server::conn::http1, service::service_fn};
@@ -12,6 +22,7 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpListener,
     sync::Semaphore,
+    task::AbortHandle,
     time::{Instant, sleep, sleep_until, timeout},
 };
 use tokio_rustls::TlsAcceptor;
@@ -61,6 +72,7 @@ impl Listener {
             Err(error) => return error!(listener = name, %error, "cannot listen"),
         };
         let (places, connections) = (Arc::new(Semaphore::new(limits.max_connections)), TaskTracker::new());
+        let mut seats = Seats::default();
         while let Some(accepted) = stop.run_until_cancelled(socket.accept()).await {
             let stream = match accepted {
                 Ok((stream, _)) => stream,
@@ -70,18 +82,22 @@ impl Listener {
                     continue;
                 }
             };
-            let Ok(place) = places.clone().try_acquire_owned() else {
+            if places.available_permits() == 0 {
                 refused.inc();
-                continue;
-            };
-            let (tls, answer, stop) = (tls(), answer.clone(), stop.clone());
-            connections.spawn(async move {
+                if !seats.close_idlest() {
+                    continue;
+                }
+            }
+            let Ok(place) = places.clone().acquire_owned().await else { break };
+            let (tls, answer, stop, activity) = (tls(), answer.clone(), stop.clone(), Arc::new(Activity::new()));
+            let seated = activity.clone();
+            let task = connections.spawn(async move {
                 let served = async {
                     stream.set_nodelay(true)?;
-                    let Some(tls) = tls else { return converse(stream, answer, limits, stop).await };
+                    let Some(tls) = tls else { return converse(stream, answer, limits, stop, &activity).await };
                     let handshake = timeout(limits.header_timeout, TlsAcceptor::from(tls).accept(stream));
                     match stop.run_until_cancelled(handshake).await {
-                        Some(stream) => converse(stream??, answer, limits, stop).await,
+                        Some(stream) => converse(stream??, answer, limits, stop, &activity).await,
                         None => Ok(()),
                     }
                 };
@@ -90,10 +106,48 @@ impl Listener {
                 }
                 drop(place);
             });
+            seats.add(seated, task.abort_handle(), connections.len());
         }
         drop(socket);
         connections.close();
         connections.wait().await;
+    }
+}
+
+/// The connections, so that idle ones cannot keep out a server's lookup.
+#[derive(Default)]
+struct Seats(Vec<(Arc<Activity>, AbortHandle)>);
+
+impl Seats {
+    fn add(&mut self, activity: Arc<Activity>, task: AbortHandle, open: usize) {
+        if self.0.len() > 2 * open {
+            self.0.retain(|(_, task)| !task.is_finished());
+        }
+        self.0.push((activity, task));
+    }
+
+    /// Says whether there was one that is not being answered.
+    fn close_idlest(&mut self) -> bool {
+        self.0.retain(|(_, task)| !task.is_finished());
+        let idle = self.0.iter().enumerate().filter(|(_, (activity, _))| !activity.answering.load(Ordering::Relaxed));
+        let idlest = idle.min_by_key(|(_, (activity, _))| activity.latest()).map(|(index, _)| index);
+        idlest.map(|index| self.0.swap_remove(index).1.abort()).is_some()
+    }
+}
+
+struct Activity {
+    opened: Instant,
+    latest_request: Mutex<Option<Instant>>,
+    answering: AtomicBool,
+}
+
+impl Activity {
+    fn new() -> Self {
+        Self { opened: Instant::now(), latest_request: Mutex::default(), answering: AtomicBool::default() }
+    }
+
+    fn latest(&self) -> Instant {
+        self.latest_request.lock().unwrap_or(self.opened)
     }
 }
 
@@ -102,18 +156,23 @@ async fn converse<F: Future<Output = Response>>(
     answer: impl Fn(Request<Incoming>) -> F,
     limits: Listen,
     stop: CancellationToken,
+    activity: &Activity,
 ) -> io::Result<()> {
-    let latest_request = Mutex::new(None);
+    let Activity { latest_request, answering, .. } = activity;
     let service = service_fn(|request| {
         *latest_request.lock() = Some(Instant::now());
+        answering.store(true, Ordering::Relaxed);
         let response = answer(request);
-        async { Ok::<_, Infallible>(response.await) }
+        async {
+            let response = response.await;
+            answering.store(false, Ordering::Relaxed);
+            Ok::<_, Infallible>(response)
+        }
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(limits.header_timeout).max_buf_size(MAX_HEAD_BYTES);
-    let (mut connection, opened, mut stopping) =
-        (pin!(builder.serve_connection(TokioIo::new(stream), service)), Instant::now(), false);
-    let limit = || latest_request.lock().unwrap_or(opened) + MAX_EXCHANGE + limits.header_timeout;
+    let (mut connection, mut stopping) = (pin!(builder.serve_connection(TokioIo::new(stream), service)), false);
+    let limit = || activity.latest() + MAX_EXCHANGE + limits.header_timeout;
     loop {
         tokio::select! {
             biased;

@@ -58,19 +58,23 @@ async fn connections_beyond_the_limit_are_closed_and_other_listeners_go_on() {
     rig.ward.config["listen"]["header_timeout"] = json!("5m");
     rig.ward.start().await;
     let address = rig.ward.api_port.address();
-    let mut idle = Vec::new();
+    let head = format!("POST /v1/accounts HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n");
+    let mut busy = Vec::new();
     for _ in 0..4 {
-        idle.push(TcpStream::connect(&address).await.unwrap());
+        let mut caller = TcpStream::connect(&address).await.unwrap();
+        caller.write_all(format!("{head}Content-Length: 1\r\nExpect: 100-continue\r\n\r\n").as_bytes()).await.unwrap();
+        timeout(PATIENCE, caller.read_exact(&mut [0; b"HTTP/1.1 100 Continue\r\n\r\n".len()])).await.unwrap().unwrap();
+        busy.push(caller);
     }
 
     assert_closed(&mut TcpStream::connect(&address).await.unwrap()).await;
 
     rig.ward.served(&rig.nats.operator.system.id).await;
-    idle[3].write_all(b"GET /v1/accounts HTTP/1.1\r\nHost: test\r\n\r\n").await.unwrap();
+    busy[0].write_all(b"?").await.unwrap();
     let mut status = [0; 12];
-    timeout(PATIENCE, idle[3].read_exact(&mut status)).await.unwrap().unwrap();
-    assert_eq!(&status, b"HTTP/1.1 401");
-    drop(idle);
+    timeout(PATIENCE, busy[0].read_exact(&mut status)).await.unwrap().unwrap();
+    assert_eq!(&status, b"HTTP/1.1 400");
+    drop(busy);
     eventually("the API has room again", async || rig.api.answers("/v1/accounts").await).await;
 }
 

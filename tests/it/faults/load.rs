@@ -182,3 +182,25 @@ async fn status(caller: &mut TcpStream) -> u16 {
     timeout(PATIENCE, caller.read_exact(&mut line)).await.unwrap().unwrap();
     str::from_utf8(&line[9..]).unwrap().parse().unwrap()
 }
+
+#[tokio::test]
+async fn idle_connections_make_way_for_lookups_and_writes() {
+    let mut rig = Rig::prepare(Setup::plain());
+    rig.ward.config["listen"]["max_connections"] = json!(16);
+    rig.ward.config["listen"]["header_timeout"] = json!("5m");
+    let ward = Watched::up(&mut rig).await;
+    let (before, mut idle) = (ward.open_files(), Vec::new());
+    for port in [&rig.ward.resolver_port, &rig.ward.api_port, &rig.ward.ops_port] {
+        for opening in ["", "GET / HTTP/1.1\r\nHost: ", "GET / HTTP/1.1\r\nHost: test\r\n\r\n"].repeat(50) {
+            let mut caller = TcpStream::connect(port.address()).await.unwrap();
+            // It may have been closed already.
+            caller.write_all(opening.as_bytes()).await.ok();
+            idle.push(caller);
+        }
+    }
+
+    rig.nats.assert_admits(&rig.account("orders").await.user()).await;
+
+    rig.ward.ops.get("/healthz").await.ok();
+    assert!(ward.open_files() < before + 3 * 16 + 16, "{} files are open", ward.open_files());
+}
