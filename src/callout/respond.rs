@@ -49,7 +49,9 @@ impl Responder {
             .saturating_sub(clock::precise_now());
         if left.is_zero() {
             let denial = Reason::Late.because("its deadline had passed; if this is constant, compare the clocks");
-            return self.record(Some(&request), &Err(denial), received);
+            self.record(Some(&request), &Err(denial), received);
+            // If our clock is ahead, the server is still waiting.
+            return self.send(&message, Bytes::new()).await;
         }
         // A denial has to reach the server before it gives up, or clients take it for an outage.
         let deadline =

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::harness::*;
 
@@ -85,4 +86,22 @@ fn libfaketime() -> PathBuf {
     let mut places = architectures.map(|folder| folder.join("faketime/libfaketimeMT.so.1"));
     let found = std::env::var_os("LIBFAKETIME").map(PathBuf::from).or_else(|| places.find(|path| path.exists()));
     found.expect("install libfaketime, or set LIBFAKETIME to its libfaketimeMT.so.1")
+}
+
+#[tokio::test]
+async fn ahead_of_the_servers_clock_a_login_is_denied_and_not_left_waiting() {
+    let mut site = Site::prepare(Setup::plain());
+    up_with_a_false_clock(&mut site).await;
+    site.wait_for_responder().await;
+    let robot = site.token_login("robot", &site.account("orders").await.id).await;
+
+    set_clock(&site, HOUR);
+
+    // The servers of the rig wait 20 s for an answer.
+    let denied = tokio::time::timeout(Duration::from_secs(15), site.assert_denied(&robot, "late"));
+    denied.await.expect("an answer");
+    assert!(site.ward.process.log().contains("compare the clocks"));
+    set_clock(&site, 0);
+    site.enter(&robot).await;
+    site.ward.stop().await;
 }
