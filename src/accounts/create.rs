@@ -113,11 +113,15 @@ impl Accounts {
         account.check_validity(clock::now())?;
         account.add_own_key(signing_key.public(), vault.seal(&account.seal_context(), &signing_key.expose()));
         let held = [account.unlocked_claims(claims.clone())];
-        let user = applicant.map(|applicant| applicant.sign(aim.key, &signing_key, &held, clock::now())).transpose()?;
+        let user = applicant
+            .as_ref()
+            .map(|applicant| applicant.sign(aim.key, &signing_key, &held, clock::now()))
+            .transpose()?;
 
         account.clone().render(&cluster.signing(&cluster.settings()), Room::Ordinary)?;
         cluster.session(aim.deadline).await?;
         check_against_versions(cluster, &claims)?;
+        applicant.iter().try_for_each(|applicant| applicant.check_clocks(cluster))?;
         user.iter().try_for_each(|(user, _)| check_length(cluster, user))?;
         let budget = if claims.uses_jetstream() { self.budget(aim).await? } else { None };
         budget.as_ref().map(|budget| budget.check(Reservation::default(), claims.reservation())).transpose()?;

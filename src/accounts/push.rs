@@ -8,7 +8,7 @@ use crate::{
     clock,
     delivery::{Cluster, Courier},
     log::Log,
-    model::{Account, Action, AuditEntry, Code, Failure, Push, PushOptions, Receipt, Room, Scope},
+    model::{Account, Action, AuditEntry, Code, Failure, Push, PushOptions, Receipt, Room, Scope, check_validity},
 };
 
 impl Accounts {
@@ -101,8 +101,13 @@ impl Accounts {
     }
 }
 
-/// The one rule on which supported servers differ.
+/// The rules that depend on the server: on its clock, and on its version.
 pub(super) fn check_against_versions(cluster: &Cluster, claims: &AccountClaims) -> Result<(), Failure> {
+    // Readings of a server's clock lag by a second or so, which must not refuse an `nbf` of now.
+    for (server, time) in cluster.server_clocks().into_iter().filter(|(_, time)| time.abs_diff(clock::now()) > 2) {
+        check_validity(claims, time)
+            .map_err(|failure| Failure { detail: format!("by the clock of server {server}, {failure}"), ..failure })?;
+    }
     let all_allow_it = cluster.link.read(|link| {
         let mut servers = link.roster.members().filter_map(|member| member.facts.as_ref()).peekable();
         servers.peek().is_some() && servers.all(|facts| facts.allows_overlapping_service_imports())

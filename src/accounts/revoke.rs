@@ -61,7 +61,9 @@ impl Accounts {
 
     /// The latest `iat` that a user may have by now. After a step back of the clock, that lies ahead.
     async fn latest_issue(&self, aim: &Aim) -> Result<UnixTime, Failure> {
-        let (mut latest, mut after) = (0, String::new());
+        // The slowest, so that one server with a wrong clock cannot revoke the users of the year to come.
+        let by_servers = aim.courier.cluster.server_clocks().into_iter().map(|(_, time)| time).min();
+        let (mut latest, mut after) = (by_servers.unwrap_or(0), String::new());
         loop {
             let page = self.store.owned_by::<IssuedUser>(aim.key, &after, PAGE)?;
             let Some((last, _)) = page.last() else { return Ok(latest.max(clock::now())) };

@@ -56,6 +56,11 @@ impl Applicant {
         Ok(Self { request, key, seed, earliest_iat: 0 })
     }
 
+    /// The expiry is set by our clock, and enforced by the servers'.
+    pub fn check_clocks(&self, cluster: &Cluster) -> Result<(), Failure> {
+        self.request.expires_in.map_or(Ok(()), |lifetime| cluster.check_clocks(lifetime / 10))
+    }
+
     /// Refuses a user that a server with any of the `held` claims would turn away.
     pub fn sign(
         &self,
@@ -141,7 +146,7 @@ impl Accounts {
         let signing_key = AccountSeed::read(&vault.open(&account.seal_context(), sealed)?)?;
         let held = [delivered.served_claims()?, account.served_claims()?];
         let (answer, record) = applicant.sign(key, &signing_key, &held, clock::now())?;
-        check_length(cluster, &answer)?;
+        check_length(cluster, &answer).and(applicant.check_clocks(cluster))?;
         self.record_user(write, record).await.map(|()| answer)
     }
 

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use crate::{
-    claims::{AccountKey, MAX_JWT_BYTES, OperatorSeed},
+    claims::{AccountKey, MAX_JWT_BYTES, OperatorSeed, UnixTime},
     clock,
     config::{Callout, ClusterConfig, Replication},
     log::{AccountId, Log, Replica},
@@ -27,6 +27,9 @@ const MARGIN: Duration = Duration::from_millis(100);
 
 /// An account's entry in a replicated log holds its source, its served JWT and its overlay, in one message.
 const JWTS_IN_AN_ENTRY: usize = 3;
+
+/// Clocks that are closer than this count as the same.
+const CLOCK_TOLERANCE: Duration = Duration::from_secs(30);
 
 pub struct Cluster {
     pub name: String,
@@ -136,6 +139,20 @@ impl Cluster {
     pub fn is_distrusted(&self, account: &Account) -> bool {
         let Some(issuer) = account.served.issuer else { return true };
         self.link.read(|link| link.roster.present(Instant::now()).any(|member| member.trusts(issuer) == Some(false)))
+    }
+
+    pub fn server_clocks(&self) -> Vec<(String, UnixTime)> {
+        self.link.read(|link| link.roster.clocks(Instant::now()))
+    }
+
+    /// Fails if a server's clock is further from ours than the caller can bear.
+    pub fn check_clocks(&self, bearable: Duration) -> Result<(), Failure> {
+        let gaps = self.server_clocks().into_iter().map(|(server, time)| (time.abs_diff(clock::now()), server));
+        let Some((gap, server)) = gaps.max().filter(|(gap, _)| *gap > bearable.max(CLOCK_TOLERANCE).as_secs()) else {
+            return Ok(());
+        };
+        let detail = format!("the clocks of claimward and of server {server} are {gap} s apart; synchronise them");
+        Err(Failure::new(Code::ClusterUnavailable, detail))
     }
 
     pub fn is_system_account(&self, key: AccountKey) -> bool {

@@ -143,7 +143,10 @@ mod tests {
         let now = start + b_quiet_for;
         let mut roster = Roster::restore(RosterRecord::default(), PATIENCE, start);
         for (id, time) in [("a", now), ("b", start)] {
-            roster.heard(&Presence { id: id.into(), name: id.into(), peers: Vec::new(), known_servers: 2 }, time);
+            roster.heard(
+                &Presence { id: id.into(), name: id.into(), peers: Vec::new(), known_servers: 2, time: None },
+                time,
+            );
             let member = roster.get_mut(id).unwrap();
             (member.wiring, member.inspected) = (Wiring::Url, true);
         }

@@ -34,7 +34,7 @@ pub use failure::{Code, Failure};
 pub use history::{Following, Header, LastEntry, Mark, Place};
 pub use issuer::{Issuer, Provider, Rule, is_loopback, key_url};
 pub use login::{Credential, CredentialIndex, Denial, Gate, Login, Method, Reason, Terms, check_gate_name};
-pub use push::{Push, PushOptions};
+pub use push::{Push, PushOptions, check_validity};
 pub use receipt::{Outcome, Receipt, ServerOutcome};
 pub use replica::{Answer, Ask, Hello, Question, Report};
 pub use served::{Room, Signing};

@@ -106,7 +106,7 @@ impl Account {
     }
 }
 
-pub(super) fn check_validity(claims: &AccountClaims, now: UnixTime) -> Result<(), Failure> {
+pub fn check_validity(claims: &AccountClaims, now: UnixTime) -> Result<(), Failure> {
     if let Some(time) = claims.expires_at().filter(|&time| time <= now) {
         let detail = format!("the account expired at {}; give it a later exp, or none", shown(time));
         return Err(Failure::new(Code::Expired, detail));

@@ -4,8 +4,8 @@ use serde_json::Value;
 
 use super::NatsError;
 use crate::{
-    claims::{AccountClaims, AccountKey, OperatorKey, Reservation, text, trusted_keys},
-    model::Outcome,
+    claims::{AccountClaims, AccountKey, OperatorKey, Reservation, UnixTime, text, trusted_keys},
+    model::{Outcome, parse_time},
 };
 
 /// A reply to a push.
@@ -52,6 +52,8 @@ pub struct Presence {
     pub peers: Vec<String>,
     /// How many servers it has heard of. Dead ones stay in this count for minutes.
     pub known_servers: usize,
+    /// What its clock says.
+    pub time: Option<UnixTime>,
 }
 
 impl Presence {
@@ -63,6 +65,7 @@ impl Presence {
             name: name(&reply["server"]).unwrap_or_else(|| id.clone()),
             peers: reply["statsz"]["routes"].as_array().into_iter().flatten().filter_map(name).collect(),
             known_servers: reply["statsz"]["active_servers"].as_u64().unwrap_or(1) as usize,
+            time: reply["server"]["time"].as_str().and_then(|time| parse_time(time).ok()),
             id,
         })
     }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{Facts, Presence};
 use crate::{
-    claims::OperatorKey,
+    claims::{OperatorKey, UnixTime},
     model::{ClusterUrl, Mustered, RosterRecord, StoredServer, Version},
 };
 
@@ -54,6 +54,8 @@ pub struct Member {
     pub(super) lame_duck: bool,
     pub(super) left: bool,
     pub(super) settling: u8,
+    /// What its clock said, and when.
+    pub(super) clock: Option<(UnixTime, Instant)>,
 }
 
 /// How a server was seen to ask for accounts.
@@ -134,6 +136,12 @@ impl Roster {
         self.members().filter(|member| member.trusts(key) == Some(false)).map(|member| member.name.clone()).collect()
     }
 
+    /// What each server's clock says by now. A step of our own wall clock does not change this.
+    pub fn clocks(&self, now: Instant) -> Vec<(String, UnixTime)> {
+        let reading = |(time, at): (UnixTime, Instant)| time.saturating_add_unsigned((now - at).as_secs());
+        self.members().filter_map(|member| Some((member.name.clone(), reading(member.clock?)))).collect()
+    }
+
     /// A connection to `server` was made at `url`. After a move to another cluster the roster starts empty.
     pub fn connected(&mut self, url: &ClusterUrl, server: &str, outage: Duration, now: Instant) {
         if self.url.replace(url.clone()).as_ref() != Some(url) && !self.knows(server) {
@@ -180,6 +188,7 @@ impl Roster {
         if let Some(member) = self.get_mut(&presence.id) {
             member.behind |= member.left || now.saturating_duration_since(member.heard_at) >= patience;
             (member.heard_at, member.heard_this_round, member.left) = (now, true, false);
+            member.clock = presence.time.map(|time| (time, now));
         }
     }
 
@@ -276,6 +285,7 @@ impl Member {
             needs_restart: false,
             connection: None,
             heard_at: now,
+            clock: None,
             heard_this_round: false,
             lame_duck: false,
             left: false,

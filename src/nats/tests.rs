@@ -77,8 +77,13 @@ impl Rounds {
     fn run(&mut self, rounds: usize, answers: &[(&str, &str)], peers: &[String]) {
         for _ in 0..rounds {
             for (id, name) in answers {
-                let presence =
-                    Presence { id: id.to_string(), name: name.to_string(), peers: Vec::new(), known_servers: 1 };
+                let presence = Presence {
+                    id: id.to_string(),
+                    name: name.to_string(),
+                    peers: Vec::new(),
+                    known_servers: 1,
+                    time: None,
+                };
                 self.roster.heard(&presence, self.now);
             }
             (self.now, self.count) = (self.now + Duration::from_secs(1), self.count + 1);

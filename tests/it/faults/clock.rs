@@ -105,3 +105,47 @@ async fn ahead_of_the_servers_clock_a_login_is_denied_and_not_left_waiting() {
     site.enter(&robot).await;
     site.ward.stop().await;
 }
+
+#[tokio::test]
+async fn behind_the_servers_clock_nothing_that_depends_on_the_time_only_looks_done() {
+    let mut rig = Rig::prepare(Setup::plain());
+    up_with_a_false_clock(&mut rig).await;
+    let account = rig.account("orders").await;
+    let (issued_elsewhere, mut expired) = (account.reissue(&account.user(), now() - 60), Account::named("expired"));
+    (expired.claims["iat"], expired.claims["exp"]) = (json!(now() - 2 * HOUR), json!(now() - 60));
+    let brief = json!({"expires_in": "10m"});
+
+    set_clock(&rig, -HOUR);
+
+    for reply in [
+        rig.api.issue(&account.id, brief.clone()).await,
+        rig.api.create(json!({"name": "tenant", "user": brief})).await,
+    ] {
+        assert_mentions(&reply.problem(503, "cluster_unavailable")["detail"], "clock");
+    }
+    assert_mentions(&rig.push(&expired).await.problem(422, "expired")["detail"], "clock");
+    rig.api.revoke(&account.id, "*").await.delivered();
+    rig.nats.assert_refuses(&issued_elsewhere).await;
+    rig.nats.assert_admits(&rig.api.new_user(&account.id).await).await;
+
+    set_clock(&rig, 0);
+    rig.nats.assert_admits(&User::issued(&rig.api.issue(&account.id, brief).await.created())).await;
+    rig.ward.stop().await;
+}
+
+#[tokio::test]
+async fn ahead_of_the_servers_clock_no_user_outlives_its_term() {
+    let mut rig = Rig::prepare(Setup::plain());
+    up_with_a_false_clock(&mut rig).await;
+    let (id, mut early) = (rig.api.tenant("orders").await.id, Account::named("early"));
+    early.claims["nbf"] = json!(now() + HOUR / 2);
+
+    set_clock(&rig, HOUR);
+
+    let problem = rig.api.issue(&id, json!({"expires_in": "10m"})).await.problem(503, "cluster_unavailable");
+    assert_mentions(&problem["detail"], "clock");
+    assert_mentions(&rig.push(&early).await.problem(422, "not_yet_valid")["detail"], "clock");
+    // An hour more or less is little to this one.
+    rig.api.issue(&id, json!({"expires_in": "30d"})).await.created();
+    rig.ward.stop().await;
+}
