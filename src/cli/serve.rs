@@ -160,14 +160,18 @@ impl Service {
         tasks.spawn(api_listener.serve(tls, move |request| route(api.clone(), request), stop_api.clone()));
         tasks.spawn(ops_listener.serve(|| None, move |request| route(ops.clone(), request), stop_rest.clone()));
 
-        let (all, checker) = (clusters.clone(), logins.clone());
+        let (all, witnesses, checker) = (clusters.clone(), clusters.clone(), logins.clone());
         let callouts = async move { all.for_each(|courier| callout::serve(courier, checker.clone())).await };
         tasks.spawn_on(until(&stop_rest, callouts), &callout_threads.handle);
         tasks.spawn(until(&stop_rest, async move { clusters.for_each(|courier| direct.clone().serve(courier)).await }));
 
         let (current, asked) = (reconciler.clone(), reload.clone());
         tasks.spawn(until(&stop_api, async move {
-            tokio::join!(current.follow(origin, fingerprint, &asked), keep_tidy(&log, &current), logins.keep_ending());
+            tokio::join!(
+                current.follow(origin, fingerprint, &asked),
+                keep_tidy(&log, &current, &witnesses),
+                logins.keep_ending()
+            );
         }));
         Ok(Self {
             reconciler,
@@ -231,11 +235,16 @@ async fn route(router: Router, request: Request<Incoming>) -> Response {
     TowerToHyperService::new(router).call(request).await.into_response()
 }
 
-async fn keep_tidy(log: &Log, reconciler: &Reconciler) {
+async fn keep_tidy(log: &Log, reconciler: &Reconciler, clusters: &Clusters) {
     loop {
         let retention = reconciler.config().audit_retention;
         sleep(retention.map_or(TIDY_EVERY, |retention| TIDY_EVERY.min(retention))).await;
-        if let Err(error) = log.tidy(reconciler.config().audit_retention).await {
+        // A clock that has jumped ahead would erase them all, so some cluster has to vouch for it.
+        let couriers: Vec<_> = clusters.names().iter().filter_map(|name| clusters.get(Some(name)).ok()).collect();
+        let mut known = couriers.iter().map(|courier| &courier.cluster).filter(|one| !one.server_clocks().is_empty());
+        if !known.any(|cluster| cluster.check_clocks(TIDY_EVERY).is_ok()) {
+            warn!("old entries are kept for now, as no cluster's clocks are known to agree with claimward's");
+        } else if let Err(error) = log.tidy(reconciler.config().audit_retention).await {
             warn!(%error, "old entries could not be removed; will try again");
         }
     }

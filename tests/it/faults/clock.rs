@@ -149,3 +149,23 @@ async fn ahead_of_the_servers_clock_no_user_outlives_its_term() {
     rig.api.issue(&id, json!({"expires_in": "30d"})).await.created();
     rig.ward.stop().await;
 }
+
+#[tokio::test]
+async fn a_step_forward_erases_neither_the_audit_trail_nor_idempotency_keys() {
+    let mut rig = Rig::prepare(Setup::plain());
+    rig.ward.config["audit_retention"] = json!("1s");
+    up_with_a_false_clock(&mut rig).await;
+    let create = async || Reply::to(rig.api.creation("once", &json!({"name": "orders"}))).await.json["account"].take();
+    let id = create().await;
+    set_clock(&rig, YEAR);
+    let other = rig.account("other").await.id;
+    let has_trail = async |id: &str| !rig.api.trail(id).await.is_empty();
+
+    set_clock(&rig, 2 * YEAR);
+    throughout(A_FEW_POLLS, "the trail is kept", async || has_trail(&other).await).await;
+    set_clock(&rig, 0);
+
+    eventually("what is old is removed", async || !has_trail(text(&id)).await).await;
+    assert_eq!(create().await, id);
+    rig.ward.stop().await;
+}
