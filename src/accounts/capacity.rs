@@ -59,7 +59,9 @@ impl Accounts {
             warnings.push("the account is suspended, and admits nobody until it is resumed".into());
         }
         for limit in claims.closed_limits() {
-            warnings.push(format!("nats.limits.{limit} is 0, missing or below -1, which allows none; -1 is unlimited"));
+            warnings.push(format!(
+                "nats.limits.{limit} is 0, missing, below -1 or past 32 bits, which allows none; -1 is unlimited"
+            ));
         }
         if aim.courier.cluster.settings().record.callout_account == Some(aim.key) {
             warnings.extend(crate::logins::callout_problems(&self.store, &aim.courier.cluster)?);
