@@ -1,7 +1,7 @@
 //! Ends the connections of a login, an issuer or an account, also those whose approval is on its way.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     time::Duration,
 };
 
@@ -12,12 +12,12 @@ use tracing::{info, warn};
 
 use super::{Logins, admit::Grant};
 use crate::{
-    claims::{AccountKey, AuthRequest, UnixTime, UserKey},
+    claims::{AccountKey, AuthRequest, UserKey},
     clock,
     delivery::Cluster,
     model::{
         Code, Credential, CredentialIndex, Denial, Failure, Gate, Issuer, Login, Outcome, Question, Reason, Receipt,
-        ServerOutcome, Terms, Versioned,
+        ServerOutcome, Terms, Version, Versioned,
     },
     nats::{LinkState, Member, NatsError, Session},
 };
@@ -28,7 +28,7 @@ const MAX_APPROVALS: usize = 100_000;
 const LANDING: Duration = Duration::from_secs(2);
 
 /// A connection that began this long after a change cannot have been approved under the earlier terms.
-const COMMIT_MARGIN: UnixTime = 10;
+const COMMIT_MARGIN: Duration = Duration::from_secs(10);
 
 const PEERS_HEAD_START: Duration = Duration::from_millis(250);
 const RETRY_EVERY: Duration = Duration::from_secs(2);
@@ -96,6 +96,22 @@ impl Approvals {
     }
 }
 
+/// When this process first tried to finish each unfinished change. The wall clock may have been stepped since.
+#[derive(Default)]
+pub(super) struct FirstTries(Mutex<HashMap<String, (Version, Instant)>>);
+
+impl FirstTries {
+    /// The change is at least this old.
+    fn age(&self, name: &str, version: Version) -> Duration {
+        let mut tries = self.0.lock();
+        let first = tries.entry(name.to_owned()).or_insert((version, Instant::now()));
+        if first.0 != version {
+            *first = (version, Instant::now());
+        }
+        first.1.elapsed()
+    }
+}
+
 impl Logins {
     /// Ends what a login's or issuer's earlier terms let in. The receipt has the servers that did.
     pub async fn finish<T: Terms>(&self, name: &str) -> Result<Receipt, Failure> {
@@ -106,9 +122,9 @@ impl Logins {
             return Ok(Receipt { delivered: true, ..receipt });
         };
         // While a server is away this is repeated, and must not keep closing what the new terms let in.
-        let spared = gate.terms.as_ref().map_or(0, |_| clock::now() - gate.changed_at - COMMIT_MARGIN);
-        let (connection_name, min_age) =
-            (T::connection_name(name), Duration::from_secs(spared.try_into().unwrap_or(0)));
+        let connection_name = T::connection_name(name);
+        let spared = gate.terms.as_ref().map(|_| self.first_tries.age(&connection_name, version));
+        let min_age = spared.unwrap_or_default().saturating_sub(COMMIT_MARGIN);
         let mut outcome = Ok(());
         let mut by_cluster = BTreeMap::<&String, Vec<AccountKey>>::new();
         gate.ending.iter().for_each(|(cluster, account)| by_cluster.entry(cluster).or_default().push(*account));
@@ -125,6 +141,7 @@ impl Logins {
         if let Err(failure) = outcome {
             return Err(failure.with_receipt(receipt));
         }
+        self.first_tries.0.lock().remove(&connection_name);
         // After a conflict, whoever changed the record has connections of their own to end.
         self.log.compare_and_set(name, Some(version), Gate { ending: Default::default(), ..gate }, None).await?;
         Ok(Receipt { delivered: true, ..receipt })

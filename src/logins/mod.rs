@@ -34,6 +34,7 @@ pub struct Logins {
     passwords: Arc<passwords::Passwords>,
     key_sets: jwks::KeySets,
     approvals: end::Approvals,
+    first_tries: end::FirstTries,
     issuer_files: RwLock<Vec<PathBuf>>,
     /// When this process took over from an earlier one, whose approvals it does not know.
     restarted_at: Option<Instant>,
@@ -50,6 +51,7 @@ impl Logins {
             passwords: Arc::new(passwords::Passwords::new()),
             key_sets: jwks::KeySets::default(),
             approvals: end::Approvals::default(),
+            first_tries: end::FirstTries::default(),
             issuer_files: RwLock::default(),
         }
     }

@@ -169,3 +169,29 @@ async fn a_step_forward_erases_neither_the_audit_trail_nor_idempotency_keys() {
     assert_eq!(create().await, id);
     rig.ward.stop().await;
 }
+
+#[tokio::test]
+async fn a_step_forward_spares_no_connection_of_a_replaced_credential() {
+    let mut site = Site::prepare(Setup::three_url(Version::Newest).impatient());
+    // claimward's own connections must not be on the server that freezes.
+    let url = site.nats[0].url();
+    site.set("url", &url);
+    up_with_a_false_clock(&mut site).await;
+    site.wait_for_responder().await;
+    let account = site.account("orders").await.id;
+    let mut guest = site.token_login("robot", &account).await.enter(&site.nats[2]).await;
+    site.nats[2].freeze();
+    site.status_when(|status| !list(&status["absent"]).is_empty()).await;
+    let replaced = site.put_login("robot", &account, json!({"token": true})).await;
+    assert_eq!(replaced.problem(503, "undelivered")["stored"], true);
+
+    set_clock(&site, HOUR);
+    // A try that began before the step has to end first.
+    let failed_tries = |site: &Site| site.ward.process.log().matches("may still be open").count();
+    let before = failed_tries(&site);
+    eventually("a try has failed", async || failed_tries(&site) > before).await;
+    site.nats[2].wake();
+
+    guest.wait_until_dropped().await;
+    site.ward.stop().await;
+}
