@@ -17,7 +17,8 @@ use crate::{
     nats::{Ack, LinkState, NatsError, Replies, Session},
 };
 
-/// A push is lost if a route drops, and a server may join just after it.
+/// A push is lost if a route drops, and a server may join just after it. The pause doubles while the servers stay the
+/// same, or repeats would keep slow ones from ever answering.
 const PUSH_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 /// A server becomes absent by the passing of time alone, which no event announces.
@@ -283,6 +284,7 @@ impl Attempt<'_> {
         let (cluster, mut replies, mut tally) = (&self.courier.cluster, session.inbox(), Tally::default());
         let mut changes = cluster.link.changes();
         let (mut first, mut push_at): (Option<Account>, _) = (None, Instant::now());
+        let (mut pause, mut awaited) = (PUSH_AGAIN_AFTER, Vec::new());
         loop {
             if Instant::now() >= push_at && (first.is_none() || Instant::now() < self.deadline) {
                 match self.courier.push(&replies, self.account.key).await? {
@@ -290,11 +292,15 @@ impl Attempt<'_> {
                     Err(NatsError::Closed) => return self.session_lost(),
                     Err(error) => return Err(error.into()),
                 }
-                push_at = Instant::now() + PUSH_AGAIN_AFTER;
+                (push_at, pause) = (Instant::now() + pause, pause * 2);
             }
             let pushed = first.as_ref().unwrap_or(self.account);
             let parcel = Parcel { issuer: pushed.served.issuer, expired: is_expired(pushed) };
             self.verdict = tally.judge(&changes.borrow_and_update().roster, parcel, Instant::now());
+            if !self.verdict.servers.iter().map(|server| &server.id).eq(&awaited) {
+                awaited = self.verdict.servers.iter().map(|server| server.id.clone()).collect();
+                push_at = push_at.min(Instant::now() + PUSH_AGAIN_AFTER);
+            }
             if self.verdict.strangers > 0 {
                 self.courier.roll_call_now.notify_one();
             }
