@@ -49,20 +49,41 @@ async fn a_full_log_takes_revocations_and_can_be_enlarged(setup: Setup) {
     pods.wait_until_equal().await;
 }
 
-on!(old_audit_entries_leave_the_log_and_every_replica: three_url);
-async fn old_audit_entries_leave_the_log_and_every_replica(setup: Setup) {
-    let mut pods = Pods::prepare(setup);
-    // Only the first replica's setting can be what empties the others' trails.
-    pods.wards[0].config["audit_retention"] = json!("3s");
-    pods.up().await;
+on!(old_entries_leave_the_log_and_every_replica: three_url);
+async fn old_entries_leave_the_log_and_every_replica(setup: Setup) {
+    let mut pods = Pods::start(setup).await;
     let account = pods.account(1, "orders").await;
-    assert_eq!(pods.apis[2].trail(&account.id).await[0], "push stored");
+    pods.wait_until_equal().await;
+    assert_eq!(pods.apis[2].trail(&account.id).await, ["push stored", "push delivered"]);
+    // Only the first replica's setting can be what empties the others' trails.
+    pods.wards[0].config["audit_retention"] = json!("1s");
+    pods.wards[0].restart().await;
     for api in &pods.apis {
         eventually("the trail is empty", async || api.trail(&account.id).await.is_empty()).await;
     }
     let filter = json!({"subjects_filter": "claimward.log.*.audit.>"}).to_string();
     let info = pods.log_client().await.jetstream(&format!("$JS.API.STREAM.INFO.{STREAM}"), &filter).await;
     assert_eq!(info["state"]["subjects"], Value::Null, "{info}");
+
+    // Records that expired long ago. A replica that missed the tombstone would keep the login, so that one stays.
+    let (mut client, prefix) =
+        (pods.log_client().await, text(&info["config"]["subjects"][0]).trim_end_matches('>').to_owned());
+    for kind in ["login", "idempotency"] {
+        let record = json!({"kind": kind, "id": "old", "expires_at": 1, "unfinished": false, "body": "{}"});
+        client
+            .store(
+                &format!("{prefix}record.{kind}.old"),
+                &json!({"id": kind, "change": {"record": record}}).to_string(),
+            )
+            .await;
+    }
+    let filter = json!({"subjects_filter": format!("{prefix}record.*.old")}).to_string();
+    eventually("only the tombstone is left", async || {
+        let info = client.jetstream(&format!("$JS.API.STREAM.INFO.{STREAM}"), &filter).await;
+        info["state"]["subjects"] == json!({format!("{prefix}record.login.old"): 1})
+    })
+    .await;
+
     pods.wards[2].restart().await;
     pods.settle().await;
     pods.apis[2].revoke(&account.id, "*").await.delivered();
