@@ -1,6 +1,11 @@
 //! When each account was last looked up. An answer can be applied after a push that was sent later, and undo it.
 
-use std::{collections::HashMap, mem, time::Duration};
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, RandomState},
+    mem,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -13,12 +18,16 @@ const IN_FLIGHT: Duration = Duration::from_secs(2);
 /// Past this many accounts in one period, every account counts as just looked up.
 const MAX_ACCOUNTS: usize = 50_000;
 
-pub struct Recent(Mutex<Periods>);
+pub struct Recent {
+    periods: Mutex<Periods>,
+    /// A hash takes a seventh of a key's room. It is keyed, so nobody can make two accounts share one.
+    hasher: RandomState,
+}
 
 /// Two periods of `IN_FLIGHT` each, so that old entries go in one piece.
 struct Periods {
-    current: HashMap<AccountKey, Instant>,
-    previous: HashMap<AccountKey, Instant>,
+    current: HashMap<u64, Instant>,
+    previous: HashMap<u64, Instant>,
     current_since: Instant,
     /// The latest lookup whose account is not known.
     untracked: Option<Instant>,
@@ -28,13 +37,17 @@ impl Recent {
     /// `restarted` says that an earlier process may have answered lookups until now.
     pub fn new(now: Instant, restarted: bool) -> Self {
         let untracked = restarted.then_some(now);
-        Self(Mutex::new(Periods { current: HashMap::new(), previous: HashMap::new(), current_since: now, untracked }))
+        let periods = Periods { current: HashMap::new(), previous: HashMap::new(), current_since: now, untracked };
+        Self { periods: Mutex::new(periods), hasher: RandomState::new() }
     }
 
     pub fn note(&self, key: AccountKey, now: Instant) {
-        let mut periods = self.0.lock();
+        let key = self.hasher.hash_one(key);
+        let mut periods = self.periods.lock();
         if now >= periods.current_since + IN_FLIGHT {
-            periods.previous = mem::take(&mut periods.current);
+            let Periods { current, previous, .. } = &mut *periods;
+            mem::swap(current, previous);
+            current.clear();
             periods.current_since = now;
         }
         if periods.current.len() < MAX_ACCOUNTS {
@@ -45,14 +58,19 @@ impl Recent {
     }
 
     pub fn has(&self, key: AccountKey) -> bool {
-        let periods = self.0.lock();
+        let (key, periods) = (self.hasher.hash_one(key), self.periods.lock());
         periods.current.contains_key(&key) || periods.previous.contains_key(&key)
     }
 
     pub fn settled_at(&self, keys: impl IntoIterator<Item = AccountKey>, now: Instant) -> Option<Instant> {
-        let periods = self.0.lock();
+        let periods = self.periods.lock();
         let latest = |key| periods.current.get(&key).or(periods.previous.get(&key)).copied().max(periods.untracked);
-        keys.into_iter().filter_map(latest).max().map(|time| time + IN_FLIGHT).filter(|&time| time > now)
+        keys.into_iter()
+            .map(|key| self.hasher.hash_one(key))
+            .filter_map(latest)
+            .max()
+            .map(|time| time + IN_FLIGHT)
+            .filter(|&time| time > now)
     }
 }
 

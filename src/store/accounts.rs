@@ -180,9 +180,12 @@ pub(super) fn write_account(db: &Connection, mut account: Account, version: Vers
         &serde_json::to_string(&account)?,
     ];
     let sql = "INSERT INTO accounts VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13) ON CONFLICT DO UPDATE SET
-               (version, generation, state, name, issuer, expires_at, unfinished_from, reserved_memory, reserved_disk, served, body)
-               = (?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)";
-    execute(db, sql, columns).map(drop)
+               (version, generation, state, issuer, expires_at, unfinished_from, reserved_memory, reserved_disk, served, body)
+               = (?3, ?4, ?5, ?7, ?8, ?9, ?10, ?11, ?12, ?13)";
+    execute(db, sql, columns)?;
+    // Apart, because setting even the same name would write a page of its index.
+    let rename = "UPDATE accounts SET name = ?3 WHERE key = ?1 AND cluster = ?2 AND name != ?3";
+    execute(db, rename, [account.key.as_str(), &account.cluster, &served.name]).map(drop)
 }
 
 /// The first account after a key and cluster.

@@ -7,6 +7,7 @@ mod audit;
 mod open;
 mod outbox;
 mod progress;
+mod readers;
 mod records;
 mod replica;
 mod snapshot;
@@ -16,13 +17,8 @@ mod writer;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    fs::File,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{fs::File, path::Path, sync::Arc};
 
-use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::Semaphore;
 
@@ -42,9 +38,8 @@ const MAX_SCANS: usize = 4;
 pub struct Store(Arc<Shared>);
 
 struct Shared {
-    path: PathBuf,
     was_empty: bool,
-    readers: Mutex<Vec<Connection>>,
+    readers: Arc<readers::Readers>,
     scans: Semaphore,
     writer: writer::Writer,
     /// Declared last, so that it is released after the writer has stopped.
@@ -65,12 +60,12 @@ impl Store {
     /// Creates or migrates the store in `folder`, and keeps other processes out of it.
     pub fn open(folder: &Path) -> Result<Self, OpenError> {
         let opened = open::open(folder)?;
+        let readers = Arc::new(readers::Readers::new(opened.path));
         Ok(Self(Arc::new(Shared {
-            path: opened.path,
             was_empty: opened.was_empty,
-            readers: Mutex::default(),
+            readers: readers.clone(),
             scans: Semaphore::new(MAX_SCANS),
-            writer: writer::Writer::start(opened.connection),
+            writer: writer::Writer::start(opened.connection, readers),
             _folder_lock: opened.lock,
         })))
     }
@@ -97,11 +92,7 @@ impl Store {
 
     /// A read of a few rows. It takes microseconds, less than the handover to another thread would.
     fn read<T>(&self, query: impl FnOnce(&Connection) -> Result<T, StoreError>) -> Result<T, StoreError> {
-        let idle = self.0.readers.lock().pop();
-        let connection = idle.map_or_else(|| open::reader(&self.0.path), Ok)?;
-        let result = query(&connection)?;
-        self.0.readers.lock().push(connection);
-        Ok(result)
+        self.0.readers.read(query)
     }
 
     async fn scan<T: Send + 'static>(
@@ -115,8 +106,9 @@ impl Store {
 }
 
 fn next_version(connection: &Connection) -> Result<Version, StoreError> {
-    let mut advance = connection.prepare_cached("UPDATE position SET version = version + 1 RETURNING version")?;
-    Ok(advance.query_one([], |row| row.get(0))?)
+    // RETURNING would make and drop a temporary table each time.
+    execute(connection, "UPDATE position SET version = version + 1", [])?;
+    Ok(connection.prepare_cached("SELECT version FROM position")?.query_one([], |row| row.get(0))?)
 }
 
 /// Runs a query and maps each of its rows.

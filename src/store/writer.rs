@@ -17,7 +17,7 @@ use rusqlite::{Connection, TransactionBehavior};
 use tokio::sync::oneshot;
 use tracing::error;
 
-use super::StoreError;
+use super::{StoreError, readers::Readers};
 
 const QUEUE: usize = 16_384;
 const MAX_GROUP: usize = 1024;
@@ -49,14 +49,15 @@ struct Status {
 }
 
 impl Writer {
-    pub fn start(mut connection: Connection) -> Self {
+    pub fn start(mut connection: Connection, readers: Arc<Readers>) -> Self {
         let (sender, jobs) = mpsc::sync_channel(QUEUE);
         let status = Arc::<Status>::default();
         let (shared, files) = (status.clone(), files_of(&connection));
         let thread = thread::spawn(move || {
             while let Some(group) = next_group(&jobs, &shared) {
-                commit_group(&mut connection, files, group, &shared);
+                commit_group(&mut connection, files, group, &shared, &readers);
             }
+            readers.close();
         });
         Self { running: Some((sender, thread)), status }
     }
@@ -143,10 +144,10 @@ fn next_group(jobs: &Receiver<Job>, status: &Status) -> Option<Vec<Job>> {
     Some(group)
 }
 
-fn commit_group(connection: &mut Connection, files: Files, group: Vec<Job>, status: &Status) {
+fn commit_group(connection: &mut Connection, files: Files, group: Vec<Job>, status: &Status, readers: &Readers) {
     let (work, waiters): (Vec<_>, Vec<_>) = group.into_iter().map(|job| (job.work, job.done)).unzip();
     let changes_before = connection.total_changes();
-    let outcomes = transact(connection, files, work).unwrap_or_else(|error| {
+    let outcomes = transact(connection, files, work, readers).unwrap_or_else(|error| {
         error!(%error, writes = waiters.len(), "a commit failed");
         vec![Err(error); waiters.len()]
     });
@@ -170,7 +171,12 @@ fn files_of(connection: &Connection) -> Files {
     ["", "-wal"].map(|suffix| Some(fs::metadata(format!("{}{suffix}", connection.path()?)).ok()?.ino()))
 }
 
-fn transact(connection: &mut Connection, files: Files, work: Vec<Work>) -> Result<Vec<Outcome>, StoreError> {
+fn transact(
+    connection: &mut Connection,
+    files: Files,
+    work: Vec<Work>,
+    readers: &Readers,
+) -> Result<Vec<Outcome>, StoreError> {
     // SQLite would go on writing to the open files, which the next start does not find.
     if files_of(connection) != files {
         return Err(StoreError::failed("its files were removed or replaced while claimward runs, so restart it"));
@@ -183,6 +189,6 @@ fn transact(connection: &mut Connection, files: Files, work: Vec<Work>) -> Resul
             outcome => outcomes.push(outcome),
         }
     }
-    transaction.commit()?;
+    readers.around_commit(|| transaction.commit())?;
     Ok(outcomes)
 }
