@@ -62,8 +62,11 @@ impl Responder {
         let outcome = verdict.as_ref().map(|admission| admission.jwt.as_str()).map_err(|_| reason.as_str());
         let answer = request.answer(outcome, callout.account(), &callout.issuer, clock::now());
         self.record(Some(&request), &verdict, received);
-        self.send(&message, envelope.map_or_else(|| answer.clone().into(), |envelope| envelope.seal(&answer).into()))
-            .await;
+        let answer = match envelope {
+            Some(envelope) => envelope.seal(&answer).into(),
+            None => answer.into(),
+        };
+        self.send(&message, answer).await;
     }
 
     pub async fn shed(&self, message: Message, received: Instant) {
@@ -73,10 +76,9 @@ impl Responder {
     fn open(&self, message: &Message, callout: &Callout) -> Result<(AuthRequest, Option<Arc<Envelope>>), Denial> {
         let invalid = |problem| Reason::InvalidRequest.because(problem);
         let sender = message.headers.as_ref().and_then(|headers| headers.get("Nats-Server-Xkey"));
-        let (token, envelope): (Secret, _) = match (&callout.xkey, sender) {
-            (None, None) => {
-                (str::from_utf8(&message.payload).map_err(|_| invalid("it is not text"))?.to_owned().into(), None)
-            }
+        let opened: Secret;
+        let (token, envelope) = match (&callout.xkey, sender) {
+            (None, None) => (str::from_utf8(&message.payload).map_err(|_| invalid("it is not text"))?, None),
             (None, Some(_)) => return Err(invalid("it is sealed, and there is no xkey_seed_file")),
             (Some(_), None) => return Err(invalid("it is not sealed, although an xkey is configured")),
             (Some(ours), Some(sender)) => {
@@ -88,14 +90,12 @@ impl Responder {
                     }
                     envelopes.entry((ours.public(), theirs)).or_insert_with(|| Arc::new(ours.envelope(theirs))).clone()
                 };
-                (
-                    envelope.open(&message.payload).ok_or_else(|| invalid("it is sealed for another xkey"))?,
-                    Some(envelope),
-                )
+                opened = envelope.open(&message.payload).ok_or_else(|| invalid("it is sealed for another xkey"))?;
+                (opened.as_str(), Some(envelope))
             }
         };
         let request =
-            AuthRequest::read(&token, callout.account()).map_err(|error| Reason::InvalidRequest.because(error))?;
+            AuthRequest::read(token, callout.account()).map_err(|error| Reason::InvalidRequest.because(error))?;
         Ok((request, envelope))
     }
 

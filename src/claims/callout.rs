@@ -62,12 +62,12 @@ impl AuthRequest {
 
         let option = |name: &str| Some(string(&nats["connect_opts"][name])).filter(|value| !value.is_empty());
         // Clients send the sentinel's nkey beside their own credential.
-        let sentinel = option("jwt").and_then(|token| jwt::payload(token).ok()).unwrap_or_default();
+        let sentinel = || option("jwt").and_then(|token| jwt::payload(token).ok()).unwrap_or_default();
         let presented = if let (Some(name), Some(password)) = (option("user"), option("pass")) {
             Presented::Password { name: name.to_owned(), password: password.to_owned().into() }
         } else if let Some(token) = option("auth_token") {
             Presented::Token(token.trim().to_owned().into())
-        } else if let Some(key) = option("nkey").filter(|key| sentinel["sub"] != *key) {
+        } else if let Some(key) = option("nkey").filter(|key| sentinel()["sub"] != *key) {
             let encoded = option("sig").unwrap_or_default().trim_end_matches('=').as_bytes();
             let signature =
                 BASE64URL_NOPAD.decode(encoded).or_else(|_| BASE64_NOPAD.decode(encoded)).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! The JWT envelope, in versions 1 and 2.
 
-use std::{collections::HashSet, fmt};
+use std::{borrow::Cow, fmt};
 
 use data_encoding::{BASE32_NOPAD, BASE64URL_NOPAD};
 
@@ -19,6 +19,9 @@ pub const MAX_JWT_BYTES: usize = 1024 * 1024;
 
 /// `{"typ":"JWT","alg":"ed25519-nkey"}`
 const HEADER: &str = "eyJ0eXAiOiJKV1QiLCJhbGciOiJlZDI1NTE5LW5rZXkifQ";
+
+/// An encoded signature and the two dots.
+const SIGNATURE_ROOM: usize = 88;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -68,7 +71,9 @@ impl Jwt {
             return Err(ClaimError::TooLarge(token.len()));
         }
         let [header, payload, signature] = parts(token)?;
-        check_header(&json(&base64(header, "header")?, "header")?)?;
+        if header != HEADER {
+            check_header(&json(&base64(header, "header")?, "header")?)?;
+        }
         let bytes = base64(payload, "payload")?;
         let jwt = Self { token: token.to_owned(), claims: json(&bytes, "payload")? };
 
@@ -155,8 +160,10 @@ pub(super) fn sign<const ROLE: char>(mut claims: Value, issuer: &Seed<ROLE>, iss
     // Unlike the `jti` of other producers this one covers all claims, so different JWTs never share one.
     claims["jti"] = id_of(&claims).into();
 
-    let mut token = format!("{HEADER}.");
-    BASE64URL_NOPAD.encode_append(claims.to_string().as_bytes(), &mut token);
+    let payload = serialized(&claims);
+    let mut token = String::with_capacity(HEADER.len() + BASE64URL_NOPAD.encode_len(payload.len()) + SIGNATURE_ROOM);
+    token.extend([HEADER, "."]);
+    BASE64URL_NOPAD.encode_append(&payload, &mut token);
     let signature = issuer.sign(token.as_bytes());
     token.push('.');
     BASE64URL_NOPAD.encode_append(&signature, &mut token);
@@ -164,7 +171,14 @@ pub(super) fn sign<const ROLE: char>(mut claims: Value, issuer: &Seed<ROLE>, iss
 }
 
 fn id_of(claims: &Value) -> String {
-    BASE32_NOPAD.encode(&Sha512_256::digest(claims.to_string()))
+    BASE32_NOPAD.encode(&Sha512_256::digest(serialized(claims)))
+}
+
+/// `to_string` gives the same bytes, through a formatter and a buffer that grows from nothing.
+fn serialized(claims: &Value) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(1024);
+    serde_json::to_writer(&mut bytes, claims).expect("a Value is JSON, and a Vec takes every byte");
+    bytes
 }
 
 /// The claims of a token, without a look at its signature.
@@ -257,12 +271,18 @@ impl<'de> Visitor<'de> for NoRepeatedNames {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Self, A::Error> {
-        let mut names = HashSet::<String>::new();
-        while let Some((name, Self)) = members.next_entry()? {
-            if let Some(name) = names.replace(name) {
-                return Err(de::Error::custom(format!("the name {} is repeated", text::quote(&name))));
-            }
+        /// Borrowed, unless it has an escape.
+        #[derive(serde::Deserialize)]
+        struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
+        let mut names = Vec::with_capacity(16);
+        while let Some((Name(name), Self)) = members.next_entry()? {
+            names.push(name);
         }
-        Ok(self)
+        names.sort_unstable();
+        match names.windows(2).find(|pair| pair[0] == pair[1]) {
+            Some(pair) => Err(de::Error::custom(format!("the name {} is repeated", text::quote(&pair[0])))),
+            None => Ok(self),
+        }
     }
 }

@@ -2,9 +2,11 @@
 
 use std::{fmt, str::FromStr, sync::Arc};
 
+use aws_lc_rs::signature::Ed25519KeyPair;
 use ed25519_dalek::{Signature, Verifier, VerifyingKey};
 use nkeys::{KeyPair, KeyPairType};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use zeroize::Zeroizing;
 
 use super::{ClaimError, text};
 
@@ -81,8 +83,14 @@ impl<'de, const ROLE: char> Deserialize<'de> for Key<ROLE> {
 /// A private nkey. It has no `Display` or `Serialize`, and is wiped when the last clone is dropped.
 #[derive(Clone)]
 pub struct Seed<const ROLE: char> {
-    pair: Arc<KeyPair>,
+    secret: Arc<Pair>,
     public: Key<ROLE>,
+}
+
+struct Pair {
+    text: text::Secret,
+    /// It signs in half the time that nkeys takes, and the signatures are the same.
+    signer: Ed25519KeyPair,
 }
 
 impl<const ROLE: char> Seed<ROLE> {
@@ -108,7 +116,9 @@ impl<const ROLE: char> Seed<ROLE> {
     }
 
     fn from_pair(pair: KeyPair) -> Option<Self> {
-        Some(Self { public: pair.public_key().parse().ok()?, pair: Arc::new(pair) })
+        let text = text::Secret::new(pair.seed().ok()?);
+        let signer = Ed25519KeyPair::from_seed_unchecked(&*Zeroizing::new(nkeys::decode_seed(&text).ok()?.1)).ok()?;
+        Some(Self { public: pair.public_key().parse().ok()?, secret: Arc::new(Pair { text, signer }) })
     }
 
     pub fn public(&self) -> Key<ROLE> {
@@ -116,11 +126,11 @@ impl<const ROLE: char> Seed<ROLE> {
     }
 
     pub fn sign(&self, message: &[u8]) -> Vec<u8> {
-        self.pair.sign(message).expect("a pair made from a seed can sign")
+        self.secret.signer.sign(message).as_ref().to_vec()
     }
 
     pub fn expose(&self) -> text::Secret {
-        self.pair.seed().expect("a pair made from a seed has one").into()
+        self.secret.text.clone()
     }
 }
 
@@ -140,5 +150,17 @@ pub(super) fn mismatch(expected: &'static str, text: &str) -> ClaimError {
     match text::describe(text) {
         found if found == expected => ClaimError::WrongKind { expected, found: "one with a wrong checksum" },
         found => ClaimError::WrongKind { expected, found },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seed_signs_as_nkeys_does() {
+        let seed = AccountSeed::generate();
+        let pair = KeyPair::from_seed(&seed.expose()).unwrap();
+        assert_eq!((pair.public_key(), pair.sign(b"text").unwrap()), (seed.public().to_string(), seed.sign(b"text")));
     }
 }

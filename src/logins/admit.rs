@@ -1,5 +1,7 @@
 //! Decides whether a client may connect. A login writes nothing.
 
+use std::sync::Arc;
+
 use data_encoding::HEXLOWER;
 use tokio::time::Instant;
 
@@ -9,7 +11,8 @@ use crate::{
     clock,
     delivery::Cluster,
     model::{
-        Credential, CredentialIndex, Denial, Failure, Gate, Issuer, Login, Method, Reason, State, Terms, TokenDigest,
+        Account, Credential, CredentialIndex, Denial, Failure, Gate, Issuer, Login, Method, Reason, State, Terms,
+        TokenDigest,
     },
 };
 
@@ -30,6 +33,13 @@ pub(super) struct Grant {
     pub permissions: Permissions,
     pub expires_at: Option<UnixTime>,
     pub subject: Option<String>,
+}
+
+/// What a login needs of its account. Opening the seed costs as much as the signatures do.
+struct Destination {
+    cluster: String,
+    expires_at: Option<UnixTime>,
+    signing_key: AccountSeed,
 }
 
 pub fn method_of(presented: &Presented) -> Method {
@@ -74,29 +84,44 @@ impl Logins {
 
         // A server checks neither a lock-out nor an expiry for a user that the callout has approved.
         let (key, now) = (grant.account, clock::now());
-        let account = self.store.account(&cluster.name, key).map_err(Failure::from)?.map(|found| found.value);
-        let account = account.filter(|account| account.state() == State::Active && !cluster.is_protected(key));
-        let account = account.ok_or_else(|| {
-            Reason::AccountLocked.because(format!("account {key} is suspended, deleted or protected"))
-        })?;
-        if account.served.expires_at.is_some_and(|time| time <= now) {
+        let destination = self.destination(cluster, key)?;
+        if destination.expires_at.is_some_and(|time| time <= now) {
             return Err(Reason::AccountExpired.because(format!("account {key} has expired")));
         }
-        if let Presented::Nkey { key, .. } = &request.presented
-            && account.served_claims()?.revoked_until(key.parse().map_err(Failure::from)?) > Some(now)
+        if let Presented::Nkey { key: user, .. } = &request.presented
+            && self.active_account(cluster, key)?.served_claims()?.revoked_until(user.parse().map_err(Failure::from)?)
+                > Some(now)
         {
             return Err(Reason::AccountLocked.because(format!("the account revokes the nkey of login {}", grant.gate)));
         }
-        let sealed = account.own_seed().ok_or_else(|| {
-            Reason::Internal.because(format!("account {key} has lost its seed; put one of its logins again"))
-        })?;
-        let signing_key =
-            AccountSeed::read(&self.keeper.opener()?.open(&account.seal_context(), sealed)?).map_err(Failure::from)?;
         let Grant { connection_name, permissions, expires_at, subject, .. } = grant;
         let jwt =
             NewUser { key: request.user, account: key, name: &connection_name, permissions: &permissions, expires_at }
-                .sign(&signing_key, now);
+                .sign(&destination.signing_key, now);
         Ok(Admission { jwt, account: key, connection_name, subject })
+    }
+
+    fn destination(&self, cluster: &Cluster, key: AccountKey) -> Result<Arc<Destination>, Denial> {
+        // These two depend on the configuration, which changes without a commit.
+        if cluster.is_protected(key) {
+            return Err(locked(key));
+        }
+        let vault = self.keeper.opener()?;
+        let derive = || {
+            let account = self.active_account(cluster, key)?;
+            let sealed = account.own_seed().ok_or_else(|| {
+                Reason::Internal.because(format!("account {key} has lost its seed; put one of its logins again"))
+            })?;
+            let signing_key =
+                AccountSeed::read(&vault.open(&account.seal_context(), sealed)?).map_err(Failure::from)?;
+            Ok(Destination { cluster: account.cluster, expires_at: account.served.expires_at, signing_key })
+        };
+        self.store.derived(key, |known: &Destination| known.cluster == cluster.name, derive)
+    }
+
+    fn active_account(&self, cluster: &Cluster, key: AccountKey) -> Result<Account, Denial> {
+        let account = self.store.account(&cluster.name, key).map_err(Failure::from)?.map(|found| found.value);
+        account.filter(|account| account.state() == State::Active).ok_or_else(|| locked(key))
     }
 
     async fn grant(&self, cluster: &str, request: &AuthRequest, deadline: Instant) -> Result<Grant, Denial> {
@@ -160,4 +185,8 @@ impl Logins {
         };
         Ok((login.cluster == cluster).then_some((login.credential, grant)))
     }
+}
+
+fn locked(account: AccountKey) -> Denial {
+    Reason::AccountLocked.because(format!("account {account} is suspended, deleted or protected"))
 }

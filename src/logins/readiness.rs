@@ -1,16 +1,39 @@
 //! Whether a callout account can work, and is safe to answer for.
 
-use crate::{claims::AccountClaims, config::Callout, delivery::Cluster, model::Failure, store::Store};
+use std::sync::Arc;
+
+use crate::{
+    claims::AccountClaims,
+    config::{Callout, ClusterConfig},
+    delivery::Cluster,
+    model::Failure,
+    store::Store,
+};
 
 /// While there is any problem, every login is denied. A cluster without a callout has none.
 pub fn callout_problems(store: &Store, cluster: &Cluster) -> Result<Vec<String>, Failure> {
     let config = cluster.settings().config.clone();
     let Some(callout) = &config.callout else { return Ok(Vec::new()) };
-    let problems = match store.served_jwt(&cluster.name, callout.account())? {
-        Some(jwt) => callout_account_problems(&AccountClaims::of_stored(&jwt)?, callout, config.operator.is_strict()),
-        None => vec!["it is not stored; put its JWT in preload, or push it".into()],
+    let examine = || {
+        let problems = match store.served_jwt(&cluster.name, callout.account())? {
+            Some(jwt) => {
+                callout_account_problems(&AccountClaims::of_stored(&jwt)?, callout, config.operator.is_strict())
+            }
+            None => vec!["it is not stored; put its JWT in preload, or push it".into()],
+        };
+        let problems = problems.iter().map(|problem| format!("the callout account {}: {problem}", callout.account()));
+        Ok::<_, Failure>(Examined { under: config.clone(), problems: problems.collect() })
     };
-    Ok(problems.into_iter().map(|problem| format!("the callout account {}: {problem}", callout.account())).collect())
+    Ok(store
+        .derived(callout.account(), |known: &Examined| Arc::ptr_eq(&known.under, &config), examine)?
+        .problems
+        .clone())
+}
+
+/// Every login asks, so the answer is kept.
+struct Examined {
+    under: Arc<ClusterConfig>,
+    problems: Vec<String>,
 }
 
 pub fn callout_account_problems(claims: &AccountClaims, callout: &Callout, strict: bool) -> Vec<String> {
