@@ -2,8 +2,12 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use futures_util::{StreamExt, future::try_join_all, stream};
-use tokio::time::{Instant, sleep, timeout};
+use futures_util::{Stream, StreamExt, future::try_join_all, stream};
+use parking_lot::Mutex;
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep, timeout},
+};
 use tracing::{info, warn};
 
 use super::{Courier, Need};
@@ -18,6 +22,9 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 const PAGE: u32 = 512;
 const AT_ONCE: usize = 16;
+
+/// An account that was just looked up takes 2 s of waiting. Among the others, a few of those would hold up a rotation.
+const WAITING_AT_ONCE: usize = 256;
 
 /// Nobody waits for a retry, so it can outlast a recent lookup however short the deadline is.
 pub(super) const EXTRA_TIME: Duration = Duration::from_secs(2);
@@ -34,11 +41,8 @@ impl Courier {
         let mut pause = SHORTEST_PAUSE;
         loop {
             let session = self.cluster.connected().await;
-            let (started, mut sweep) = (Instant::now(), Sweep::default());
-            if let Err(failure) = self.sweep(&session, &mut sweep).await {
-                sweep.last_failure = Some(failure);
-            }
-            let Sweep { delivered, failed, last_failure } = sweep;
+            let started = Instant::now();
+            let Sweep { delivered, failed, last_failure } = self.sweep(&session).await;
             if let Some(error) = last_failure {
                 // A large backlog must not keep the servers busy all the time.
                 pause = LONGEST_PAUSE.min(pause * 2).max(started.elapsed());
@@ -54,7 +58,24 @@ impl Courier {
         }
     }
 
-    async fn sweep(&self, session: &Session, sweep: &mut Sweep) -> Result<(), Failure> {
+    async fn sweep(&self, session: &Session) -> Sweep {
+        let (sweep, (aside, mut set_aside)) = (Mutex::new(Sweep::default()), mpsc::channel(PAGE as usize));
+        let waiting = stream::poll_fn(|context| set_aside.poll_recv(context));
+        let (paged, ()) = tokio::join!(
+            self.page_through(session, aside, &sweep),
+            self.retry_all(session, waiting, WAITING_AT_ONCE, &sweep)
+        );
+        let mut sweep = sweep.into_inner();
+        sweep.last_failure = paged.err().or(sweep.last_failure);
+        sweep
+    }
+
+    async fn page_through(
+        &self,
+        session: &Session,
+        aside: mpsc::Sender<AccountKey>,
+        sweep: &Mutex<Sweep>,
+    ) -> Result<(), Failure> {
         let mut before = Version::MAX;
         while !session.is_closed() {
             // The replica that wrote a change gets the first try.
@@ -76,15 +97,34 @@ impl Courier {
             if many_for_caches || self.cluster.settings().record.is_rotating() {
                 keys = self.excuse_unloaded(session, keys).await?;
             }
-            let mut attempts = stream::iter(keys).map(|key| self.retry(session, key)).buffer_unordered(AT_ONCE);
-            while let Some(outcome) = attempts.next().await {
-                match outcome {
-                    Ok(delivered) => sweep.delivered += usize::from(delivered),
-                    Err(failure) => (sweep.failed, sweep.last_failure) = (sweep.failed + 1, Some(failure)),
-                }
+            // A push to a directory may make its server load the account, so there all of them count as work.
+            let only_waits = |key: &mut AccountKey| {
+                self.cluster.desk.settled_at([*key]).is_some() && !self.cluster.link.read(|link| link.has_directories())
+            };
+            for key in keys.extract_if(.., only_waits).collect::<Vec<_>>() {
+                aside.send(key).await.expect("the sweep receives for as long as there is a sender");
             }
+            self.retry_all(session, stream::iter(keys), AT_ONCE, sweep).await;
         }
         Ok(())
+    }
+
+    async fn retry_all(
+        &self,
+        session: &Session,
+        keys: impl Stream<Item = AccountKey>,
+        at_once: usize,
+        sweep: &Mutex<Sweep>,
+    ) {
+        let retry = |key| async move {
+            let outcome = self.retry(session, key).await;
+            let mut sweep = sweep.lock();
+            match outcome {
+                Ok(delivered) => sweep.delivered += usize::from(delivered),
+                Err(failure) => (sweep.failed, sweep.last_failure) = (sweep.failed + 1, Some(failure)),
+            }
+        };
+        keys.for_each_concurrent(at_once, retry).await;
     }
 
     /// Says whether there was something to deliver.

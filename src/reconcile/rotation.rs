@@ -19,6 +19,9 @@ use crate::{
 /// Accounts that share a commit. Few, so that a revocation never waits long behind them.
 const BATCH: u32 = 64;
 
+/// A delivery asks every server for the list of what it has loaded, which is too much to do for each batch.
+const BATCHES_PER_DELIVERY: u32 = 8;
+
 impl Steward {
     /// One step. `leftover` is how many accounts the last pass had to leave with a retired key.
     pub(super) async fn rotate(&self, leftover: &mut i64) -> Result<(), Failure> {
@@ -99,13 +102,18 @@ impl Steward {
 
     /// Says whether it got through. It stops when a server appears that does not trust the key.
     async fn sign_all(&self, rotation: Rotation, chosen: impl Fn(OperatorKey) -> bool + Copy) -> Result<bool, Failure> {
-        let mut after = 0;
+        let (mut after, mut batches) = (0, 0);
         while self.may_sign(rotation) {
             let batch = self.parts.store.not_signed_by(&self.cluster().name, Some(rotation.to), after, BATCH).await?;
-            let Some(last) = batch.last() else { return Ok(true) };
-            after = last.version;
+            let Some(last) = batch.last() else {
+                self.courier.retry_soon();
+                return Ok(true);
+            };
+            (after, batches) = (last.version, batches + 1);
             let signed = join_all(batch.iter().map(|account| self.sign(account.value, rotation.to, chosen))).await;
-            self.courier.retry_soon();
+            if batches % BATCHES_PER_DELIVERY == 0 {
+                self.courier.retry_soon();
+            }
             signed.into_iter().collect::<Result<(), _>>()?;
         }
         Ok(false)
