@@ -1,0 +1,8 @@
+//! One module for each kind of work.
+
+pub mod callout;
+pub mod lookup;
+pub mod push;
+pub mod revocation;
+pub mod rotation;
+pub mod start;
