@@ -181,6 +181,8 @@ async fn a_damaged_record_is_the_stores_fault_and_not_the_callers() {
     {
         let id = rig.account("orders").await.id;
         database.execute(&format!("UPDATE accounts SET {damage} WHERE key = ?"), [&id]).unwrap();
+        // claimward takes itself for the only writer, and looks again after a commit of its own.
+        rig.account("billing").await;
 
         let problem = rig.api.suspend(&id).await.problem(503, "store_unavailable");
 
