@@ -19,7 +19,10 @@ async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup
     rig.nats.restart_server(1).await;
     rig.nats.reload_server(2).await;
 
-    let status = rig.status_when(|status| status["rotation"]["waiting_for"] == json!(["main-2"])).await;
+    // A restarted server's trust is known a moment before its wiring is.
+    let is_waiting =
+        |status: &Value| status["rotation"]["waiting_for"] == json!(["main-2"]) && status["writable"] == true;
+    let status = rig.status_when(is_waiting).await;
     assert_eq!(status["state"], "rotation_waiting");
     assert_eq!(status["rotation"]["from"], old.public());
     assert_eq!(status["rotation"]["to"], new);
