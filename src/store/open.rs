@@ -91,6 +91,8 @@ fn migrate(path: &Path, found: i64) -> rusqlite::Result<Connection> {
         transaction.pragma_update(None, "user_version", version)?;
         transaction.commit()?;
     }
+    // A restored backup has no journal until it is read, and the writer watches that file from now on.
+    connection.query_one("SELECT version FROM position", [], |_| Ok(()))?;
     Ok(connection)
 }
 
