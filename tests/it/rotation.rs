@@ -9,7 +9,9 @@ use crate::rig::*;
 on!(a_new_key_waits_for_every_server_and_then_signs_everything: three_url, three_full, three_cache);
 async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup) {
     let mut rig = Rig::start(setup).await;
-    let accounts = many_accounts(&rig, 1000).await;
+    // With a directory each account is also written and read back on every server, which takes the suite too long.
+    let count = if setup.resolver == Resolver::Url { 1000 } else { 200 };
+    let accounts = many_accounts(&rig, count).await;
     let users: Vec<_> = accounts.iter().map(Account::user).collect();
 
     let old = rig.nats.operator.rotate();
@@ -28,7 +30,7 @@ async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup
     assert_eq!(status["rotation"]["to"], new);
     assert_eq!(status["rotation"]["old_key_removable"], false);
     assert!(rig.api.accounts("cluster=main").await.iter().all(|account| account["issuer"] == old.public()));
-    rig.ward.wait_for_metric("claimward_rotation_remaining_accounts", &[], 1001.0).await;
+    rig.ward.wait_for_metric("claimward_rotation_remaining_accounts", &[], (count + 1) as f64).await;
     rig.settle().await;
     let mut clients = vec![rig.nats[0].connect(&rig.nats.operator.system.user()).await];
     for (n, user) in users[..40].iter().enumerate() {
@@ -38,7 +40,7 @@ async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup
     rig.nats.restart_server(2).await;
     let status = rotated(&rig).await;
 
-    assert_eq!([&status["rotation"]["done"], &status["rotation"]["total"]], [1001, 1001]);
+    assert_eq!([&status["rotation"]["done"], &status["rotation"]["total"]], [count + 1; 2]);
     for account in accounts.iter().chain([&rig.nats.operator.system]) {
         let served = rig.stored(&account.id).await;
         assert_eq!(claims_of(&served)["iss"], new);
