@@ -104,7 +104,8 @@ async fn a_write_whose_acknowledgement_is_lost_is_stored_once(setup: Setup) {
     let tenant = pods.apis[0].tenant("orders").await;
     let before = pods.apis[0].get(&format!("/v1/accounts/{}", tenant.id)).await;
 
-    proxy.hold_answer(&format!("account.main.{}", tenant.id), PATIENCE);
+    // Not the record's subject, which every replica's hello has too.
+    proxy.hold_answer("renamed", PATIENCE);
     // Repeated on the record that it has made, this edit would fail its own precondition.
     let edit =
         pods.apis[0].request("PATCH", &format!("/v1/accounts/{}", tenant.id)).header("If-Match", before.header("etag"));
