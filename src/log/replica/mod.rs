@@ -13,7 +13,7 @@ use bytes::Bytes;
 use parking_lot::RwLock;
 use tokio::{
     sync::{Notify, watch},
-    time::{Instant, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 
 pub use asking::{Answers, Inquiry};
@@ -32,6 +32,7 @@ const STREAM: &str = "CLAIMWARD";
 const READY_ANYWAY_AFTER: Duration = Duration::from_secs(10);
 
 const SHORTEST_PATIENCE: Duration = Duration::from_millis(1500);
+const RIVAL_LANDS: Duration = Duration::from_millis(20);
 const BARRIER_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Replica {
@@ -338,9 +339,15 @@ impl Tape {
 
     /// Adds an entry unless its subject has one, so that doing it twice is harmless.
     async fn add_once(&self, entry: &Entry) -> Result<(), JetStreamError> {
-        match self.stream.publish(Self::subject(&self.header, &entry.subject()), Some(0), Self::encode(entry)).await {
-            Err(error) if error.is_taken() => Ok(()),
-            outcome => outcome.map(drop),
+        let (subject, payload) = (Self::subject(&self.header, &entry.subject()), Self::encode(entry));
+        let give_up = Instant::now() + self.stream.patience;
+        loop {
+            match self.stream.publish(subject.clone(), Some(0), payload.clone()).await {
+                Err(error) if error.is_taken() => return Ok(()),
+                // Somebody else's is on its way, and may yet fail.
+                Err(error) if error.is_conflict() && Instant::now() < give_up => sleep(RIVAL_LANDS).await,
+                outcome => return outcome.map(drop),
+            }
         }
     }
 }
