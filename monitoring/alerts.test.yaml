@@ -238,6 +238,23 @@ tests:
             exp_annotations:
               summary: The replica nats-2 of main is out of touch with another.
               runbook: docs/alerts.md#claimwardreplicaoutoftouch
+  - name: a pod leaves cleanly, and does not come back
+    interval: 1m
+    input_series:
+      - {series: 'claimward_servers{cluster="main", instance="a", state="present"}', values: 3x19 2x20}
+      - {series: 'claimward_servers{cluster="main", instance="a", state="absent"}', values: 0x40}
+      - {series: 'claimward_log_copies{cluster="main", instance="a"}', values: 3x40}
+      - {series: 'claimward_servers{cluster="alone", instance="b", state="present"}', values: 1x40}
+    alert_rule_test:
+      - {alertname: ClaimwardTooFewServers, eval_time: 19m}
+      - {alertname: ClaimwardTooFewServers, eval_time: 30m}
+      - alertname: ClaimwardTooFewServers
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: main}
+            exp_annotations:
+              summary: The log of main is on fewer servers than it should be.
+              runbook: docs/alerts.md#claimwardtoofewservers
   - name: the log grows, and a replica knows no limit
     interval: 1m
     input_series:

@@ -114,6 +114,15 @@ groups:
         annotations:
           summary: The replica {{ $labels.replica }} of {{ $labels.cluster }} is out of touch with another.
           runbook: docs/alerts.md#claimwardreplicaoutoftouch
+      - alert: ClaimwardTooFewServers
+        expr: >-
+          max without (instance, pod, state) (claimward_servers{state="present"})
+          < max without (instance, pod) (claimward_log_copies)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The log of {{ $labels.cluster }} is on fewer servers than it should be.
+          runbook: docs/alerts.md#claimwardtoofewservers
       - alert: ClaimwardLogFilling
         expr: max without (instance, pod) (claimward_log_bytes / (claimward_log_max_bytes > 0)) > 0.8
         for: 15m

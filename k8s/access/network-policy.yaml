@@ -25,7 +25,8 @@ spec:
     - ports: [{port: 4291}]
       from:
         - podSelector:
-            matchLabels: {claimward-client: "true"}
+            # Not matchLabels, to which a base would add the NATS pods' own labels.
+            matchExpressions: [{key: claimward-client, operator: In, values: ["true"]}]
     # Metrics, from the namespace that Prometheus is in.
     - ports: [{port: 4292}]
       from:

@@ -55,7 +55,7 @@ podTemplate:
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
+        runAsUser: 65533
         runAsGroup: 65532
         fsGroup: 65532
         fsGroupChangePolicy: OnRootMismatch
@@ -83,6 +83,7 @@ podTemplate:
           resources:
             requests: {cpu: 100m, memory: 128Mi}
           securityContext:
+            runAsUser: 65532
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}

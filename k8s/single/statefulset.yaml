@@ -15,7 +15,7 @@ spec:
       terminationGracePeriodSeconds: 60
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
+        runAsUser: 65533
         runAsGroup: 65532
         fsGroup: 65532
         fsGroupChangePolicy: OnRootMismatch
@@ -42,6 +42,8 @@ spec:
           resources:
             requests: {cpu: 100m, memory: 128Mi}
           securityContext:
+            # A user of its own, since containers that share their processes can read the files of an equal one.
+            runAsUser: 65532
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}

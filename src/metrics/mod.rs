@@ -78,6 +78,7 @@ pub struct ReplicaLevels {
     pub replicas: Vec<(String, bool, Option<i64>)>,
     pub bytes: i64,
     pub max_bytes: i64,
+    pub copies: u8,
     pub restart_needed: bool,
 }
 
@@ -126,6 +127,9 @@ const GAUGES: &[Gauge] = &[
     }),
     ("log_max_bytes", "The limit on the size of the replicas' log.", None, |levels| {
         levels.replication.iter().flat_map(|log| one(log.max_bytes)).collect()
+    }),
+    ("log_copies", "On how many servers the replicas' log is to be kept.", None, |levels| {
+        levels.replication.iter().flat_map(|log| one(log.copies)).collect()
     }),
     (
         "server_restart_needed",

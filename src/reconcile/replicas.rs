@@ -219,6 +219,7 @@ impl Steward {
             replicas: replicas.iter().map(|replica| (replica.name.clone(), replica.in_touch, replica.lag)).collect(),
             bytes: bytes as i64,
             max_bytes: max_bytes as i64,
+            copies: cluster.settings().config.replication.as_ref().map_or(0, |own| own.replicas),
             restart_needed: servers.iter().any(|server| server.needs_restart),
         });
         status.replication = Some(ReplicationStatus { replica: replica.name.clone(), bytes, max_bytes, replicas });

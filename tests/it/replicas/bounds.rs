@@ -44,6 +44,7 @@ async fn a_full_log_takes_revocations_and_can_be_enlarged(setup: Setup) {
     resize(&mut pods, 2 * MIB);
     pods.wards.iter().for_each(Ward::reload);
     pods.wards[2].wait_for_metric("claimward_log_max_bytes", &[], (2 * MIB) as f64).await;
+    assert_eq!(pods.wards[2].metric("claimward_log_copies", &[]).await, 3.0);
     pods.apis[2].push(&pods.sign(&padded(8 * 1024))).await.delivered();
 
     pods.wait_until_equal().await;

@@ -15,6 +15,10 @@ async fn the_api_server_admits_both_bases_as_restricted() {
         control_plane.assert_admits_pods(&terminal, namespace, pods).await;
     }
 
+    terminal.as_documented("kubernetes", "maintenance.yaml").await;
+    let claim = "kubectl -n nats get pod maintenance -o jsonpath='{..claimName}'";
+    terminal.run(&format!("kubectl -n nats get persistentvolumeclaim \"$({claim})\" -o name")).await;
+
     // These stand in for the Prometheus Operator's definitions, and take any fields.
     for (kind, plural) in [("PodMonitor", "podmonitors"), ("PrometheusRule", "prometheusrules")] {
         let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
@@ -120,6 +124,10 @@ async fn the_manifests_confine_the_pods_and_select_them() {
     let opened = |rule: &Value| (rule["ports"][0]["port"].as_u64().unwrap(), rule["from"].is_array());
     let opened: Vec<_> = list(&spec("NetworkPolicy", "nats")["ingress"]).iter().map(opened).collect();
     assert_eq!(opened, [(4222, false), (6222, true), (4291, true), (4292, true)]);
+    let policies: Vec<_> = objects.iter().filter(|object| object["kind"] == "NetworkPolicy").collect();
+    assert_eq!(policies[1]["spec"], policies[0]["spec"], "the base has changed whom the policy admits");
+    let user = &sidecar["securityContext"]["runAsUser"];
+    assert!(user.is_u64() && *user != pod["spec"]["securityContext"]["runAsUser"], "the server is claimward's user");
 }
 
 /// This needs no chart, so it keeps the values from rotting where the tests in `helm` are not run.

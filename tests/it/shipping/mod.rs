@@ -8,3 +8,4 @@ mod manual;
 mod monitoring;
 mod replicas;
 mod runbooks;
+mod systemd;
