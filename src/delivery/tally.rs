@@ -69,6 +69,7 @@ impl Tally {
             verdict.strangers += 1;
         }
         verdict.servers.sort_by(|a, b| a.name.cmp(&b.name));
+        verdict.absent.sort();
         verdict
     }
 }

@@ -115,7 +115,14 @@ impl Roster {
     }
 
     pub fn absent(&self, now: Instant) -> Vec<String> {
-        self.members().filter(|member| self.is_absent(member, now)).map(|member| member.name.clone()).collect()
+        self.names(|member| self.is_absent(member, now))
+    }
+
+    /// Sorted, so that every replica words an answer alike.
+    pub fn names(&self, chosen: impl Fn(&Member) -> bool) -> Vec<String> {
+        let mut names: Vec<_> = self.members().filter(|member| chosen(member)).map(|m| m.name.clone()).collect();
+        names.sort();
+        names
     }
 
     pub fn is_absent(&self, member: &Member, now: Instant) -> bool {
@@ -133,7 +140,7 @@ impl Roster {
 
     /// The names of the servers that are known not to trust a key.
     pub fn distrusting(&self, key: OperatorKey) -> Vec<String> {
-        self.members().filter(|member| member.trusts(key) == Some(false)).map(|member| member.name.clone()).collect()
+        self.names(|member| member.trusts(key) == Some(false))
     }
 
     /// What each server's clock says by now. A step of our own wall clock does not change this.

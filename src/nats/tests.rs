@@ -145,3 +145,10 @@ fn a_server_that_only_its_peers_know_has_to_confirm_until_it_is_forgotten() {
     rounds.run(1, &[("A1", "a")], &["b".into()]);
     assert_eq!(rounds.ids(), ["A1"]);
 }
+
+#[test]
+fn servers_are_named_in_order_whichever_answered_first() {
+    let mut rounds = Rounds::after(&[("C1", "c"), ("A1", "a"), ("B1", "b")]);
+    rounds.run(4, &[("A1", "a")], &[]);
+    assert_eq!(rounds.roster.absent(rounds.now), ["b", "c"]);
+}

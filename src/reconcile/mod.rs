@@ -2,6 +2,7 @@
 //!
 //! It compares identities with the cluster's record, so a change made while claimward was down is seen like any other.
 
+mod agreement;
 mod apply;
 mod forget;
 mod lock_out;

@@ -78,13 +78,7 @@ impl Steward {
 
     /// The servers, absent ones too, that have not been seen to trust a key.
     pub(super) fn waiting_for(&self, key: OperatorKey) -> Vec<String> {
-        self.cluster().link.read(|link| {
-            link.roster
-                .members()
-                .filter(|member| member.trusts(key) != Some(true))
-                .map(|member| member.name.clone())
-                .collect()
-        })
+        self.cluster().link.read(|link| link.roster.names(|member| member.trusts(key) != Some(true)))
     }
 
     fn may_sign(&self, rotation: Rotation) -> bool {

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use super::{Parts, moves::Evidence};
+use super::{Parts, agreement::Agreement, moves::Evidence};
 use crate::{
     clock,
     config::ClusterConfig,
@@ -19,18 +19,11 @@ use crate::{
 const PERIOD: Duration = Duration::from_millis(200);
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
 
-/// For how long replicas must have agreed. A replica's change reaches the log before its word reaches the others.
-const AGREEMENT: Duration = Duration::from_secs(3);
-
-/// A pod that has stopped may be the one that was updated first.
-const AGREEMENT_WITHOUT_A_POD: Duration = Duration::from_secs(600);
-
 /// How far a replica's configuration has got into the log.
 #[derive(Default)]
 struct Following {
     preloaded: Option<Arc<ClusterConfig>>,
-    /// Since when all replicas have had this configuration.
-    agreement: Option<(Arc<ClusterConfig>, Instant)>,
+    agreement: Agreement,
 }
 
 pub(super) struct Steward {
@@ -108,18 +101,20 @@ impl Steward {
     async fn follow_log(&self, Following { preloaded, agreement }: &mut Following) -> Result<(), Failure> {
         let (cluster, log) = (self.cluster(), &self.parts.log);
         let Some(replica) = cluster.replica.as_ref().filter(|replica| replica.is_current()) else {
-            *agreement = None;
+            agreement.observe(None, Instant::now());
             return Ok(());
         };
         let turn = self.updating.lock().await;
         let current = cluster.settings();
-        let since = agreement.take().filter(|(config, _)| Arc::ptr_eq(config, &current.config));
-        *agreement =
-            cluster.replicas_agree().then(|| since.unwrap_or_else(|| (current.config.clone(), Instant::now())));
+        let terms = cluster.replicas_agree().then(|| (current.configuration(), current.record.clone()));
+        agreement.observe(terms, Instant::now());
         let has_departed = cluster.link.read(|link| link.roster.shared.values().any(|server| server.left));
-        let needed = if has_departed { AGREEMENT_WITHOUT_A_POD } else { AGREEMENT };
-        let agreed = agreement.as_ref().is_some_and(|(_, since)| since.elapsed() > needed);
-        let record = log.update(&cluster.name, None, |stored| Ok(follow(stored, &current.config, agreed))).await?;
+        let agreed = agreement.holds(has_departed, Instant::now());
+        let record = log.update(&cluster.name, None, |stored| {
+            let is_unchanged = stored.as_ref() == Some(&current.record);
+            Ok(follow(stored, &current.config, agreed && is_unchanged))
+        });
+        let record = record.await?;
         if record != current.record {
             self.install(current.config.clone(), record).await?;
         }

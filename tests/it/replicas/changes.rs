@@ -55,6 +55,9 @@ async fn a_rotation_goes_one_way_and_outlives_its_replica(setup: Setup) {
         assert_eq!((text(&account["issuer"]), &account["generation"]), (&*new.public(), &json!(2)), "{account}");
     }
     connected.assert_open().await;
+    for ward in &pods.wards {
+        assert!(!ward.process.log().contains(&format!("to={}", old.public())), "the rotation was turned back");
+    }
 
     pods.nats.operator.unlist(&old);
     for n in 0..3 {
