@@ -53,7 +53,12 @@ impl Accounts {
         };
         self.logins.put_login(&write.caller, name, login, write.entry()).await?;
         self.undo_if_deleted(write, &aim).await?;
-        self.logins.finish::<Login>(name).await?;
+        self.logins.finish::<Login>(name).await.map_err(|mut failure| {
+            if token.is_some() {
+                failure.detail += "; the earlier credential is void and no token is handed out, so repeat the request";
+            }
+            failure
+        })?;
         receipt.warnings = self.warnings(&aim, &account, &account.served_claims()?).await?;
         Ok((receipt, token))
     }

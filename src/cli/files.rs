@@ -21,9 +21,13 @@ pub fn create(path: &Path, mode: u32, text: &str) -> Result<(), Error> {
         let mut file = File::options().write(true).create_new(true).mode(mode).open(path)?;
         writeln!(file, "{}", text.trim_end())?;
         file.sync_all()?;
-        File::open(path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new(".")))?.sync_all()
+        sync_folder_of(path)
     };
     write().map_err(|error| format!("cannot write {}: {error}", path.display()).into())
+}
+
+pub fn sync_folder_of(path: &Path) -> io::Result<()> {
+    File::open(path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new(".")))?.sync_all()
 }
 
 /// 32 random bytes as hex, for a master key or an API token.

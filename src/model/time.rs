@@ -14,7 +14,9 @@ pub fn rfc3339(time: UnixTime) -> Option<String> {
 /// Reads RFC 3339 or Unix seconds.
 pub fn parse_time(text: &str) -> Result<UnixTime, String> {
     let time = text.parse().or_else(|_| text.parse().map(Timestamp::as_second));
-    time.ok().filter(|&time| time >= 0).ok_or_else(|| {
+    // As seconds, 20300131 would lie in 1970, and a revocation until then would cover nobody.
+    let looks_like_a_date = |time: &UnixTime| (19_700_101..=29_991_231).contains(time);
+    time.ok().filter(|time| *time >= 0 && !looks_like_a_date(time)).ok_or_else(|| {
         format!("{} is not a time after 1970; write it like 2030-01-31T12:00:00Z, or as Unix seconds", quote(text))
     })
 }

@@ -12,7 +12,7 @@ use super::{
     checked,
     credentials::{Destination, UserTerms},
     input::{self, Consent},
-    names::{AccountArg, ClusterArg},
+    names::{self, AccountArg, ClusterArg, Deleted},
     output::{self, Output, cell, json_text, receipt_line},
     say,
 };
@@ -111,10 +111,9 @@ pub struct Removal {
 pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Error> {
     match command {
         Command::List { name, state, cluster } => {
-            let accounts =
-                api.list(cluster.route("accounts").with("name", name).with("state", state), "accounts").await?;
+            let route = cluster.route("accounts").with("name", name).with("state", state);
             let columns = ["account", "cluster", "state", "generation", "observed_generation", "name"];
-            output.list("accounts", accounts, &columns)
+            output.list(api, route, "accounts", &columns).await
         }
         Command::Get(account) => output.show(&api.get(account.route(api).await?).await?, |account| {
             let identity = ["account", "name", "external_id", "cluster", "cluster_source", "issuer"];
@@ -144,11 +143,12 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
             output.receipt("Resumed", &api.call(Method::POST, account.route(api).await?.join("resume")).await?)
         }
         Command::Delete(removal) => {
-            let route = removal.confirm(api, "and lock out its users").await?;
+            let route = removal.confirm(api, Deleted::IfNoOtherHasIt, "and lock out its users").await?;
             output.receipt("Deleted", &api.call(Method::DELETE, route).await?)
         }
         Command::Purge(removal) => {
-            let route = removal.confirm(api, "and remove its streams for good").await?;
+            // A purge mostly follows a deletion, and a new tenant may have the name by then.
+            let route = removal.confirm(api, Deleted::Always, "and remove its streams for good").await?;
             output.receipt("Purged", &api.call(Method::DELETE, route.flag("purge", true)).await?)
         }
     }
@@ -202,8 +202,9 @@ impl Edit {
 
 impl Removal {
     /// The route has the key that was confirmed, whatever becomes of the name meanwhile.
-    async fn confirm(&self, api: &Api, consequence: &str) -> Result<Route, Error> {
-        let (key, given) = (self.account.key(api).await?, &self.account.account);
+    async fn confirm(&self, api: &Api, deleted: Deleted, consequence: &str) -> Result<Route, Error> {
+        let given = &self.account.account;
+        let key = names::find(api, given, self.account.cluster.name.as_deref(), deleted).await?;
         let name = if given.trim() == key.as_str() { String::new() } else { format!(" ({})", quote(given)) };
         self.consent.ask(&format!("Delete account {key}{name} {consequence}?"))?;
         Ok(self.account.cluster.route("accounts").join(key))

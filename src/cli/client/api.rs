@@ -22,6 +22,8 @@ const TOKEN_FILE: &str = "CLAIMWARD_API_TOKEN_FILE";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A cluster's deadline can be a minute, and a write may first wait for its twin.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(150);
+/// Above a page of the largest logins.
+const MAX_ANSWER_BYTES: usize = 128 * 1024 * 1024;
 
 #[derive(Args)]
 pub struct Endpoint {
@@ -83,14 +85,22 @@ impl Api {
         self.send(self.request(method, &route)?.json(body)).await
     }
 
-    /// The `field` of every page.
-    pub async fn list(&self, route: Route, field: &str) -> Result<Vec<Value>, Error> {
-        let (mut all, mut seen, mut route) = (Vec::new(), HashSet::new(), route.with("limit", Some(1000)));
+    /// Hands over the `field` of each page as it comes.
+    pub async fn each_page(
+        &self,
+        route: Route,
+        field: &str,
+        mut take: impl FnMut(Vec<Value>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (mut seen, mut route) = (HashSet::new(), route.with("limit", Some(1000)));
         loop {
             let mut page = self.get(route.clone()).await?;
-            all.append(page[field].as_array_mut().ok_or_else(|| format!("the answer has no list of {field}"))?);
+            let Value::Array(rows) = page[field].take() else {
+                return Err(format!("the answer has no list of {field}").into());
+            };
+            take(rows)?;
             route = match page["next"].as_str() {
-                None => return Ok(all),
+                None => return Ok(()),
                 Some(next) if seen.insert(next.to_owned()) => route.with("after", Some(next)),
                 Some(_) => return Err("the pages repeat; does a proxy drop the query?".into()),
             };
@@ -120,17 +130,19 @@ impl Api {
     /// The answer, which is always an object.
     pub async fn send(&self, request: RequestBuilder) -> Result<Value, Error> {
         let request = request.build().map_err(|error| causes(&error.without_url()))?;
-        let is_write = request.method() != Method::GET;
+        let doubt = if request.method() == Method::GET { "" } else { "; the change may have been made" };
         let unanswered = |error: reqwest::Error| {
-            let advice = match (error.is_connect(), is_write) {
-                (true, _) => "; check --url, and that claimward runs",
-                (false, true) => "; the change may have been made",
-                (false, false) => "",
-            };
+            let advice = if error.is_connect() { "; check --url, and that claimward runs" } else { doubt };
             Unanswered(format!("no answer from {}: {}{advice}", self.base, causes(&error.without_url())))
         };
-        let response = self.http.execute(request).await.map_err(unanswered)?;
-        let (status, body) = (response.status(), response.bytes().await.map_err(unanswered)?);
+        let mut response = self.http.execute(request).await.map_err(unanswered)?;
+        let (status, mut body) = (response.status(), Vec::new());
+        while let Some(chunk) = response.chunk().await.map_err(unanswered)? {
+            if body.len() + chunk.len() > MAX_ANSWER_BYTES {
+                return Err(Unanswered(format!("{} answered with more than 128 MiB{doubt}", self.base)).into());
+            }
+            body.extend_from_slice(&chunk);
+        }
         match serde_json::from_slice::<Value>(&body) {
             Ok(answer) if status.is_success() && answer.is_object() => Ok(answer),
             Ok(problem) if problem["code"].is_string() && problem["detail"].is_string() => Err(Refusal(problem).into()),
@@ -138,7 +150,7 @@ impl Api {
                 Err(format!("{} answered {status}; redirects are not followed, so correct --url", self.base).into())
             }
             _ => Err(Unanswered(format!(
-                "{} answered {status}, and not as claimward's API does; check --url",
+                "{} answered {status}, and not as claimward's API does; check --url{doubt}",
                 self.base
             ))
             .into()),

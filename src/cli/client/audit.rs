@@ -34,5 +34,5 @@ pub async fn run(filter: Filter, api: &Api, output: Output) -> Result<(), Error>
         route = route.with("account", Some(account_key(api, &account, None).await?));
     }
     let columns = ["id", "time", "actor", "action", "outcome", "cluster", "account", "detail"];
-    output.list("entries", api.list(route, "entries").await?, &columns)
+    output.list(api, route, "entries", &columns).await
 }

@@ -2,8 +2,8 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
+    io,
+    os::unix::fs::{FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
@@ -15,7 +15,14 @@ use super::{
     output::{Output, escape, note, warn},
     say,
 };
-use crate::{claims::UserKey, cli::files::PRIVATE, model::parse_duration};
+use crate::{
+    claims::UserKey,
+    cli::files::{PRIVATE, sync_folder_of},
+    model::parse_duration,
+};
+
+/// Enough for creds with the largest permissions.
+const ROOM: usize = 128 * 1024;
 
 #[derive(Args)]
 pub struct UserTerms {
@@ -56,15 +63,20 @@ impl Destination {
         if input::is_dash(path) {
             return Ok(Self::Stdout);
         }
-        let file = File::options().write(true).create_new(true).mode(PRIVATE).open(path);
-        let file = file.map_err(|error| format!("cannot create {}: {error}; nothing was changed", shown(path)))?;
-        Ok(Self::File(Reserved { path: path.to_owned(), file, filled: false }))
+        let reserved = Reserved::create(path);
+        Ok(Self::File(
+            reserved.map_err(|error| format!("cannot create {}: {error}; nothing was changed", shown(path)))?,
+        ))
     }
 
     /// Saves the secret at a JSON pointer, and prints the rest of the answer.
     pub fn save(self, mut answer: Value, pointer: &str, summary: &str, output: Output) -> Result<(), Error> {
         // As text, a closed pipe is a failure here.
-        let lost = |error: Error| Error::from(format!("{summary}; but its credentials could not be saved: {error}"));
+        let lost = |error: Error| {
+            Error::from(format!(
+                "{summary}; but its credentials could not be saved: {error}. Issue new ones, and revoke these"
+            ))
+        };
         let secret = answer.pointer(pointer).and_then(Value::as_str).ok_or("the answer has no credentials")?.trim_end();
         match self {
             Self::Stdout if output.json => output.show(&answer, |_| Ok(())).map_err(lost),
@@ -96,9 +108,19 @@ pub struct Reserved {
 }
 
 impl Reserved {
+    fn create(path: &Path) -> io::Result<Self> {
+        let file = File::options().write(true).create_new(true).mode(PRIVATE).open(path)?;
+        let reserved = Self { path: path.to_owned(), file, filled: false };
+        // A full disk still makes an empty file.
+        reserved.file.write_all_at(&vec![b'\n'; ROOM], 0)?;
+        reserved.file.sync_all()?;
+        sync_folder_of(path).map(|()| reserved)
+    }
+
     fn fill(&mut self, secret: &str) -> io::Result<()> {
-        writeln!(self.file, "{secret}")?;
+        self.file.write_all_at(secret.as_bytes(), 0)?;
         self.filled = true;
+        self.file.set_len(secret.len() as u64 + 1)?;
         self.file.sync_all()
     }
 }

@@ -11,7 +11,7 @@ use super::{
     api::{Api, Route},
     input::{self, Consent},
     names::account_key,
-    output::{self, Output, items},
+    output::{self, Output, cell, items, note},
     say,
 };
 use crate::claims::text::quote;
@@ -39,16 +39,16 @@ pub enum Command {
 pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Error> {
     let issuers = Route::to("issuers");
     match command {
-        Command::List => {
-            output.list("issuers", api.list(issuers, "issuers").await?, &["name", "state", "issuer", "audience"])
-        }
+        Command::List => output.list(api, issuers, "issuers", &["name", "state", "issuer", "audience"]).await,
         Command::Get { name } => output.show(&api.get(issuers.join(name)).await?, |issuer| {
             output::fields(
                 issuer,
                 &["name", "state", "issuer", "audience", "jwks_url", "ca_file", "bearer_token_file"],
             )?;
             say("")?;
-            output::table(items(&issuer["rules"]), &["account", "match", "permissions"])
+            output::table(items(&issuer["rules"]), &["account", "match", "permissions"])?;
+            let denied = |rule| say(format!("denied, as its account was deleted: {}", cell(rule)));
+            items(&issuer["erased_rules"]).iter().try_for_each(denied)
         }),
         Command::Set { name, file } => {
             let receipt = api.call_with(Method::PUT, issuers.join(&name), &terms(api, &file).await?).await?;
@@ -68,6 +68,9 @@ async fn terms(api: &Api, file: &Path) -> Result<Value, Error> {
     // What `get --json` prints can be edited and set again.
     if let Some(fields) = terms.as_object_mut() {
         fields.retain(|field, _| field != "name" && field != "state");
+        if fields.shift_remove("erased_rules").is_some() {
+            note("warning: erased_rules are not set again, so the tokens that they denied may match another rule");
+        }
     }
     for rule in terms.get_mut("rules").and_then(Value::as_array_mut).into_iter().flatten() {
         if let Some(Value::String(account)) = rule.get_mut("account") {

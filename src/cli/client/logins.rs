@@ -81,8 +81,8 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
                 Some(account) => Some(account_key(api, &account, None).await?),
                 None => None,
             };
-            let found = api.list(logins.with("account", key), "logins").await?;
-            output.list("logins", found, &["name", "state", "method", "account", "cluster", "session"])
+            let columns = ["name", "state", "method", "account", "cluster", "session"];
+            output.list(api, logins.with("account", key), "logins", &columns).await
         }
         Command::Get { name } => output.show(&api.get(logins.join(name)).await?, |login| {
             let fields =

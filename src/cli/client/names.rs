@@ -1,7 +1,7 @@
 //! Finding an account by its name or key.
 
 use clap::Args;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
     Error,
@@ -36,17 +36,25 @@ pub struct AccountArg {
 }
 
 impl AccountArg {
-    pub async fn key(&self, api: &Api) -> Result<AccountKey, Error> {
-        account_key(api, &self.account, self.cluster.name.as_deref()).await
-    }
-
     pub async fn route(&self, api: &Api) -> Result<Route, Error> {
-        Ok(self.cluster.route("accounts").join(self.key(api).await?))
+        let key = account_key(api, &self.account, self.cluster.name.as_deref()).await?;
+        Ok(self.cluster.route("accounts").join(key))
     }
 }
 
-/// A key needs no request, so a token without scope `read` can use it.
+/// When a name may mean a deleted account.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Deleted {
+    IfNoOtherHasIt,
+    Always,
+}
+
 pub async fn account_key(api: &Api, name: &str, cluster: Option<&str>) -> Result<AccountKey, Error> {
+    find(api, name, cluster, Deleted::IfNoOtherHasIt).await
+}
+
+/// A key needs no request, so a token without scope `read` can use it.
+pub async fn find(api: &Api, name: &str, cluster: Option<&str>, deleted: Deleted) -> Result<AccountKey, Error> {
     if let Ok(key) = name.trim().parse() {
         return Ok(key);
     }
@@ -56,7 +64,14 @@ pub async fn account_key(api: &Api, name: &str, cluster: Option<&str>) -> Result
         return Err(wrong_call(format!("expected an account's name or public key, found {found}")));
     }
     let route = Route::to("accounts").with("name", Some(name)).with("cluster", cluster);
-    let mut matches = api.list(route, "accounts").await.map_err(|error| match error.downcast::<Refusal>() {
+    let mut matches = Vec::new();
+    let keep = |page: Vec<Value>| {
+        let brief =
+            |found: Value| json!({"account": found["account"], "state": found["state"], "cluster": found["cluster"]});
+        matches.extend(page.into_iter().map(brief));
+        Ok(())
+    };
+    api.each_page(route, "accounts", keep).await.map_err(|error| match error.downcast::<Refusal>() {
         Ok(mut refusal) => {
             if refusal.0["code"] == "forbidden" {
                 let detail = cell(&refusal.0["detail"]);
@@ -66,7 +81,7 @@ pub async fn account_key(api: &Api, name: &str, cluster: Option<&str>) -> Result
         }
         Err(error) => error,
     })?;
-    if matches.iter().any(|account| account["state"] != "deleted") {
+    if deleted == Deleted::IfNoOtherHasIt && matches.iter().any(|account| account["state"] != "deleted") {
         matches.retain(|account| account["state"] != "deleted");
     }
     let first = matches.first().ok_or_else(|| format!("no account has the name or key {}", quote(name)))?;

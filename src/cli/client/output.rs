@@ -4,7 +4,11 @@ use std::io::{Write, stderr};
 
 use serde_json::{Value, json};
 
-use super::{Error, say};
+use super::{
+    Error,
+    api::{Api, Route},
+    say,
+};
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -18,12 +22,31 @@ impl Output {
         if self.json { say(json_text(&format!("{answer:#}"))) } else { for_people(answer) }
     }
 
-    /// As JSON it has the shape of a page that holds everything.
-    pub fn list(self, field: &str, rows: Vec<Value>, columns: &[&str]) -> Result<(), Error> {
-        self.show(&json!({field: rows}), |list| table(items(&list[field]), columns))
+    /// Prints each page as it comes, so that a list of any length fits. The JSON has the shape of one whole page.
+    pub async fn list(self, api: &Api, route: Route, field: &str, columns: &[&str]) -> Result<(), Error> {
+        let (mut table, mut last_row) = (Table::of(columns), None::<String>);
+        let print = |rows: Vec<Value>| match self.json {
+            false => table.print(&rows),
+            true => rows.iter().try_for_each(|row| {
+                let row = format!("    {}", json_text(&format!("{row:#}")).replace('\n', "\n    "));
+                match last_row.replace(row) {
+                    None => say(format!("{{\n  \"{field}\": [")),
+                    Some(earlier) => say(earlier + ","),
+                }
+            }),
+        };
+        api.each_page(route, field, print).await?;
+        match last_row {
+            Some(row) => say(row + "\n  ]\n}"),
+            None => self.show(&json!({field: []}), |_| Ok(())),
+        }
     }
 
     pub fn receipt(self, what: &str, receipt: &Value) -> Result<(), Error> {
+        // Anything can answer 200, such as a proxy's default page.
+        if receipt["delivered"] != true {
+            return Err("the answer is no receipt of claimward's, so nothing is confirmed; check --url".into());
+        }
         self.show(receipt, |receipt| say(receipt_line(what, receipt)))
     }
 }
@@ -45,28 +68,44 @@ pub fn receipt_line(what: &str, receipt: &Value) -> String {
 }
 
 pub fn table(rows: &[Value], columns: &[&str]) -> Result<(), Error> {
-    let heading = columns.iter().map(|column| column.to_uppercase()).collect();
-    let cells = rows.iter().map(|row| columns.iter().map(|&column| cell(&row[column])).collect());
-    aligned(&std::iter::once(heading).chain(cells).collect::<Vec<_>>())
+    Table::of(columns).print(rows)
+}
+
+/// A table that is printed in parts. Its columns can only widen.
+struct Table<'a> {
+    columns: &'a [&'a str],
+    widths: Vec<usize>,
+}
+
+impl<'a> Table<'a> {
+    fn of(columns: &'a [&'a str]) -> Self {
+        Self { columns, widths: Vec::new() }
+    }
+
+    fn print(&mut self, rows: &[Value]) -> Result<(), Error> {
+        let heading = self.widths.is_empty().then(|| self.columns.iter().map(|column| column.to_uppercase()).collect());
+        let cells = rows.iter().map(|row| self.columns.iter().map(|&column| cell(&row[column])).collect());
+        self.widths.resize(self.columns.len(), 0);
+        aligned(&heading.into_iter().chain(cells).collect::<Vec<_>>(), &mut self.widths)
+    }
 }
 
 /// One line for each of the fields that has a value.
 pub fn fields(object: &Value, names: &[&str]) -> Result<(), Error> {
     let present = names.iter().filter(|&&name| !object[name].is_null() && object[name] != json!([]));
-    aligned(&present.map(|&name| vec![name.to_owned(), cell(&object[name])]).collect::<Vec<_>>())
+    aligned(&present.map(|&name| vec![name.to_owned(), cell(&object[name])]).collect::<Vec<_>>(), &mut [0; 2])
 }
 
-fn aligned(lines: &[Vec<String>]) -> Result<(), Error> {
+fn aligned(lines: &[Vec<String>], widths: &mut [usize]) -> Result<(), Error> {
     // One long name must not widen every line.
     const WIDEST: usize = 64;
-    let mut widths = vec![0; lines.first().map_or(0, Vec::len)];
     for line in lines {
         for (width, text) in widths.iter_mut().zip(line) {
             *width = text.chars().count().clamp(*width, WIDEST);
         }
     }
     lines.iter().try_for_each(|line| {
-        let padded = line.iter().zip(&widths).map(|(text, &width)| format!("{text:width$}  "));
+        let padded = line.iter().zip(&*widths).map(|(text, &width)| format!("{text:width$}  "));
         say(padded.collect::<String>().trim_end())
     })
 }

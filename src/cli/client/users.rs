@@ -76,8 +76,8 @@ pub struct Revocation {
 pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Error> {
     match command {
         Command::List(account) => {
-            let users = api.list(account.route(api).await?.join("users"), "users").await?;
-            output.list("users", users, &["key", "issued_at", "expires_at", "revoked", "name"])
+            let route = account.route(api).await?.join("users");
+            output.list(api, route, "users", &["key", "issued_at", "expires_at", "revoked", "name"]).await
         }
         Command::Issue { account, name, out, terms } => {
             let body = terms.request(name.as_deref())?;

@@ -27,8 +27,11 @@ async fn an_account_is_pushed_suspended_deleted_and_restored() {
 
     rig.piped("accounts delete orders", "y\n").await.exits(2, "--yes");
     rig.cli("accounts purge orders").await.exits(2, "--yes");
+    for keys in ["n\n", "\n", "yellow\n"] {
+        rig.typed("accounts purge orders", keys).await.exits(1, "not confirmed").exits(1, &id);
+    }
     rig.nats.assert_admits(&user).await;
-    rig.cli("accounts delete orders --yes").await.ok();
+    rig.typed("accounts delete orders", "y\n").await.ok();
     rig.nats.assert_refuses(&user).await;
     let newest = rig.sign(account.revise());
     rig.piped("accounts push -", &newest).await.exits(1, "410 deleted");
@@ -81,6 +84,8 @@ async fn a_name_must_mean_one_account() {
     rig.cli("accounts suspend twin&co").await.exits(1, &first.id).exits(1, &second.id);
     rig.api.delete_account(&first.id).await.delivered();
     assert_eq!(rig.cli("accounts get twin&co --json").await.json()["account"], second.id);
+    rig.cli("accounts purge twin&co --yes").await.exits(1, &first.id).exits(1, &second.id);
+    rig.nats.assert_admits(&second.user()).await;
 
     rig.cli("accounts get nobody").await.exits(1, "no account has");
     rig.cli("accounts delete --yes ").await.exits(2, "empty");

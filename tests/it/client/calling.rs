@@ -86,6 +86,28 @@ async fn lists_follow_every_page_and_no_redirect() {
 }
 
 #[tokio::test]
+async fn only_a_receipt_confirms_a_write() {
+    let (rig, user) = (Rig::prepare(Setup::plain()), Account::named("orders").user());
+    let (url, _requests) = stand_in(vec![("200 OK", json!({})), ("504 Gateway Timeout", json!("late"))]).await;
+    let revoke = format!("users revoke --jwt - --url {url}");
+
+    assert_eq!(rig.piped(&revoke, &user.jwt).await.exits(1, "nothing is confirmed").stdout, "");
+    rig.piped(&revoke, &user.jwt).await.exits(1, "the change may have been made");
+}
+
+#[tokio::test]
+async fn a_list_is_printed_as_its_pages_come() {
+    let rig = Rig::prepare(Setup::plain());
+    let page = |name: &str| ("200 OK", json!({"logins": [{"name": name}], "next": name}));
+    let (url, _requests) = stand_in(vec![page("first"), page("second"), ("502 Bad Gateway", Value::Null)]).await;
+
+    let printed = rig.cli(&format!("logins list --url {url}")).await.exits(1, "502").stdout;
+
+    let names: Vec<_> = printed.lines().filter_map(|line| line.split(' ').next()).collect();
+    assert_eq!(names, ["NAME", "first", "second"]);
+}
+
+#[tokio::test]
 async fn a_closed_pipe_is_a_failure_only_if_something_is_lost() {
     let rig = Rig::start(Setup::plain()).await;
     rig.account("orders").await;

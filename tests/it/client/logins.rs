@@ -58,6 +58,9 @@ async fn issuers_are_set_listed_and_deleted() {
     edited["audience"] = json!("other");
     rig.piped("issuers set sso -", edited.to_string()).await.ok();
     assert_eq!(rig.api.get("/v1/issuers/sso").await.ok(), edited);
+    rig.api.delete_account(&account.id).await.delivered();
+    rig.cli("issuers get sso").await.prints(&["denied", "team"]);
+    rig.piped("issuers set sso -", rig.cli("issuers get sso --json").await.ok()).await.exits(0, "erased_rules");
     rig.cli("issuers delete sso").await.exits(2, "--yes");
     rig.cli("issuers delete sso --yes").await.ok();
     rig.cli("issuers get sso").await.exits(1, "not_found");

@@ -5,6 +5,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+use rustix::pty;
 use tokio::{io::AsyncWriteExt, net::TcpListener, task::JoinHandle, time::timeout};
 
 use crate::rig::*;
@@ -37,6 +38,27 @@ impl Rig {
         let mut command = self.client(line);
         prepare(&mut command);
         Ran::of(command, b"").await
+    }
+
+    /// From a shell that has run some commands.
+    pub(super) async fn cli_after(&self, prelude: &str, line: &str) -> Ran {
+        let (client, mut shell) = (self.client(line), Command::new("sh"));
+        shell.env_clear().envs(client.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        shell
+            .args(["-ec", &format!("{prelude}; exec \"$0\" \"$@\"")])
+            .arg(client.get_program())
+            .args(client.get_args());
+        shell.current_dir(self.folder.path(""));
+        Ran::of(shell, b"").await
+    }
+
+    /// With a terminal for its input, on which this has been typed.
+    pub(super) async fn typed(&self, line: &str, keys: &str) -> Ran {
+        let keyboard = pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY).unwrap();
+        pty::grantpt(&keyboard).and_then(|()| pty::unlockpt(&keyboard)).unwrap();
+        rustix::io::write(&keyboard, keys.as_bytes()).unwrap();
+        let terminal = pty::ptsname(&keyboard, Vec::new()).unwrap();
+        self.cli_after(&format!("exec <{}", terminal.to_str().unwrap()), line).await
     }
 
     #[track_caller]

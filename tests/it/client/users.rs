@@ -13,6 +13,9 @@ async fn users_are_issued_and_credentials_are_never_lost() {
     rig.cli("users issue orders --out missing/a.creds").await.exits(1, "cannot create");
     rig.piped("users issue orders --out a.creds --permissions -", r#"{"pbu": {}}"#).await.exits(1, "invalid_claims");
     rig.cli("users issue orders").await.exits(2, "--out");
+    rig.cli_after("trap '' XFSZ; ulimit -f 1", "users issue orders --out a.creds")
+        .await
+        .exits(1, "nothing was changed");
     assert_eq!(rig.folder.read("taken"), "precious");
     assert_eq!(rig.cli("users list orders --json").await.json(), json!({"users": []}));
 
@@ -56,7 +59,7 @@ async fn users_are_revoked_in_every_way_and_revocations_lifted() {
     rig.cli("users lift orders *").await.ok();
     rig.nats.assert_admits(&bystander).await;
 
-    for wrong in ["", " orders", " orders * --jwt -", " --jwt - --before 1", " orders * --before soon"] {
+    for wrong in ["", " orders", " orders * --jwt -", " --jwt - --before 1", " orders * --before 20260101"] {
         rig.cli(&format!("users revoke{wrong}")).await.exits(2, "");
     }
 }
@@ -65,7 +68,7 @@ async fn users_are_revoked_in_every_way_and_revocations_lifted() {
 async fn a_seed_is_neither_sent_nor_shown() {
     let rig = Rig::prepare(Setup::plain());
     let user = Account::named("orders").user();
-    let (url, requests) = stand_in(vec![("200 OK", json!({})); 2]).await;
+    let (url, requests) = stand_in(vec![("200 OK", json!({"delivered": true})); 2]).await;
 
     for flag in ["--creds", "--jwt"] {
         rig.piped(&format!("users revoke {flag} - --url {url}"), user.creds()).await.ok();
