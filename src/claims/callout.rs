@@ -19,6 +19,8 @@ pub struct AuthRequest {
     pub address: String,
     /// The key that the answer's user JWT must be for. It is new for each request.
     pub user: UserKey,
+    /// By the server's clock, which is the one that ends a connection.
+    pub issued_at: UnixTime,
     pub expires_at: UnixTime,
     /// How long the server waits in all.
     pub timeout: Duration,
@@ -83,6 +85,7 @@ impl AuthRequest {
             client: nats["client_info"]["id"].as_u64().unwrap_or_default(),
             address: string(&nats["client_info"]["host"]).to_owned(),
             user: string(&nats["user_nkey"]).parse()?,
+            issued_at: jwt.issued_at(),
             expires_at,
             timeout: Duration::from_secs(expires_at.saturating_sub(jwt.issued_at()).clamp(1, 30).unsigned_abs()),
             presented,

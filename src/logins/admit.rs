@@ -31,8 +31,16 @@ pub(super) struct Grant {
     pub connection_name: String,
     pub account: AccountKey,
     pub permissions: Permissions,
-    pub expires_at: Option<UnixTime>,
+    pub term: Term,
     pub subject: Option<String>,
+}
+
+/// How long a connection may last.
+#[derive(Clone, Copy)]
+pub(super) enum Term {
+    Open,
+    Seconds(i64),
+    Until(UnixTime),
 }
 
 /// What a login needs of its account. Opening the seed costs as much as the signatures do.
@@ -70,6 +78,15 @@ impl Logins {
             return Err(Reason::CalloutUnsafe.because(problem));
         }
         let grant = self.grant(&cluster.name, request, deadline).await?;
+        let (key, now) = (grant.account, clock::now());
+        // Whichever clock is behind, nothing that has expired may pass.
+        let latest = now.max(request.issued_at);
+        let expires_at = match grant.term {
+            Term::Open => None,
+            Term::Seconds(seconds) => Some(latest.saturating_add(seconds)),
+            Term::Until(time) if time > latest => Some(time),
+            Term::Until(_) => return Err(Reason::InvalidToken.because("it has expired")),
+        };
 
         // Noted before the records are read again. A writer commits and then reads the notes, so either we see its
         // change, or it sees this approval and closes the connection.
@@ -83,9 +100,8 @@ impl Logins {
         }
 
         // A server checks neither a lock-out nor an expiry for a user that the callout has approved.
-        let (key, now) = (grant.account, clock::now());
         let destination = self.destination(cluster, key)?;
-        if destination.expires_at.is_some_and(|time| time <= now) {
+        if destination.expires_at.is_some_and(|time| time <= latest) {
             return Err(Reason::AccountExpired.because(format!("account {key} has expired")));
         }
         if let Presented::Nkey { key: user, .. } = &request.presented
@@ -94,7 +110,7 @@ impl Logins {
         {
             return Err(Reason::AccountLocked.because(format!("the account revokes the nkey of login {}", grant.gate)));
         }
-        let Grant { connection_name, permissions, expires_at, subject, .. } = grant;
+        let Grant { connection_name, permissions, subject, .. } = grant;
         let jwt =
             NewUser { key: request.user, account: key, name: &connection_name, permissions: &permissions, expires_at }
                 .sign(&destination.signing_key, now);
@@ -180,7 +196,7 @@ impl Logins {
             connection_name: Login::connection_name(name),
             account: login.account,
             permissions: login.permissions,
-            expires_at: login.session.map(|seconds| clock::now() + seconds),
+            term: login.session.map_or(Term::Open, Term::Seconds),
             subject: None,
         };
         Ok((login.cluster == cluster).then_some((login.credential, grant)))

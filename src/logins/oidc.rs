@@ -4,10 +4,13 @@ use jsonwebtoken::{AlgorithmFamily, Header, Validation, dangerous::insecure_deco
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Logins, admit::Grant, jwks::PublicKey};
+use super::{
+    Logins,
+    admit::{Grant, Term},
+    jwks::PublicKey,
+};
 use crate::{
     claims::text::quote,
-    clock,
     model::{Code, Denial, Failure, Gate, Issuer, Provider, Reason, Terms},
 };
 
@@ -36,9 +39,7 @@ impl Logins {
             }
             let claims = self.verify(&name, &issuer, token, &unverified.header, deadline).await?;
             // Servers close a connection up to a second after its exp.
-            let expires_at =
-                claims["exp"].as_f64().map(|time| (time as i64).saturating_sub(1)).filter(|&time| time > clock::now());
-            let expires_at = Some(expires_at.ok_or_else(|| Reason::InvalidToken.because("it has expired"))?);
+            let term = Term::Until((claims["exp"].as_f64().unwrap_or_default() as i64).saturating_sub(1));
             let subject = quote(claims["sub"].as_str().unwrap_or_default());
             match issuer.rules.iter().find(|rule| rule.cluster == cluster && rule.matches(&claims)) {
                 Some(rule) if rule.erased => {
@@ -52,7 +53,7 @@ impl Logins {
                         revision,
                         account: rule.account,
                         permissions,
-                        expires_at,
+                        term,
                         subject: Some(subject),
                     });
                 }

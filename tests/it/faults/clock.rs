@@ -107,6 +107,29 @@ async fn ahead_of_the_servers_clock_a_login_is_denied_and_not_left_waiting() {
 }
 
 #[tokio::test]
+async fn behind_the_servers_clock_logins_go_by_the_servers() {
+    let mut site = Site::prepare(Setup::plain());
+    up_with_a_false_clock(&mut site).await;
+    site.wait_for_responder().await;
+    let (lasting, provider) = (site.account("orders").await.id, Provider::start(None).await);
+    let login = site.put_login("brief", &lasting, json!({"token": true, "session": "10m"})).await.delivered();
+    site.oidc_login("sso", &provider, &lasting).await;
+    let ending = site.account("ending").await.id;
+    let robot = site.token_login("robot", &ending).await;
+    let end = now() + 5;
+    site.api.patch(&ending, json!({"exp": end})).await.delivered();
+
+    set_clock(&site, -HOUR);
+
+    site.enter(&site.token(text(&login["token"]))).await.assert_open().await;
+    let expired = provider.token(json!({"exp": now() - 60, "nbf": null}));
+    site.assert_denied(&site.token(&expired), "invalid_token").await;
+    eventually("the account has expired", async || now() > end).await;
+    site.assert_denied(&robot, "account_expired").await;
+    site.ward.stop().await;
+}
+
+#[tokio::test]
 async fn behind_the_servers_clock_nothing_that_depends_on_the_time_only_looks_done() {
     let mut rig = Rig::prepare(Setup::plain());
     up_with_a_false_clock(&mut rig).await;
@@ -184,6 +207,7 @@ async fn a_step_forward_spares_no_connection_of_a_replaced_credential() {
     site.status_when(|status| !list(&status["absent"]).is_empty()).await;
     let replaced = site.put_login("robot", &account, json!({"token": true})).await;
     assert_eq!(replaced.problem(503, "undelivered")["stored"], true);
+    assert_mentions(&replaced.json["detail"], "no token is handed out");
 
     set_clock(&site, HOUR);
     // A try that began before the step has to end first.
