@@ -1,4 +1,4 @@
-//! An account JWT that is accepted can be stored, read back, patched and locked out.
+//! An account JWT that is accepted can be stored, read back, patched and, unless of version 1, locked out.
 //!
 //! The input's lines are the claims, a merge patch, and the claims of an activation that `@T` stands for.
 
@@ -53,6 +53,9 @@ fn push_and_edit(input: &str) -> Result<(), Failure> {
     let stored = serde_json::to_string(&account).unwrap();
     assert_eq!(serde_json::from_str::<Account>(&stored).expect("the record can be read"), account);
 
+    if push.claims.is_version_1() {
+        return Ok(());
+    }
     account.revoke(Target::User(USER.public_key().parse().unwrap()), FOREVER).unwrap();
     account.suspend().unwrap();
     account.render(&signing, Room::All).expect("every account can be locked out");

@@ -57,11 +57,14 @@ pub fn with_keys(text: &str) -> String {
     NAMES.iter().fold(text.to_owned(), |text, (name, value)| text.replace(name, value))
 }
 
-/// A version 2 JWT with exactly this payload.
+/// A JWT with exactly this payload. Version 1, which has a `type` at the top, signs the payload alone.
 pub fn signed(payload: &str, issuer: &KeyPair) -> String {
     let encode = |bytes: &[u8]| BASE64URL_NOPAD.encode(bytes);
     let text = format!("{}.{}", encode(br#"{"typ":"JWT","alg":"ed25519-nkey"}"#), encode(payload.as_bytes()));
-    format!("{text}.{}", encode(&issuer.sign(text.as_bytes()).expect("a pair made from a seed")))
+    let claims: serde_json::Value = serde_json::from_str(payload).unwrap_or_default();
+    let is_version_1 = claims["type"].as_str().is_some_and(|kind| !kind.is_empty());
+    let covered = if is_version_1 { encode(payload.as_bytes()) } else { text.clone() };
+    format!("{text}.{}", encode(&issuer.sign(covered.as_bytes()).expect("a pair made from a seed")))
 }
 
 /// Messages go into answers and logs.
