@@ -4,6 +4,7 @@
 
 mod accounts;
 mod audit;
+mod files;
 mod open;
 mod outbox;
 mod progress;

@@ -1,7 +1,7 @@
 //! Locks the data folder, and brings its database to this release's format.
 
 use std::{
-    fs::{DirBuilder, File, TryLockError},
+    fs::{self, DirBuilder, File, TryLockError},
     io,
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
@@ -17,6 +17,8 @@ const MIGRATIONS: &[&str] = &[include_str!("../../sql/0001_records.sql"), includ
 pub const FORMAT: i64 = MIGRATIONS.len() as i64;
 pub const FILE: &str = "claimward.db";
 
+const HEADER_BYTES: u64 = 100;
+
 /// "CLWD"
 pub const APPLICATION_ID: i64 = 0x434C_5744;
 
@@ -28,6 +30,10 @@ pub enum OpenError {
     Newer { path: PathBuf, found: i64 },
     #[error("{0} is not a claimward store")]
     Foreign(PathBuf),
+    #[error(
+        "{0} is cut short, or gone from beside its journal; restore a backup, or remove the data folder to start anew"
+    )]
+    Lost(PathBuf),
     #[error("cannot use the data folder {0}: {1}")]
     Folder(PathBuf, io::Error),
     #[error("cannot open {0}: {1}")]
@@ -51,10 +57,27 @@ pub fn open(folder: &Path) -> Result<Opened, OpenError> {
         TryLockError::Error(error) => unusable(error),
     })?;
 
-    // SQLite gives its journal files the mode of this one.
     let path = folder.join(FILE);
-    create(&path)?;
     let failed = |error| OpenError::Database(path.clone(), error);
+    match size_of(&path).map_err(unusable)? {
+        // SQLite would take these for a new database, and every account and revocation would be forgotten.
+        Some(0..HEADER_BYTES) => return Err(OpenError::Lost(path)),
+        None if size_of(&folder.join(format!("{FILE}-wal"))).map_err(unusable)? > Some(0) => {
+            return Err(OpenError::Lost(path));
+        }
+        // It gets its name when it has a header, so that no crash leaves an empty one.
+        None => {
+            let draft = folder.join(format!("{FILE}.new"));
+            // SQLite gives its journal files the mode of this one.
+            create(&draft)?.set_len(0).map_err(unusable)?;
+            let header = format!("PRAGMA journal_mode = OFF; PRAGMA application_id = {APPLICATION_ID}");
+            Connection::open(&draft).and_then(|draft| draft.execute_batch(&header)).map_err(failed)?;
+            File::open(&draft).and_then(|file| file.sync_all()).map_err(unusable)?;
+            fs::rename(&draft, &path).and_then(|()| File::open(folder)?.sync_all()).map_err(unusable)?;
+        }
+        // SQLite would open a read-only file without a word.
+        Some(_) => drop(create(&path)?),
+    }
     let (found, application, tables) = identify(&path).map_err(failed)?;
     if found > FORMAT {
         return Err(OpenError::Newer { path, found });
@@ -64,6 +87,13 @@ pub fn open(folder: &Path) -> Result<Opened, OpenError> {
     }
     let connection = migrate(&path, found).map_err(failed)?;
     Ok(Opened { path, connection, lock, was_empty: found == 0 })
+}
+
+fn size_of(path: &Path) -> io::Result<Option<u64>> {
+    match fs::metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        metadata => metadata.map(|file| Some(file.len())),
+    }
 }
 
 /// Read-only, since even closing a writable connection would move a newer release's journal into its file.

@@ -14,13 +14,13 @@ use parking_lot::Mutex;
 use rusqlite::Connection;
 use tracing::warn;
 
-use super::{Store, StoreError, execute, open};
+use super::{Store, StoreError, execute, files::Files, open};
 use crate::claims::AccountKey;
 
 const MAX_DERIVED: usize = 1024;
 
 pub struct Readers {
-    path: PathBuf,
+    pub files: Files,
     state: Mutex<State>,
 }
 
@@ -45,7 +45,7 @@ impl State {
 
 impl Readers {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, state: Mutex::default() }
+        Self { files: Files::at(path), state: Mutex::default() }
     }
 
     /// A connection whose query has failed is not used again.
@@ -53,7 +53,7 @@ impl Readers {
         let mut state = self.state.lock();
         let (idle, lull) = (state.idle.pop(), state.lull());
         drop(state);
-        let connection = idle.map_or_else(|| open::reader(&self.path), Ok)?;
+        let connection = idle.map_or_else(|| self.files.check().and_then(|()| open::reader(&self.files.path)), Ok)?;
         if lull.is_some() && connection.is_autocommit() {
             execute(&connection, "BEGIN", [])?;
         }

@@ -81,3 +81,13 @@ async fn a_rekey_that_fails_half_way_changes_nothing() {
     let first = store.account("a", keys[0]).unwrap().unwrap().value;
     assert_eq!(*vault(1).open(&first.seal_context(), first.own_seed().unwrap()).unwrap(), "seed");
 }
+
+#[test]
+fn no_reader_opens_a_database_that_has_taken_the_stores_place() {
+    let (folder, other) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let store = Store::open(folder.path()).unwrap();
+    drop(Store::open(other.path()).unwrap());
+    std::fs::rename(other.path().join("claimward.db"), folder.path().join("claimward.db")).unwrap();
+    let error = store.served_jwt("a", AccountSeed::generate().public()).unwrap_err();
+    assert!(error.to_string().contains("removed or replaced"), "{error}");
+}

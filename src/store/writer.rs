@@ -1,8 +1,6 @@
 //! The thread that writes. Whatever is waiting when it is free goes into one transaction, and shares one sync.
 
 use std::{
-    fs,
-    os::unix::fs::MetadataExt,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -52,10 +50,10 @@ impl Writer {
     pub fn start(mut connection: Connection, readers: Arc<Readers>) -> Self {
         let (sender, jobs) = mpsc::sync_channel(QUEUE);
         let status = Arc::<Status>::default();
-        let (shared, files) = (status.clone(), files_of(&connection));
+        let shared = status.clone();
         let thread = thread::spawn(move || {
             while let Some(group) = next_group(&jobs, &shared) {
-                commit_group(&mut connection, files, group, &shared, &readers);
+                commit_group(&mut connection, group, &shared, &readers);
             }
             readers.close();
         });
@@ -144,10 +142,10 @@ fn next_group(jobs: &Receiver<Job>, status: &Status) -> Option<Vec<Job>> {
     Some(group)
 }
 
-fn commit_group(connection: &mut Connection, files: Files, group: Vec<Job>, status: &Status, readers: &Readers) {
+fn commit_group(connection: &mut Connection, group: Vec<Job>, status: &Status, readers: &Readers) {
     let (work, waiters): (Vec<_>, Vec<_>) = group.into_iter().map(|job| (job.work, job.done)).unzip();
     let changes_before = connection.total_changes();
-    let outcomes = transact(connection, files, work, readers).unwrap_or_else(|error| {
+    let outcomes = transact(connection, work, readers).unwrap_or_else(|error| {
         error!(%error, writes = waiters.len(), "a commit failed");
         vec![Err(error); waiters.len()]
     });
@@ -164,23 +162,8 @@ fn commit_group(connection: &mut Connection, files: Files, group: Vec<Job>, stat
     }
 }
 
-/// The inodes that the paths of the database and its journal lead to.
-type Files = [Option<u64>; 2];
-
-fn files_of(connection: &Connection) -> Files {
-    ["", "-wal"].map(|suffix| Some(fs::metadata(format!("{}{suffix}", connection.path()?)).ok()?.ino()))
-}
-
-fn transact(
-    connection: &mut Connection,
-    files: Files,
-    work: Vec<Work>,
-    readers: &Readers,
-) -> Result<Vec<Outcome>, StoreError> {
-    // SQLite would go on writing to the open files, which the next start does not find.
-    if files_of(connection) != files {
-        return Err(StoreError::failed("its files were removed or replaced while claimward runs, so restart it"));
-    }
+fn transact(connection: &mut Connection, work: Vec<Work>, readers: &Readers) -> Result<Vec<Outcome>, StoreError> {
+    readers.files.check()?;
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
     let mut outcomes = Vec::with_capacity(work.len());
     for work in work {

@@ -40,7 +40,7 @@ async fn on_a_full_disk_writes_fail_whole_and_all_else_goes_on_until_there_is_ro
     ] {
         let problem = reply.problem(503, "store_unavailable");
         assert!(problem["stored"] == false && problem["delivered"] == false, "{reply}");
-        assert_mentions(&problem["detail"], "disk");
+        assert_mentions(&problem["detail"], "disk I/O error");
     }
     assert_mentions(&site.ward.ops.get("/readyz/writes").await.has_status(503), "disk");
     assert_eq!(site.ward.metric("claimward_cluster_writable", &[]).await, 0.0);
@@ -198,13 +198,39 @@ async fn a_database_that_was_cut_short_is_refused_and_untouched() {
     rig.ward.stop().await;
     checkpoint(&rig);
     let mut bytes = fs::read(rig.folder.path(DATABASE)).unwrap();
-    bytes.truncate(bytes.len() / 2);
-    rig.folder.write(DATABASE, &bytes);
+    for (length, complaint) in [(bytes.len() / 2, "malformed"), (1, "cut short"), (0, "cut short")] {
+        bytes.truncate(length);
+        rig.folder.write(DATABASE, &bytes);
 
-    let said = rig.ward.refusal_to_start().await;
+        let said = rig.ward.refusal_to_start().await;
 
-    assert!(said.contains("claimward.db") && said.contains("malformed"), "{said}");
-    assert!(fs::read(rig.folder.path(DATABASE)).unwrap() == bytes, "the database was changed");
+        assert!(said.contains("claimward.db") && said.contains(complaint), "{said}");
+        assert!(fs::read(rig.folder.path(DATABASE)).unwrap() == bytes, "the database was changed");
+    }
+    fs::remove_file(rig.folder.path(DATABASE)).unwrap();
+    rig.folder.write("data/claimward.db-wal", "commits");
+    assert!(rig.ward.refusal_to_start().await.contains("restore a backup"));
+}
+
+#[tokio::test]
+async fn a_disk_without_a_free_block_is_named() {
+    let mut rig = Rig::prepare(Setup::plain());
+    let data = rig.folder.path("data");
+    fs::create_dir(&data).unwrap();
+    let on_a_small_disk = r#"mount -t tmpfs -o size=8m none "$0" && exec "$@""#;
+    Watched::up_after(&mut rig, &format!("exec unshare -rm sh -c '{on_a_small_disk}' {data:?} \"$@\"")).await;
+    let account = rig.account("orders").await;
+    let (user, ballast) =
+        (account.user(), format!("/proc/{}/root{}/ballast", rig.folder.read("pid").trim(), data.display()));
+
+    assert_eq!(fs::write(&ballast, vec![0; 8 * MIB as usize]).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+
+    let problem = rig.api.revoke(&account.id, &user.id).await.problem(503, "store_unavailable");
+    assert_mentions(&problem["detail"], "disk is full");
+    rig.nats.assert_admits(&user).await;
+    fs::remove_file(ballast).unwrap();
+    rig.api.revoke(&account.id, &user.id).await.delivered();
+    rig.nats.assert_refuses(&user).await;
 }
 
 /// Moves whatever is in the journal into the database's own file.
