@@ -55,7 +55,7 @@ impl Reconciler {
             || replica.peers_in_touch().into_iter().map(|peer| peer.hello).chain([replica.hello()]).collect::<Vec<_>>();
         // One that has only just fallen behind is no reason to replace the log.
         let is_followed = replica.catch_up().await.is_ok() || all().iter().any(Hello::is_current);
-        let is_needed = !is_followed || all().iter().any(|hello| hello.is_beyond_log);
+        let is_needed = !is_followed || replica.is_contested() || all().iter().any(|hello| hello.is_beyond_log);
         let source = match (is_needed, force) {
             (false, _) => None,
             (true, true) => Some(replica.hello()),

@@ -209,6 +209,11 @@ impl Replica {
         self.state.borrow().current_since(None).map(drop)
     }
 
+    /// Whether another replica was seen to hold what the log lacks. That one may not have found out yet.
+    pub fn is_contested(&self) -> bool {
+        matches!(self.standing(), Err(Obstacle::Contested(_)))
+    }
+
     pub fn is_current(&self) -> bool {
         self.is_current_since(None)
     }

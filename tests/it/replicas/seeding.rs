@@ -102,7 +102,7 @@ async fn a_deleted_stream_erases_nothing_and_is_seeded_again(setup: Setup) {
     pods.assert_whole(&filled, &before).await;
 }
 
-on!(a_stream_that_has_lost_writes_is_noticed: three_url);
+on!(long a_stream_that_has_lost_writes_is_noticed: three_url);
 async fn a_stream_that_has_lost_writes_is_noticed(setup: Setup) {
     let mut pods = Pods::start(setup).await;
     let stores: Vec<_> = (0..3).map(|n| (pods.nats[n].path("store"), pods.nats[n].path("earlier"))).collect();
@@ -155,7 +155,7 @@ async fn a_replica_that_holds_other_changes_keeps_them() {
     pods.wards[2].stop().await;
     pods.launch_replica(2).await;
     pods.wait_until_told(0, "holds changes that the log lacks").await;
-    assert!(pods.reseed(0, &[]).await.failed().contains("no replica has all"));
+    assert_mentions(&json!(pods.reseed(0, &[]).await.failed()), "no replica has all");
     assert_eq!(pods.reseed(0, &["--force"]).await.code, Some(2));
     pods.reseed(0, &["--force", "--yes"]).await.succeeded();
     pods.apis[2].account(&apart.id).await;
