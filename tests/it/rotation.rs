@@ -6,7 +6,7 @@ use futures_util::{StreamExt, stream};
 
 use crate::rig::*;
 
-on!(a_new_key_waits_for_every_server_and_then_signs_everything: three_url, three_full, three_cache);
+on!(long a_new_key_waits_for_every_server_and_then_signs_everything: three_url, three_full, three_cache);
 async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup) {
     let mut rig = Rig::start(setup).await;
     // With a directory each account is also written and read back on every server, which takes the suite too long.
@@ -60,7 +60,7 @@ async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup
     }
 }
 
-on!(a_rotation_resumes_after_a_crash_and_keeps_revocations: one_full, one_cache);
+on!(long a_rotation_resumes_after_a_crash_and_keeps_revocations: one_full, one_cache);
 async fn a_rotation_resumes_after_a_crash_and_keeps_revocations(setup: Setup) {
     let mut rig = Rig::start(setup).await;
     let accounts = many_accounts(&rig, 600).await;

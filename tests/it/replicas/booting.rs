@@ -37,7 +37,7 @@ async fn pods_that_start_together_come_up(setup: Setup) {
     pods_come_up_by_themselves(setup, Duration::ZERO).await;
 }
 
-on!(pods_that_start_apart_come_up: three_url);
+on!(long pods_that_start_apart_come_up: three_url);
 async fn pods_that_start_apart_come_up(setup: Setup) {
     pods_come_up_by_themselves(setup, Duration::from_secs(15)).await;
 }

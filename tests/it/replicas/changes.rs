@@ -6,7 +6,7 @@ use super::pods::*;
 
 const ACCOUNTS: usize = 130;
 
-on!(a_rotation_goes_one_way_and_outlives_its_replica: three_url);
+on!(long a_rotation_goes_one_way_and_outlives_its_replica: three_url);
 async fn a_rotation_goes_one_way_and_outlives_its_replica(setup: Setup) {
     let mut pods = Pods::prepare(setup);
     let old = pods.nats.operator.rotate();

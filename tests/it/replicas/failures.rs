@@ -4,7 +4,7 @@ use rustix::process::Signal;
 
 use super::pods::*;
 
-on!(writes_go_on_as_far_as_the_pods_allow: three_url);
+on!(long writes_go_on_as_far_as_the_pods_allow: three_url);
 async fn writes_go_on_as_far_as_the_pods_allow(setup: Setup) {
     let mut pods = Pods::start(setup.impatient()).await;
     let account = pods.account(0, "orders").await;
@@ -100,7 +100,7 @@ async fn the_others_finish_what_a_dead_replica_has_stored() {
     pods.nats.assert_refuses(&user).await;
 }
 
-on!(a_server_that_is_cut_off_takes_no_replica_with_it: three_url);
+on!(long a_server_that_is_cut_off_takes_no_replica_with_it: three_url);
 async fn a_server_that_is_cut_off_takes_no_replica_with_it(setup: Setup) {
     let mut pods = Pods::prepare(Setup { severable: true, ..setup.impatient() });
     // Until the others can be reached, every replica connects to the server that will be cut off.

@@ -40,7 +40,7 @@ fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap_or_else(|_| panic!("{name} is no number")))
 }
 
-on!(no_200_is_lost_and_all_replicas_end_equal: three_url);
+on!(long no_200_is_lost_and_all_replicas_end_equal: three_url);
 async fn no_200_is_lost_and_all_replicas_end_equal(setup: Setup) {
     let (seed, rounds) = (setting("FAULT_SEED", 7), setting("FAULT_ROUNDS", 5));
     let mut pods = Pods::start(Setup { severable: true, ..setup.impatient() }).await;

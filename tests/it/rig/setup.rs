@@ -6,22 +6,33 @@ use std::time::Duration;
 use super::in_repository;
 
 /// Turns `async fn story(setup: Setup)` into a test for each named shape and each server version.
+///
+/// A `long` story runs on the oldest version only when asked for, which keeps the suite within its time.
 macro_rules! on {
     ($story:ident: $($shape:ident),+) => {
         mod $story {
-            $(mod $shape {
-                use crate::rig::{Setup, Version};
+            $(crate::rig::on!(@versions $story, $shape, cfg(test));)+
+        }
+    };
+    (long $story:ident: $($shape:ident),+) => {
+        mod $story {
+            $(crate::rig::on!(@versions $story, $shape, ignore = "long; run it with --ignored ::oldest");)+
+        }
+    };
+    (@versions $story:ident, $shape:ident, $oldest:meta) => {
+        mod $shape {
+            use crate::rig::{Setup, Version};
 
-                #[tokio::test]
-                async fn oldest() {
-                    super::super::$story(Setup::$shape(Version::Oldest)).await;
-                }
+            #[tokio::test]
+            #[$oldest]
+            async fn oldest() {
+                super::super::$story(Setup::$shape(Version::Oldest)).await;
+            }
 
-                #[tokio::test]
-                async fn newest() {
-                    super::super::$story(Setup::$shape(Version::Newest)).await;
-                }
-            })+
+            #[tokio::test]
+            async fn newest() {
+                super::super::$story(Setup::$shape(Version::Newest)).await;
+            }
         }
     };
 }
