@@ -1,5 +1,7 @@
 //! The fields that nats-server knows, and their types. A server cannot decode a JWT in which one has another type.
 
+use std::fmt;
+
 use serde_json::Value;
 
 use super::{ClaimError, text::quote};
@@ -16,25 +18,30 @@ pub enum Unknown {
 const MAX_DEPTH: usize = 64;
 
 pub fn check_envelope(claims: &Value) -> Result<(), ClaimError> {
-    check(claims, &Object(&[STANDARD, &[("issuer_account", Text), ("nats", Object(&[GENERIC]))]]), "", Unknown::Kept)
+    check(
+        claims,
+        &Object(&[STANDARD, &[("issuer_account", Text), ("nats", Object(&[GENERIC]))]]),
+        &Place::Top,
+        Unknown::Kept,
+    )
 }
 
 pub fn check_activation(claims: &Value, at: &str) -> Result<(), ClaimError> {
-    check(&claims["nats"], &ACTIVATION, &format!("{at}.nats"), Unknown::Kept)
+    check(&claims["nats"], &ACTIVATION, &Place::Field(&Place::Field(&Place::Top, at), "nats"), Unknown::Kept)
 }
 
 pub fn check_account(claims: &Value, unknown: Unknown) -> Result<(), ClaimError> {
     if depth(claims) > MAX_DEPTH {
         return Err(ClaimError::invalid("claims", format!("may be nested {MAX_DEPTH} deep")));
     }
-    check(claims, &Object(&[STANDARD, &[("nats", ACCOUNT)]]), "", unknown)
+    check(claims, &Object(&[STANDARD, &[("nats", ACCOUNT)]]), &Place::Top, unknown)
 }
 
 pub fn check_permissions(permissions: &Value) -> Result<(), ClaimError> {
-    check(permissions, &Object(&[PERMISSIONS]), "permissions", Unknown::Refused)
+    check(permissions, &Object(&[PERMISSIONS]), &Place::Field(&Place::Top, "permissions"), Unknown::Refused)
 }
 
-fn check(value: &Value, shape: &Shape, at: &str, unknown: Unknown) -> Result<(), ClaimError> {
+fn check(value: &Value, shape: &Shape, at: &Place, unknown: Unknown) -> Result<(), ClaimError> {
     let expected = match (shape, value) {
         (_, Value::Null) | (Text, Value::String(_)) | (Flag, Value::Bool(_)) => return Ok(()),
         (Integer, value) if value.is_i64() => return Ok(()),
@@ -42,12 +49,11 @@ fn check(value: &Value, shape: &Shape, at: &str, unknown: Unknown) -> Result<(),
         (TextOr(other), value) => return check(value, other, at, unknown),
         (List(item), Value::Array(items)) => {
             let mut items = items.iter().enumerate();
-            return items.try_for_each(|(index, value)| check(value, item, &format!("{at}[{index}]"), unknown));
+            return items.try_for_each(|(index, value)| check(value, item, &Place::Item(at, index), unknown));
         }
         (Map(item), Value::Object(members)) => {
             let mut members = members.iter();
-            return members
-                .try_for_each(|(name, value)| check(value, item, &format!("{at}[{}]", quote(name)), unknown));
+            return members.try_for_each(|(name, value)| check(value, item, &Place::Entry(at, name), unknown));
         }
         (Object(groups), Value::Object(members)) => {
             return members.iter().try_for_each(|(name, value)| check_field(name, value, groups, at, unknown));
@@ -58,22 +64,22 @@ fn check(value: &Value, shape: &Shape, at: &str, unknown: Unknown) -> Result<(),
         (List(_), _) => "a list",
         (Map(_) | Object(_), _) => "an object",
     };
-    Err(ClaimError::invalid(place(at), format!("must be {expected}")))
+    Err(ClaimError::invalid(&at.to_string(), format!("must be {expected}")))
 }
 
-fn check_field(name: &str, value: &Value, groups: &[Fields], at: &str, unknown: Unknown) -> Result<(), ClaimError> {
+fn check_field(name: &str, value: &Value, groups: &[Fields], at: &Place, unknown: Unknown) -> Result<(), ClaimError> {
     let fields = || groups.iter().copied().flatten();
     if let Some((_, shape)) = fields().find(|(known, _)| *known == name) {
-        return check(value, shape, format!("{at}.{name}").trim_start_matches('.'), unknown);
+        return check(value, shape, &Place::Field(at, name), unknown);
     }
     // Go matches names in any case, so `Revocations` could override the `revocations` that we write.
     let folded = name.to_uppercase().to_lowercase();
     if let Some((known, _)) = fields().find(|(known, _)| *known == folded) {
-        return Err(ClaimError::invalid(place(at), format!("{} must be spelled {known:?}", quote(name))));
+        return Err(ClaimError::invalid(&at.to_string(), format!("{} must be spelled {known:?}", quote(name))));
     }
     if unknown == Unknown::Refused {
         let known = fields().map(|(known, _)| *known).collect::<Vec<_>>().join(", ");
-        return Err(ClaimError::invalid(place(at), format!("unknown field {}; known are {known}", quote(name))));
+        return Err(ClaimError::invalid(&at.to_string(), format!("unknown field {}; known are {known}", quote(name))));
     }
     Ok(())
 }
@@ -86,8 +92,24 @@ fn depth(value: &Value) -> usize {
     }
 }
 
-fn place(at: &str) -> &str {
-    if at.is_empty() { "claims" } else { at }
+/// Where a value is. It is spelled out only for an error.
+enum Place<'a> {
+    Top,
+    Field(&'a Self, &'a str),
+    Item(&'a Self, usize),
+    Entry(&'a Self, &'a str),
+}
+
+impl fmt::Display for Place<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Top => f.write_str("claims"),
+            Self::Field(Self::Top, name) => f.write_str(name),
+            Self::Field(parent, name) => write!(f, "{parent}.{name}"),
+            Self::Item(parent, index) => write!(f, "{parent}[{index}]"),
+            Self::Entry(parent, name) => write!(f, "{parent}[{}]", quote(name)),
+        }
+    }
 }
 
 enum Shape {
