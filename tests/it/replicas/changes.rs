@@ -20,6 +20,9 @@ async fn a_rotation_goes_one_way_and_outlives_its_replica(setup: Setup) {
     let update =
         |pods: &mut Pods, n: usize| pods.wards[n].config["clusters"]["main"]["operator_seed_file"] = json!("new.nk");
 
+    // An old agreement on the old key must not turn the rotation back.
+    let is_at_rest = async || pods.apis[0].cluster("main").await["rotation"].is_null();
+    throughout(2 * A_FEW_POLLS, "nothing rotates", is_at_rest).await;
     update(&mut pods, 1);
     pods.wards[1].reload();
     eventually("it has begun", async || pods.wards[1].metric("claimward_resigned_total", &[]).await > 0.0).await;
