@@ -44,11 +44,7 @@ async fn pods_that_start_apart_come_up(setup: Setup) {
 
 async fn pods_come_up_by_themselves(setup: Setup, apart: Duration) {
     let mut pods = Pods::prepare(setup);
-    boot(&mut pods, apart).await;
-    if matches!(setup.version, Version::Oldest) {
-        // That version's own fault, in about one fresh cluster of ten.
-        pods.nats.wait_for_meta_group().await;
-    }
+    boot(&mut pods, apart, setup.version).await;
     pods.settle().await;
     let storage = json!({"nats": {"limits": {"disk_storage": MIB, "streams": -1, "consumer": -1}}});
     let tenant = Tenant::of(&pods.apis[1].create(json!({"name": "orders", "claims": storage, "user": {}})).await);
@@ -59,7 +55,7 @@ async fn pods_come_up_by_themselves(setup: Setup, apart: Duration) {
     client.store("orders", "the first").await;
 
     (0..3).for_each(|n| pods.kill_pod(n));
-    boot(&mut pods, apart).await;
+    boot(&mut pods, apart, setup.version).await;
     pods.settle().await;
     for server in pods.nats.running() {
         server.wait_until_healthy().await;
@@ -68,16 +64,18 @@ async fn pods_come_up_by_themselves(setup: Setup, apart: Duration) {
     pods.nats.assert_refuses(&revoked).await;
     let mut client = pods.nats[2].connect(&tenant.user).await;
     client.store("orders", "the second").await;
-    eventually("every server has its copy of the stream", async || {
-        let peers = client.request("$JS.API.STREAM.INFO.ORDERS", "").await["cluster"]["replicas"].take();
-        peers.as_array().is_some_and(|peers| peers.len() == 2 && peers.iter().all(|peer| peer["current"] == true))
-    })
-    .await;
+    for server in pods.nats.running() {
+        eventually("every server has its copy of the stream", async || {
+            let copies = server.monitor(&format!("/jsz?acc={}&streams=true", tenant.id)).await;
+            copies["account_details"][0]["stream_detail"][0]["state"]["messages"] == 2
+        })
+        .await;
+    }
     insist(async || pods.apis[2].revoke(&tenant.id, &tenant.user.id).await).await.delivered();
 }
 
 /// Each server starts as soon as its own sidecar is ready, whatever the other pods do.
-async fn boot(pods: &mut Pods, apart: Duration) {
+async fn boot(pods: &mut Pods, apart: Duration, version: Version) {
     let started = Instant::now();
     while pods.nats.running().count() < 3 {
         assert!(started.elapsed() < apart * 2 + PATIENCE, "a sidecar does not get ready");
@@ -89,6 +87,10 @@ async fn boot(pods: &mut Pods, apart: Duration) {
             }
         }
         sleep(Duration::from_millis(20)).await;
+    }
+    if matches!(version, Version::Oldest) {
+        // That version's own fault.
+        pods.nats.wait_for_meta_group().await;
     }
 }
 

@@ -173,7 +173,7 @@ impl Cluster {
         }
     }
 
-    /// 2.10.27 sometimes leaves a server of a fresh cluster out of the meta group until it restarts.
+    /// 2.10.27 sometimes leaves one of several servers that start together out of the meta group, until it restarts.
     pub async fn wait_for_meta_group(&mut self) {
         for _ in 0..4 {
             let mut left_out = Vec::new();
