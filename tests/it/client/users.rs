@@ -59,7 +59,8 @@ async fn users_are_revoked_in_every_way_and_revocations_lifted() {
     rig.cli("users lift orders *").await.ok();
     rig.nats.assert_admits(&bystander).await;
 
-    for wrong in ["", " orders", " orders * --jwt -", " --jwt - --before 1", " orders * --before 20260101"] {
+    let times = [" orders * --before soon", " orders * --before 20260101"];
+    for wrong in ["", " orders", " orders * --jwt -", " --jwt - --before 1"].into_iter().chain(times) {
         rig.cli(&format!("users revoke{wrong}")).await.exits(2, "");
     }
 }

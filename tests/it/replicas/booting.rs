@@ -71,6 +71,14 @@ async fn pods_come_up_by_themselves(setup: Setup, apart: Duration) {
         })
         .await;
     }
+    // The oldest version can keep a copy up to date while its leader does not hear of it.
+    if matches!(setup.version, Version::Newest) {
+        eventually("the leader counts both other copies as current", async || {
+            let peers = client.request("$JS.API.STREAM.INFO.ORDERS", "").await["cluster"]["replicas"].take();
+            peers.as_array().is_some_and(|peers| peers.len() == 2 && peers.iter().all(|peer| peer["current"] == true))
+        })
+        .await;
+    }
     insist(async || pods.apis[2].revoke(&tenant.id, &tenant.user.id).await).await.delivered();
 }
 
