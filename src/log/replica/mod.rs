@@ -6,6 +6,7 @@ mod follow;
 mod peers;
 mod seed;
 mod trail;
+mod twins;
 
 use std::time::Duration;
 

@@ -8,9 +8,12 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, MissedTickBehavior, interval};
 use tracing::{debug, info, warn};
 
-use super::{Obstacle, Replica};
+use super::{
+    Obstacle, Replica,
+    twins::{Speakers, Twins},
+};
 use crate::{
-    claims::AccountKey,
+    claims::{AccountKey, text::scrub},
     model::{Hello, Report, Version},
     nats::Session,
 };
@@ -28,6 +31,7 @@ pub struct Peer {
     heard_at: Instant,
     /// It has answered that it has the log up to here.
     pub(super) applied: Version,
+    speakers: Speakers,
 }
 
 #[derive(Default)]
@@ -38,7 +42,7 @@ struct Known {
     by_name: BTreeMap<String, Peer>,
     own_report: Report,
     listening_since: Option<Instant>,
-    twin_heard_at: Option<Instant>,
+    twins: Twins,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -102,9 +106,9 @@ impl Replica {
 
     /// One's answers would be taken for the other's.
     pub fn twin_problem(&self) -> Option<String> {
-        let is_heard = self.peers.0.lock().twin_heard_at.is_some_and(|time| time.elapsed() < SHORTEST_PATIENCE);
-        is_heard
-            .then(|| format!("two replicas are named {}; give each the server_name of the server beside it", self.name))
+        let known = self.peers.0.lock();
+        let name = scrub(known.twins.shared_name(Instant::now())?);
+        Some(format!("two replicas are named {name}; give each the server_name of the server beside it"))
     }
 
     /// Stops waiting for the replicas that have left or gone quiet, after `fence` has seen each. Silence counts only
@@ -196,13 +200,14 @@ impl Replica {
         };
         let mut known = self.peers.0.lock();
         if hello.name == self.name {
-            if hello.instance != self.instance && !hello.is_leaving {
-                known.twin_heard_at = Some(Instant::now());
-            }
-            return false;
+            // Until a twin has heard of us, it answers in our name.
+            return hello.instance != self.instance
+                && !hello.is_leaving
+                && known.twins.note(&hello.name, Instant::now());
         }
-        let earlier = known.by_name.get(&hello.name);
-        if earlier.is_none() && known.by_name.len() >= MAX_PEERS {
+        let Known { by_name, twins, .. } = &mut *known;
+        let earlier = by_name.get(&hello.name);
+        if earlier.is_none() && by_name.len() >= MAX_PEERS {
             warn!(replica = hello.name, "there are too many replicas");
             return false;
         }
@@ -212,8 +217,12 @@ impl Replica {
         if is_new {
             info!(replica = hello.name, "a replica is in touch");
         }
-        let peer = Peer { hello, is_in_touch: true, heard_at: Instant::now(), applied: applied.unwrap_or(0) };
-        known.by_name.insert(peer.hello.name.clone(), peer);
+        let mut speakers = earlier.map(|peer| peer.speakers.clone()).unwrap_or_default();
+        if speakers.take_turns(&hello.instance, hello.is_leaving) {
+            twins.note(&hello.name, Instant::now());
+        }
+        let peer = Peer { hello, is_in_touch: true, heard_at: Instant::now(), applied: applied.unwrap_or(0), speakers };
+        by_name.insert(peer.hello.name.clone(), peer);
         is_new
     }
 
