@@ -126,7 +126,7 @@ impl Courier {
             generation,
             verdict: Verdict::default(),
         };
-        let outcome = attempt.run().await;
+        let outcome = attempt.run().await.map_err(|failure| self.cluster.blame_twins(failure));
         if need == Need::Everyone {
             self.rechecks.schedule(account.key);
         }

@@ -2,7 +2,7 @@
 //!
 //! A server with `resolver: MEMORY`, or with a URL that points elsewhere, acknowledges pushes like any other.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::time::{Instant, timeout};
@@ -117,28 +117,32 @@ impl Courier {
     async fn probe(&self, session: &Session, id: &str) -> Result<(Wiring, Option<String>), NatsError> {
         let (mut probe, replica) = (self.cluster.desk.probe(), self.cluster.replica.as_ref());
         session.load(id, probe.key).await?;
-        let seen_elsewhere = async { replica?.ask_anyone(Question::Probed { key: probe.key }, PEERS_GRACE).await };
+        let seen_elsewhere =
+            async { Some(replica?.ask_anyone(Question::Probed { key: probe.key }, PEERS_GRACE).await) };
         let mut seen_elsewhere = std::pin::pin!(seen_elsewhere.fuse());
         let mut seen_here = std::pin::pin!(timeout(GRACE, &mut probe.seen).fuse());
+        let mut not_asked = BTreeSet::new();
         loop {
             futures_util::select_biased! {
                 seen = seen_here => if let Ok(Ok(wiring)) = seen {
                     let asks = replica.filter(|_| wiring == Wiring::Url).map(|replica| replica.name.clone());
                     return Ok((wiring, asks));
                 },
-                name = seen_elsewhere => if name.is_some() {
-                    return Ok((Wiring::Url, name));
+                answers = seen_elsewhere => match answers {
+                    Some(Ok(name)) => return Ok((Wiring::Url, Some(name))),
+                    Some(Err(names)) => not_asked = names,
+                    None => {}
                 },
                 complete => break,
             }
         }
-        // If its own replica cannot be asked, nothing has been found out.
+        // If its own replica is silent or has a twin, nothing has been found out.
         let name = self.cluster.link.read(|link| {
             link.roster.members().find(|member| member.id == id).map(|member| member.replica().to_owned())
         });
         let is_heard = |replica: &Replica| {
-            name.as_ref() == Some(&replica.name)
-                || replica.peers_in_touch().iter().any(|peer| Some(&peer.hello.name) == name.as_ref())
+            replica.twin_problem().is_none()
+                && name.is_some_and(|name| name == replica.name || not_asked.contains(&name))
         };
         match replica.is_none_or(|replica| is_heard(replica)) {
             true => Ok((Wiring::Broken(NOT_WIRED.into()), None)),

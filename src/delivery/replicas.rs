@@ -29,6 +29,14 @@ impl Cluster {
         replica.ask(deadline, inquiry).await
     }
 
+    /// Twins also keep servers from being inspected, which would otherwise hide the cause.
+    pub(super) fn blame_twins(&self, failure: Failure) -> Failure {
+        let problem = self.replica.as_ref().and_then(|replica| replica.twin_problem());
+        problem
+            .filter(|_| failure.code == Code::Undelivered)
+            .map_or(failure, |problem| Failure::new(Code::Undelivered, problem))
+    }
+
     pub fn awaited_replicas(&self, replica: &Replica) -> BTreeSet<String> {
         let mut names: BTreeSet<String> =
             self.link.read(|link| link.roster.present(Instant::now()).map(|member| member.replica().into()).collect());

@@ -91,23 +91,19 @@ impl Replica {
         }
     }
 
-    /// The first replica in touch to say yes.
-    pub async fn ask_anyone(&self, question: Question, patience: Duration) -> Option<String> {
-        let (deadline, mut replies) = (Instant::now() + patience, None);
-        let mut to: Vec<String> = self.peers_in_touch().into_iter().map(|peer| peer.hello.name).collect();
-        self.send(
-            &Ask { to: to.clone(), cluster: self.cluster.clone(), after: None, patience, question },
-            &mut replies,
-        )
-        .await;
-        while !to.is_empty() && Instant::now() < deadline {
+    /// The first replica in touch to say yes, or else those that have answered otherwise.
+    pub async fn ask_anyone(&self, question: Question, patience: Duration) -> Result<String, BTreeSet<String>> {
+        let (deadline, mut replies, mut others) = (Instant::now() + patience, None, BTreeSet::new());
+        let to: Vec<String> = self.peers_in_touch().into_iter().map(|peer| peer.hello.name).collect();
+        let ask = Ask { to, cluster: self.cluster.clone(), after: None, patience, question };
+        self.send(&ask, &mut replies).await;
+        while ask.to.iter().any(|name| !others.contains(name)) && Instant::now() < deadline {
             match next_answer(&mut replies, deadline).await {
-                Some(Answer { replica, outcome: Ok(accounts) }) if !accounts.is_empty() => return Some(replica),
-                Some(answer) => to.retain(|name| *name != answer.replica),
-                None => {}
+                Some(Answer { replica, outcome: Ok(accounts) }) if !accounts.is_empty() => return Ok(replica),
+                answer => others.extend(answer.map(|answer| answer.replica)),
             }
         }
-        None
+        Err(others)
     }
 
     /// Never returns, and may be dropped at any point.

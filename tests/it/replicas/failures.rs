@@ -130,11 +130,22 @@ async fn a_server_that_is_cut_off_takes_no_replica_with_it(setup: Setup) {
 
 #[tokio::test]
 async fn two_replicas_with_one_name_confirm_nothing() {
+    const TWINS: &str = "two replicas are named main-1";
     let mut pods = Pods::start(Setup::three_url(Version::Newest).impatient()).await;
     let account = pods.account(0, "orders").await;
     pods.wards[2].config["replication"]["server_name"] = json!("main-1");
     pods.wards[2].restart().await;
-    pods.status_when(1, |status| status["reason"].as_str().is_some_and(|reason| reason.contains("two replicas"))).await;
-    let problem = pods.apis[0].revoke(&account.id, "*").await.problem(503, "undelivered");
-    assert_mentions(&problem["detail"], "two replicas are named main-1");
+    let names_twins = |status: &Value| status["reason"].as_str().is_some_and(|reason| reason.contains(TWINS));
+    pods.status_when(1, names_twins).await;
+    // Neither the newcomer nor a bystander may be slower to know it.
+    for n in [0, 2, 1] {
+        let problem = pods.apis[n].revoke(&account.id, "*").await.problem(503, "undelivered");
+        assert_mentions(&problem["detail"], TWINS);
+    }
+    pods.status_when(0, names_twins).await;
+
+    pods.wards[2].config["replication"]["server_name"] = json!("main-2");
+    pods.wards[2].restart().await;
+    pods.settle().await;
+    insist(async || pods.apis[0].revoke(&account.id, "*").await).await.delivered();
 }
