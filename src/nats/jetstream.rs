@@ -160,9 +160,9 @@ impl Stream {
         let created =
             self.call("CONSUMER.CREATE", json!({"stream_name": self.name, "config": config}), self.patience).await?;
         let consumer = created["name"].as_str().ok_or_else(|| unreadable("a consumer"))?;
-        let inbox = self.session.new_inbox();
+        let (inbox, messages) = self.session.subscribe_to_new_inbox().await?;
         Ok(Reader {
-            messages: self.session.subscribe(format!("{inbox}.*")).await?,
+            messages,
             session: self.session.clone(),
             next: format!("$JS.API.CONSUMER.MSG.NEXT.{}.{consumer}", self.name),
             inbox,

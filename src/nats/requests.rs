@@ -69,7 +69,7 @@ impl Replies {
 impl Session {
     pub async fn events(&self) -> Result<impl Stream<Item = Event> + Unpin + use<>, NatsError> {
         let subscriptions =
-            [self.subscribe(HEARTBEATS).await?, self.subscribe(SHUTDOWNS).await?, self.subscribe(LAME_DUCKS).await?];
+            [self.listen(HEARTBEATS).await?, self.listen(SHUTDOWNS).await?, self.listen(LAME_DUCKS).await?];
         Ok(select_all(subscriptions).map(|message: Message| {
             let id = message.subject.split('.').nth(2).unwrap_or_default().to_owned();
             match message.subject.rsplit('.').next() {
@@ -83,8 +83,8 @@ impl Session {
     /// What others push straight to the servers. Our own pushes are not among it, and one replica gets each of nsc's.
     pub async fn direct_pushes(&self) -> Result<impl Stream<Item = Message> + Unpin + use<>, NatsError> {
         Ok(select_all([
-            self.subscribe(PUSHES).await?,
-            self.subscribe(OLD_PUSHES).await?,
+            self.listen(PUSHES).await?,
+            self.listen(OLD_PUSHES).await?,
             self.queue_subscribe(NSC_PUSHES, "claimward").await?,
         ]))
     }
@@ -147,7 +147,7 @@ impl Session {
     }
 
     pub async fn lookups(&self) -> Result<Subscriber, NatsError> {
-        self.subscribe(LOOKUPS).await
+        self.listen(LOOKUPS).await
     }
 
     /// Whether the server with this id is on the same system network.

@@ -14,7 +14,7 @@ use std::{
 
 use async_nats::{
     Auth, AuthError, Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, Message, ServerInfo, StatusCode,
-    Subscriber, subject::ToSubject,
+    Subscriber,
 };
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -193,8 +193,20 @@ impl Session {
         self.0.closed.cancelled().await;
     }
 
-    pub async fn subscribe(&self, subject: impl ToSubject) -> Result<Subscriber, NatsError> {
-        self.0.client.subscribe(subject).await.map_err(|_| NatsError::Closed)
+    /// Gets every message, in a queue group that no other session is in.
+    ///
+    /// A server counts the subscribers of each subject and group, and takes one off twice if its UNSUB comes while
+    /// the connection is being closed. At zero, other servers stop sending it the subject. Sharing the count of a
+    /// server's own subscription could so cut it off from pushes until it restarts.
+    pub async fn listen(&self, subject: &'static str) -> Result<Subscriber, NatsError> {
+        self.queue_subscribe(subject, &self.0.inbox).await
+    }
+
+    /// Returns the prefix of its subjects too.
+    pub(super) async fn subscribe_to_new_inbox(&self) -> Result<(String, Subscriber), NatsError> {
+        let inbox = self.0.client.new_inbox();
+        let messages = self.0.client.subscribe(format!("{inbox}.*")).await.map_err(|_| NatsError::Closed)?;
+        Ok((inbox, messages))
     }
 
     pub(super) async fn queue_subscribe(&self, subject: &'static str, group: &str) -> Result<Subscriber, NatsError> {
@@ -222,10 +234,6 @@ impl Session {
     /// Hands what is queued to the socket.
     pub async fn flush(&self) -> Result<(), NatsError> {
         self.send(self.0.client.flush()).await
-    }
-
-    pub(super) fn new_inbox(&self) -> String {
-        self.0.client.new_inbox()
     }
 
     /// A new inbox, for one request or for repeats of it.

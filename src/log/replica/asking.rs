@@ -118,7 +118,7 @@ impl Replica {
             })
             .await;
             let Some(session) = self.session() else { continue };
-            let Ok(questions) = session.subscribe(QUESTIONS.to_owned()).await else {
+            let Ok(questions) = session.listen(QUESTIONS).await else {
                 session.close();
                 continue;
             };

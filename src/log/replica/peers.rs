@@ -159,7 +159,7 @@ impl Replica {
     }
 
     pub(super) async fn keep_in_touch(&self, session: &Session) {
-        let Ok(mut news) = session.subscribe(NEWS.to_owned()).await else { return };
+        let Ok(mut news) = session.listen(NEWS).await else { return };
         {
             // Nobody was listening, so their silence meant nothing.
             let mut known = self.peers.0.lock();

@@ -1,5 +1,7 @@
 //! What is promised while pods stop, die, freeze or are cut off.
 
+use std::collections::BTreeMap;
+
 use rustix::process::Signal;
 
 use super::pods::*;
@@ -148,4 +150,25 @@ async fn two_replicas_with_one_name_confirm_nothing() {
     pods.wards[2].restart().await;
     pods.settle().await;
     insist(async || pods.apis[0].revoke(&account.id, "*").await).await.delivered();
+}
+
+/// Closing a connection can take a shared subscription's routes away from all who have it, the server included.
+#[tokio::test]
+async fn only_work_that_is_divided_shares_a_subscription() {
+    let pods = Pods::start(Setup::three_url(Version::Newest)).await;
+    let mut holders = BTreeMap::<_, usize>::new();
+    for server in pods.nats.running() {
+        let connz = server.monitor("/connz?subs=detail").await;
+        let subscriptions = |connection: &Value| connection["subscriptions_list_detail"].as_array().cloned();
+        for subscription in list(&connz["connections"]).iter().filter_map(subscriptions).flatten() {
+            let (subject, group) = (text(&subscription["subject"]), subscription["qgroup"].as_str());
+            assert!(group.is_some() || subject.starts_with("_INBOX.claimward."), "{subject} is in no group");
+            *holders.entry((subject.to_owned(), group.map(str::to_owned))).or_default() += 1;
+        }
+    }
+    assert_eq!(holders.keys().filter(|(subject, _)| subject == "$SYS.SERVER.*.STATSZ").count(), 3);
+    for ((subject, _), count) in &holders {
+        let is_divided = ["$SYS.REQ.CLAIMS.PACK", "$SYS.REQ.CLAIMS.UPDATE", "$SYS.REQ.USER.AUTH"].contains(&&**subject);
+        assert!(*count == 1 || is_divided, "{count} connections share {subject}");
+    }
 }
