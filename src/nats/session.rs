@@ -193,13 +193,13 @@ impl Session {
         self.0.closed.cancelled().await;
     }
 
-    /// Gets every message, in a queue group that no other session is in.
+    /// Gets every message, in a queue group of its own.
     ///
     /// A server counts the subscribers of each subject and group, and takes one off twice if its UNSUB comes while
     /// the connection is being closed. At zero, other servers stop sending it the subject. Sharing the count of a
     /// server's own subscription could so cut it off from pushes until it restarts.
     pub async fn listen(&self, subject: &'static str) -> Result<Subscriber, NatsError> {
-        self.queue_subscribe(subject, &self.0.inbox).await
+        self.queue_subscribe(subject, &self.0.client.new_inbox()).await
     }
 
     /// Returns the prefix of its subjects too.
