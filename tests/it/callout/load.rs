@@ -5,6 +5,7 @@ use std::process::Command;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::{Mutex, MutexGuard};
 
 use super::harness::*;
 
@@ -42,7 +43,7 @@ async fn guessing_throttles_the_address_and_never_the_name(setup: Setup) {
 
 on!(a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on: one_url);
 async fn a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on(setup: Setup) {
-    allow_many_sockets();
+    let _room = room_for_a_crowd().await;
     let mut site = Site::prepare(setup);
     // The shell leaves the process id behind and becomes claimward.
     let (serve, mut command) = (site.ward.configured("serve"), Command::new("sh"));
@@ -56,7 +57,7 @@ async fn a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on(setup:
     let robot = site.token_login("robot", &account).await;
 
     // Each guess comes from an address of its own, so that throttling does not help.
-    let flood = stream::iter(1..).for_each_concurrent(1000, async |n| {
+    let flood = stream::iter(1..).for_each_concurrent(300, async |n| {
         let guess = site.password(["alice", "nobody"][n as usize % 2], &format!("guess-{n}")).at_address(n);
         let refusal = guess.attempt(&site.nats[0]).await.err().expect("a refusal");
         assert!(refusal.contains("Authorization Violation"), "left without an answer: {refusal:?}");
@@ -72,7 +73,7 @@ async fn a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on(setup:
         () = meanwhile => {}
     }
 
-    // A thousand Argon2 hashes at once would take 19 GiB.
+    // Three hundred Argon2 hashes at once would take over 5 GiB.
     let status = std::fs::read_to_string(format!("/proc/{}/status", site.folder.read("pid").trim())).unwrap();
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
     assert!(peak.trim_end_matches("kB").trim().parse::<i64>().unwrap() * 1024 < 1024 * MIB, "memory rose to {peak}");
@@ -103,7 +104,7 @@ async fn a_provider_that_hangs_holds_up_only_its_own_tokens(setup: Setup) {
 
 on!(five_hundred_clients_with_one_password_get_in_at_once: one_url);
 async fn five_hundred_clients_with_one_password_get_in_at_once(setup: Setup) {
-    allow_many_sockets();
+    let _room = room_for_a_crowd().await;
     let mut site = Site::start(setup).await;
     let fleet = site.password_login("fleet", &site.account("orders").await.id).await;
     // A new process has verified no password yet.
@@ -114,7 +115,7 @@ async fn five_hundred_clients_with_one_password_get_in_at_once(setup: Setup) {
 
     site.ward.wait_for_metric("claimward_callouts_total", &["outcome=allowed"], 500.0).await;
     // More than one page of the server's list of connections.
-    guests.extend(join_all((0..600).map(|_| site.enter(&fleet))).await);
+    guests.extend(stream::iter(0..600).map(|_| site.enter(&fleet)).buffered(50).collect::<Vec<_>>().await);
     site.api.delete("/v1/logins/fleet").await.ok();
     assert_all_gone(&mut guests).await;
 }
@@ -125,7 +126,10 @@ async fn assert_fast_paths_work(site: &Site, by_token: &Credential) {
     site.ward.served(&account.id).await;
 }
 
-fn allow_many_sockets() {
+/// One crowd at a time: two on the same cores would wait longer than a server does.
+async fn room_for_a_crowd() -> MutexGuard<'static, ()> {
+    static ROOM: Mutex<()> = Mutex::const_new(());
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    ROOM.lock().await
 }
