@@ -212,7 +212,7 @@ impl Attempt<'_> {
             let Some((pushed, tally)) = round? else { continue };
             // Pushing the same bytes again changes nothing in a directory, so the first answer is the one that counts.
             let loaded_before = first_loaded.get_or_insert(loaded_before);
-            self.verdict.failure(Need::WhoIsThere).map_or(Ok(()), Err)?;
+            self.verdict.failure_among_present(self.need).map_or(Ok(()), Err)?;
             let has_asked = self.await_replicas().await?;
             if std::mem::take(&mut racing) || (has_asked && self.need == Need::Everyone) {
                 while let Some(time) = race.lasts_until() {
@@ -235,7 +235,7 @@ impl Attempt<'_> {
             }
 
             let in_doubt = self.read_back(&session, &pushed, loaded_before).await?;
-            let Some(failure) = self.verdict.failure(Need::WhoIsThere) else { return Ok(()) };
+            let Some(failure) = self.verdict.failure_among_present(self.need) else { return Ok(()) };
             drifts = (drifts + 1).max(if in_doubt { 2 } else { 0 });
             let may_sign = !is_expired(&pushed) && !self.verdict.has(Outcome::Silent);
             match drifts {

@@ -101,6 +101,11 @@ impl Verdict {
         }
     }
 
+    /// `None` if the present servers have confirmed. A failure also names the absent ones, if they are needed.
+    pub fn failure_among_present(&self, need: Need) -> Option<Failure> {
+        self.failure(Need::WhoIsThere).and_then(|_| self.failure(need))
+    }
+
     /// `None` if the change is delivered.
     pub fn failure(&self, need: Need) -> Option<Failure> {
         let unconfirmed = self.servers.iter().filter(|server| server.outcome != Outcome::Confirmed);
@@ -138,8 +143,12 @@ mod tests {
 
     const PATIENCE: Duration = Duration::from_secs(4);
 
-    /// Servers a and b are wired. b was last heard `b_quiet_for` ago.
     fn judge(acks: &[(Option<&str>, Outcome)], need: Need, b_quiet_for: Duration) -> Option<Failure> {
+        verdict(acks, b_quiet_for).failure(need)
+    }
+
+    /// Servers a and b are wired. b was last heard `b_quiet_for` ago.
+    fn verdict(acks: &[(Option<&str>, Outcome)], b_quiet_for: Duration) -> Verdict {
         let (start, mut tally) = (Instant::now(), Tally::default());
         let now = start + b_quiet_for;
         let mut roster = Roster::restore(RosterRecord::default(), PATIENCE, start);
@@ -155,7 +164,7 @@ mod tests {
             let reason = (outcome != Outcome::Confirmed).then(|| "its reason".into());
             tally.add(Ack { server: server.map(str::to_owned), outcome, reason, cache_skipped: false });
         }
-        tally.judge(&roster, Parcel { issuer: None, expired: false }, now).failure(need)
+        tally.judge(&roster, Parcel { issuer: None, expired: false }, now)
     }
 
     #[test]
@@ -183,5 +192,12 @@ mod tests {
         let a = [(Some("a"), Outcome::Confirmed)];
         assert!(judge(&a, Need::WhoIsThere, PATIENCE).is_none());
         assert!(judge(&a, Need::Everyone, PATIENCE).unwrap().detail.contains("b: it is absent"));
+    }
+
+    #[test]
+    fn a_slow_server_does_not_hide_an_absent_one() {
+        let failure = |acks| verdict(acks, PATIENCE).failure_among_present(Need::Everyone);
+        assert!(failure(&[(Some("a"), Outcome::Confirmed)]).is_none());
+        assert!(failure(&[]).unwrap().detail.contains("a: it did not reply; b: it is absent"));
     }
 }
