@@ -202,7 +202,7 @@ impl Attempt<'_> {
             courier.cluster.await_log(&session, deadline).await?;
             courier.cluster.adopt_muster()?;
             if !std::mem::replace(&mut self.has_looked, true) {
-                courier.adopt_before_pushing(&session, account.key).await;
+                courier.adopt_before_pushing(&session, account.key, deadline).await;
             }
             let unfenced = self.need == Need::Everyone
                 && courier.cluster.link.read(|link| link.roster.has_unfenced(Instant::now()));

@@ -4,7 +4,7 @@
 use std::{collections::HashSet, sync::atomic::Ordering, time::Duration};
 
 use futures_util::{StreamExt, stream};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
 
 use super::Courier;
@@ -34,15 +34,14 @@ impl Courier {
         }
     }
 
-    /// Until this session's audit has read every file, a push must look at its own first. A revocation must not wait
-    /// long for that.
-    pub(super) async fn adopt_before_pushing(&self, session: &Session, key: AccountKey) {
+    /// Until this session's audit has read every file, a push must look at its own first. That gets half the time
+    /// left, since a revocation has to go out anyway.
+    pub(super) async fn adopt_before_pushing(&self, session: &Session, key: AccountKey, deadline: Instant) {
         if self.directories() == 0 || self.directories_read.load(Ordering::Relaxed) {
             return;
         }
-        match timeout(Duration::from_secs(1), self.adopt_newer(session, key))
-            .await
-            .unwrap_or_else(|_| Err(NatsError::Timeout.into()))
+        let patience = (deadline.saturating_duration_since(Instant::now()) / 2).max(Duration::from_secs(1));
+        match timeout(patience, self.adopt_newer(session, key)).await.unwrap_or_else(|_| Err(NatsError::Timeout.into()))
         {
             Ok(false) => {}
             Ok(true) => self.retry_soon(),
