@@ -92,6 +92,7 @@ async fn the_audit_mends_files_that_are_missing_or_old_without_loading_them(setu
     let older = rig.sign(&outdated);
     rig.push(outdated.revise()).await.delivered();
     // Delivered long enough ago that no server is owed them on its return.
+    rig.status_when(|status| status["undelivered_accounts"] == 0).await;
     throughout(A_FEW_POLLS, "all is delivered", async || rig.api.cluster("main").await["undelivered_accounts"] == 0)
         .await;
     rig.nats[0].stop().await;

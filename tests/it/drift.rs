@@ -115,7 +115,9 @@ async fn drift_is_repaired_in_an_account_that_the_servers_cannot_show(setup: Set
     rig.ward.process.signal(rustix::process::Signal::CONT);
 
     client.assert_dropped().await;
-    rig.nats.assert_refuses(&user).await;
+    for server in &rig.nats.servers {
+        within(SECONDS, "the repair has reached every server", async || !server.admits(&user).await).await;
+    }
 }
 
 on!(drift_is_repaired_after_a_reconnect: one_url);

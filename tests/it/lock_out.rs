@@ -1,13 +1,13 @@
 //! Suspending, deleting and purging accounts.
 
-use std::fs;
+use std::{fs, time::Duration};
 
 use crate::rig::*;
 
 on!(resuming_brings_back_streams_and_keeps_revocations: one_url, three_url, one_full, one_cache);
 async fn resuming_brings_back_streams_and_keeps_revocations(setup: Setup) {
     let mut rig = Rig::start(setup.with_jetstream()).await;
-    let account = account_with_stream(&rig, 8 * MIB).await;
+    let account = account_with_stream(&mut rig, 8 * MIB).await;
     let (user, revoked) = (account.user(), account.user());
     rig.api.revoke(&account.id, &revoked.id).await.delivered();
     let mut last = 1;
@@ -100,7 +100,7 @@ async fn an_expired_account_can_be_suspended_but_not_resumed_or_issued_in() {
 on!(after_a_delete_restarted_servers_are_healthy_and_admit_nobody: one_url, three_url, one_full, one_cache);
 async fn after_a_delete_restarted_servers_are_healthy_and_admit_nobody(setup: Setup) {
     let mut rig = Rig::start(setup.with_jetstream()).await;
-    let account = account_with_stream(&rig, 8 * MIB).await;
+    let account = account_with_stream(&mut rig, 8 * MIB).await;
     let clients = rig.nats.connect_everywhere(&account.user()).await;
 
     rig.api.delete_account(&account.id).await.delivered();
@@ -158,9 +158,9 @@ async fn a_tombstone_refuses_every_write_until_an_administrator_restores_it() {
 
 on!(a_purge_removes_the_files_and_frees_the_storage: one_url, three_url, one_full, one_cache);
 async fn a_purge_removes_the_files_and_frees_the_storage(setup: Setup) {
-    let rig = Rig::start(setup.with_jetstream()).await;
+    let mut rig = Rig::start(setup.with_jetstream()).await;
     let most = SERVER_STORAGE * 3 / 4;
-    let account = account_with_stream(&rig, most).await;
+    let account = account_with_stream(&mut rig, most).await;
     let limits = json!({"disk_storage": most, "streams": -1, "consumer": -1});
     let successor = json!({"name": "successor", "claims": {"nats": {"limits": limits}}, "user": {}});
     if setup.servers == 1 {
@@ -197,14 +197,20 @@ async fn storage_that_a_single_server_cannot_reserve_is_refused_or_warned_of(set
 }
 
 /// An account whose stream ORDERS has one message, on every server.
-async fn account_with_stream(rig: &Rig, storage: i64) -> Account {
+async fn account_with_stream(rig: &mut Rig, storage: i64) -> Account {
     let account = Account::named("orders").with_storage(storage);
     rig.push(&account).await.delivered();
     let mut client = rig.nats[0].connect(&account.user()).await;
     client.create_stream("ORDERS", "orders.>", rig.nats.servers.len()).await;
     client.store("orders.new", "first").await;
-    for server in &rig.nats.servers {
-        eventually("the message is on disk", async || holds_stream(server, &account)).await;
+    for n in 0..rig.nats.servers.len() {
+        // On 2.10.27 a copy that misses a new group's first entries may never catch up, until its server restarts.
+        let may_stall = matches!(rig.nats.setup.version, Version::Oldest);
+        if may_stall && !happens(Duration::from_secs(10), async || holds_stream(&rig.nats[n], &account)).await {
+            rig.nats.restart_server(n).await;
+            rig.settle().await;
+        }
+        eventually("the message is on disk", async || holds_stream(&rig.nats[n], &account)).await;
     }
     account
 }

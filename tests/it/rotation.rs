@@ -62,7 +62,11 @@ async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup
 
 on!(long a_rotation_resumes_after_a_crash_and_keeps_revocations: one_full, one_cache);
 async fn a_rotation_resumes_after_a_crash_and_keeps_revocations(setup: Setup) {
-    let mut rig = Rig::start(setup).await;
+    let mut rig = Rig::prepare(setup);
+    // The proxy runs on this thread, so the rotation cannot go on while the test waits for a core.
+    let link = Proxy::to(rig.nats[0].port.address());
+    rig.set("url", &format!("nats://{}", link.address()));
+    rig.up().await;
     let accounts = many_accounts(&rig, 600).await;
     let old = trust_new_key(&mut rig).await;
     let still_old = |rig: &Rig| {

@@ -148,7 +148,8 @@ async fn a_create_that_is_not_delivered_leaves_nothing_usable_and_can_be_retried
 
 on!(a_crash_while_a_create_awaits_delivery_leaves_nothing_usable: one_full, three_url);
 async fn a_crash_while_a_create_awaits_delivery_leaves_nothing_usable(setup: Setup) {
-    let mut rig = Rig::start(setup.impatient()).await;
+    // The tenant has to be stored before claimward gives the frozen servers up, after a third of this.
+    let mut rig = Rig::start(Setup { deadline: Duration::from_secs(10), ..setup }).await;
     let body = json!({"name": "orders", "external_id": "customer-7", "user": {}});
     rig.nats.servers.iter().for_each(Server::freeze);
 
@@ -191,6 +192,9 @@ async fn creates_cut_by_a_crash_at_any_step_can_be_retried(setup: Setup) {
         rig.settle().await;
     }
 
+    // The retries all come at once.
+    rig.set("deadline", &format!("{}s", setup.deadline.as_secs()));
+    rig.restart_ward().await;
     let retries = attempts.iter().map(async |(key, first)| {
         let retry = Reply::to(rig.api.creation(key, &body(key))).await;
         if let Some(first) = first {

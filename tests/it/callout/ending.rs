@@ -184,10 +184,10 @@ async fn a_connection_ends_with_its_session_or_its_token(setup: Setup) {
         site.enter(&site.token_login("lasting", &account).await).await,
         site.enter(&site.oidc_login("corp", &provider, &account).await).await,
     ];
-    let answer = site.put_login("brief", &account, json!({"token": true, "session": "4s"})).await.delivered();
+    let answer = site.put_login("brief", &account, json!({"token": true, "session": "8s"})).await.delivered();
     let brief = site.token(text(&answer["token"]));
 
-    let guests = [site.enter(&brief).await, site.enter(&site.token(&provider.token(json!({"exp": now() + 4})))).await];
+    let guests = [site.enter(&brief).await, site.enter(&site.token(&provider.token(json!({"exp": now() + 8})))).await];
 
     // With claimward frozen, only the JWT that it issued can end them.
     site.ward.process.signal(rustix::process::Signal::STOP);

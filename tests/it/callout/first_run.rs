@@ -21,6 +21,7 @@ async fn init_sets_up_a_callout_that_works(setup: Setup) {
     let rights = claims_of(&sentinel)["nats"].take();
     assert!(rights["pub"]["deny"] == json!([">"]) && rights["sub"]["deny"] == json!([">"]), "{rights}");
 
+    make_site_patient(&rig.folder);
     let mut serve = Ward::command();
     rig.ward.start_as(serve.args(["serve", "--config"]).arg(rig.folder.path("site/claimward.toml"))).await;
     let mut server = Command::new(setup.version.binary());

@@ -55,6 +55,8 @@ async fn a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on(setup:
     let account = site.account("orders").await.id;
     site.password_login("alice", &account).await;
     let robot = site.token_login("robot", &account).await;
+    // The server gives its first lookup of an account only 1.9 s, so that comes before the crowd.
+    site.enter(&robot).await;
 
     // Each guess comes from an address of its own, so that throttling does not help.
     let flood = stream::iter(1..).for_each_concurrent(300, async |n| {
@@ -107,6 +109,7 @@ async fn five_hundred_clients_with_one_password_get_in_at_once(setup: Setup) {
     let _room = room_for_a_crowd().await;
     let mut site = Site::start(setup).await;
     let fleet = site.password_login("fleet", &site.account("orders").await.id).await;
+    site.enter(&fleet).await;
     // A new process has verified no password yet.
     site.restart_ward().await;
     site.wait_for_responder().await;

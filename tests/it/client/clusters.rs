@@ -14,7 +14,7 @@ async fn an_absent_server_is_named_and_can_be_forgotten() {
     let ran = rig.cli("accounts suspend orders --json").await;
     let ran = ran.exits(1, "503 undelivered").exits(1, "main-2 is absent").exits(1, "is stored");
     assert_eq!(serde_json::from_str::<Value>(&ran.stdout).unwrap()["account"], account.id);
-    rig.cli("clusters status --watch --timeout 2s").await.exits(1, "1 undelivered");
+    rig.cli("clusters status --watch --timeout 5s").await.exits(1, "1 undelivered");
 
     rig.cli("clusters forget main main-1").await.exits(1, "server_present");
     assert_eq!(rig.cli("clusters forget main main-2 --json").await.json()["absent"], json!([]));

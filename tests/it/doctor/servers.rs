@@ -130,17 +130,22 @@ async fn a_skewed_clock_is_a_fault_and_a_strange_name_garbles_nothing() {
     make_private(&rig);
     let mut mock = rig.nats[0].connect(&rig.nats.operator.system.user()).await;
     mock.subscribe("$SYS.REQ.SERVER.PING.STATSZ").await;
-    let answer = async {
+    let mut answer = async || {
         let request = mock.receive("$SYS.REQ.SERVER.PING.STATSZ").await;
         let time = jiff::Timestamp::from_second(now() - 600).unwrap().to_string();
         let server = json!({"id": "NMOCK", "name": "late\u{1b}[2J\u{202e}", "ver": "2.15.1\n\u{1b}[H", "time": time});
         mock.publish(&request.reply, &json!({"server": server}).to_string()).await;
     };
-    let mut doctor = rig.ward.configured("doctor");
+    let (mut doctor, mut heard) = (rig.ward.configured("doctor"), None);
 
-    let (finished, ()) = tokio::join!(Finished::run(&mut doctor), answer);
+    // No real server names the mock as its peer, so doctor waits only a second for it.
+    eventually("doctor hears the mock", async || {
+        let (finished, ()) = tokio::join!(Finished::run(&mut doctor), answer());
+        heard.insert(finished).output.contains("main/late")
+    })
+    .await;
 
-    let lines = finished.failed();
+    let lines = heard.unwrap().failed();
     let has = |parts: &[&str]| lines.lines().any(|line| parts.iter().all(|part| line.contains(part)));
     assert!(
         has(&["FAIL  clock", "main/late", "s behind", "Remedy: "]) && has(&["ok    clock", "main/main-0"]),

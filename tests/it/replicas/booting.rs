@@ -63,11 +63,12 @@ async fn pods_come_up_by_themselves(setup: Setup, apart: Duration) {
     }
     pods.nats.assert_refuses(&revoked).await;
     let mut client = pods.nats[2].connect(&tenant.user).await;
-    client.store("orders", "the second").await;
+    let last = client.store("orders", "the second").await;
+    assert!(last >= 2);
     for server in pods.nats.running() {
         eventually("every server has its copy of the stream", async || {
             let copies = server.monitor(&format!("/jsz?acc={}&streams=true", tenant.id)).await;
-            copies["account_details"][0]["stream_detail"][0]["state"]["messages"] == 2
+            copies["account_details"][0]["stream_detail"][0]["state"]["messages"] == last
         })
         .await;
     }
@@ -114,6 +115,8 @@ async fn a_replica_that_was_ready_without_the_log_mends_what_it_served() {
     pods.apis[0].revoke(&account.id, &revoked.id).await.delivered();
     pods.apis[0].push(&pods.sign(&streaming)).await.delivered();
     pods.nats[2].connect(&streaming.user()).await.create_stream("ORDERS", "orders", 3).await;
+    let copy = pods.nats[2].path(&format!("store/jetstream/{}/streams/ORDERS/meta.sum", streaming.id));
+    eventually("the server has its copy", async || copy.exists()).await;
 
     (0..3).for_each(|n| pods.kill_pod(n));
     fs::remove_dir_all(pods.data(2)).unwrap();

@@ -88,7 +88,11 @@ async fn a_key_that_is_swapped_while_all_is_down_comes_up_working() {
 async fn a_move_that_one_replica_confirms_moves_all() {
     let mut pods = Pods::start(Setup::three_url(Version::Newest)).await;
     let account = pods.account(0, "orders").await;
-    let url = pods.nats[1].url();
+    let clients = async |server: &Server| -> Vec<_> {
+        list(&server.monitor("/connz").await["connections"]).iter().map(|client| client["cid"].clone()).collect()
+    };
+    let (url, earlier) = (pods.nats[1].url(), clients(&pods.nats[0]).await);
+    assert!(!earlier.is_empty());
     pods.set("url", json!(url));
     pods.wards.iter().for_each(Ward::reload);
     let status = pods.status_when(2, |status| status["move"]["evidence"] == "same_cluster").await;
@@ -97,8 +101,12 @@ async fn a_move_that_one_replica_confirms_moves_all() {
     for n in 0..3 {
         pods.status_when(n, |status| status["url"] == url && status["state"] == "ready").await;
     }
+    // A new connection may land there too, since the new address advertises it.
+    eventually("the connections to the old address are closed", async || {
+        !clients(&pods.nats[0]).await.iter().any(|client| earlier.contains(client))
+    })
+    .await;
     pods.settle().await;
-    assert_eq!(pods.nats[0].monitor("/connz").await["num_connections"], 0);
     pods.apis[0].revoke(&account.id, "*").await.delivered();
 }
 

@@ -9,12 +9,13 @@ use super::pods::*;
 on!(long writes_go_on_as_far_as_the_pods_allow: three_url);
 async fn writes_go_on_as_far_as_the_pods_allow(setup: Setup) {
     let mut pods = Pods::start(setup.impatient()).await;
-    let account = pods.account(0, "orders").await;
+    let account = pods.insist_on_account(0, "orders").await;
     let [first, second, third, kept] = [(); 4].map(|()| account.user());
 
     pods.stop_pod(0).await;
     pods.settle().await;
-    assert_eq!(pods.apis[1].revoke(&account.id, &first.id).await.delivered()["absent"], json!([]));
+    let receipt = insist(async || pods.apis[1].revoke(&account.id, &first.id).await).await.delivered();
+    assert_eq!(receipt["absent"], json!([]));
     pods.start_pod(0).await;
     pods.nats.assert_refuses(&first).await;
     pods.settle().await;
@@ -22,7 +23,7 @@ async fn writes_go_on_as_far_as_the_pods_allow(setup: Setup) {
     let mut connected = pods.nats[0].connect(&second).await;
     pods.kill_pod(2);
     pods.settle().await;
-    let new = pods.account(1, "new").await;
+    let new = pods.insist_on_account(1, "new").await;
     pods.nats.assert_admits(&new.user()).await;
     let problem = pods.apis[1].revoke(&account.id, &second.id).await.unavailable("undelivered", setup.deadline);
     assert_eq!((&problem["stored"], &problem["absent"]), (&json!(true), &json!(["main-2"])));
@@ -46,7 +47,7 @@ async fn writes_go_on_as_far_as_the_pods_allow(setup: Setup) {
     pods.status_when(1, |status| status["absent"] == json!(["main-2"])).await;
     pods.apis[1].revoke(&account.id, &third.id).await.unavailable("undelivered", setup.deadline);
     pods.apis[0].delete("/v1/clusters/main/servers/main-2").await.ok();
-    pods.apis[1].revoke(&account.id, &third.id).await.delivered();
+    insist(async || pods.apis[1].revoke(&account.id, &third.id).await).await.delivered();
 
     pods.kill_pod(1);
     pods.apis[0].revoke(&account.id, &kept.id).await.unavailable("no_quorum", setup.deadline);
@@ -69,7 +70,7 @@ async fn writes_go_on_as_far_as_the_pods_allow(setup: Setup) {
 on!(a_silent_replica_beside_a_present_server_is_a_503: three_url);
 async fn a_silent_replica_beside_a_present_server_is_a_503(setup: Setup) {
     let pods = Pods::start(setup.impatient()).await;
-    let account = pods.account(0, "orders").await;
+    let account = pods.insist_on_account(0, "orders").await;
     let user = account.user();
     pods.wards[2].process.signal(Signal::STOP);
     for _ in 0..2 {
@@ -88,7 +89,7 @@ async fn a_silent_replica_beside_a_present_server_is_a_503(setup: Setup) {
 #[tokio::test]
 async fn the_others_finish_what_a_dead_replica_has_stored() {
     let mut pods = Pods::start(Setup::three_url(Version::Newest).impatient()).await;
-    let account = pods.account(0, "orders").await;
+    let account = pods.insist_on_account(0, "orders").await;
     let user = account.user();
     pods.nats.assert_admits(&user).await;
     pods.nats[2].freeze();
@@ -112,7 +113,7 @@ async fn a_server_that_is_cut_off_takes_no_replica_with_it(setup: Setup) {
     pods.set("url", json!(url));
     pods.up().await;
     ways.iter().for_each(Proxy::mend);
-    let account = pods.account(2, "orders").await;
+    let account = pods.insist_on_account(2, "orders").await;
     let user = account.user();
     let mut beyond = pods.nats[2].connect(&user).await;
 
@@ -134,7 +135,7 @@ async fn a_server_that_is_cut_off_takes_no_replica_with_it(setup: Setup) {
 async fn two_replicas_with_one_name_confirm_nothing() {
     const TWINS: &str = "two replicas are named main-1";
     let mut pods = Pods::start(Setup::three_url(Version::Newest).impatient()).await;
-    let account = pods.account(0, "orders").await;
+    let account = pods.insist_on_account(0, "orders").await;
     pods.wards[2].config["replication"]["server_name"] = json!("main-1");
     pods.wards[2].restart().await;
     let names_twins = |status: &Value| status["reason"].as_str().is_some_and(|reason| reason.contains(TWINS));

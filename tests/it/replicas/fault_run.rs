@@ -46,7 +46,7 @@ async fn no_200_is_lost_and_all_replicas_end_equal(setup: Setup) {
     let mut pods = Pods::start(Setup { severable: true, ..setup.impatient() }).await;
     let mut first = Vec::new();
     for n in 0..CONTESTED {
-        first.push(insist_on_account(&pods, n % 3).await);
+        first.push(pods.insist_on_account(n % 3, "contested").await);
     }
     let (ledger, is_over) = (RefCell::new(Ledger { accounts: first, ..Ledger::default() }), Cell::new(false));
     let (apis, signer) = (pods.apis.clone(), pods.nats.operator.signer.clone());
@@ -106,12 +106,6 @@ async fn no_200_is_lost_and_all_replicas_end_equal(setup: Setup) {
         accounts.len(),
         revoked.len()
     );
-}
-
-async fn insist_on_account(pods: &Pods, n: usize) -> Account {
-    let account = Account::named("contested");
-    insist(async || pods.apis[n].push(&pods.sign(&account)).await).await.delivered();
-    account
 }
 
 async fn keep_writing(mut random: Random, apis: &[Http], signer: &Key, ledger: &RefCell<Ledger>, is_over: &Cell<bool>) {

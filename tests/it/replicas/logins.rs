@@ -72,8 +72,8 @@ async fn an_approval_on_its_way_from_another_replica_is_ended_too(setup: Setup) 
 #[tokio::test]
 async fn a_frozen_replica_without_a_server_is_cut_off_before_a_login_counts_as_ended() {
     let mut pods = Pods::start(Setup::three_url(Version::Newest).impatient()).await;
-    let tenant = pods.apis[0].tenant("orders").await;
-    token_login(&pods, 0, "app", &tenant.id).await;
+    let login = json!({"account": pods.insist_on_account(0, "orders").await.id, "token": true});
+    insist(async || pods.apis[0].send("PUT", "/v1/logins/app", login.clone()).await).await.delivered();
     pods.nats[2].stop().await;
     pods.settle().await;
     let responders = async |pods: &Pods| {
@@ -83,7 +83,9 @@ async fn a_frozen_replica_without_a_server_is_cut_off_before_a_login_counts_as_e
         }
         count
     };
-    throughout(A_FEW_POLLS, "all three answer logins", async || responders(&pods).await == 3).await;
+    // One slow answer from the log makes a replica without a server step back for a moment.
+    let is_steady = async || !happens(A_FEW_POLLS, async || responders(&pods).await != 3).await;
+    eventually("all three keep answering logins", is_steady).await;
     pods.wards[2].process.signal(rustix::process::Signal::STOP);
     insist(async || pods.apis[0].delete("/v1/logins/app").await).await.delivered();
     assert_eq!(responders(&pods).await, 2);

@@ -114,6 +114,19 @@ impl Pods {
         self.apis[n].cluster_when("main", condition).await
     }
 
+    pub async fn wait_until_all_are_in_touch(&self, n: usize) {
+        let in_touch = |replica: &&Value| replica["in_touch"] == true;
+        let count = |status: &Value| list(&status["replication"]["replicas"]).iter().filter(in_touch).count();
+        self.status_when(n, |status| count(status) == self.wards.len()).await;
+    }
+
+    /// For stories with a short deadline, which a busy machine can miss.
+    pub async fn insist_on_account(&self, n: usize, name: &str) -> Account {
+        let account = Account::named(name);
+        insist(async || self.apis[n].push(&self.sign(&account)).await).await.delivered();
+        account
+    }
+
     /// A new account, pushed to a replica and delivered.
     pub async fn account(&self, n: usize, name: &str) -> Account {
         let account = Account::named(name);

@@ -83,7 +83,7 @@ async fn a_deleted_stream_erases_nothing_and_is_seeded_again(setup: Setup) {
     let before = pods.wait_until_equal().await;
     assert!(pods.reseed(1, &[]).await.succeeded().contains("REPLICAS"));
 
-    pods.log_client().await.jetstream(&format!("$JS.API.STREAM.DELETE.{STREAM}"), "").await;
+    pods.log_client().await.delete_stream(STREAM).await;
     pods.wait_until_told(1, "stream is gone").await;
     let problem = pods.apis[1].revoke(&filled.0.id, "*").await.unavailable("no_quorum", setup.deadline);
     assert_mentions(&problem["detail"], "replication reseed");
@@ -94,10 +94,7 @@ async fn a_deleted_stream_erases_nothing_and_is_seeded_again(setup: Setup) {
     // The command goes to the one replica that lacks the tenant.
     pods.launch_replica(0).await;
     pods.nats.start_server(0).await;
-    pods.status_when(0, |status| {
-        list(&status["replication"]["replicas"]).iter().filter(|one| one["in_touch"] == true).count() == 3
-    })
-    .await;
+    pods.wait_until_all_are_in_touch(0).await;
     insist(async || pods.apis[0].post("/v1/replication/reseed", json!({})).await).await.ok();
     pods.assert_whole(&filled, &before).await;
 }
@@ -185,6 +182,7 @@ async fn the_master_key_is_changed_on_one_replica_and_seeded_to_the_others() {
         pods.launch_replica(n).await;
     }
     pods.wait_until_told(0, "holds changes that the log lacks").await;
+    pods.wait_until_all_are_in_touch(0).await;
     insist(async || pods.apis[0].post("/v1/replication/reseed", json!({})).await).await.ok();
     pods.assert_whole(&filled, &before).await;
 }

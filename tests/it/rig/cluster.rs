@@ -224,7 +224,7 @@ impl Cluster {
             format!("max_payload: {}", self.setup.max_payload),
             format!("operator: {:?}", operator.jwt()),
             format!("system_account: {:?}", operator.system.id),
-            "authorization { timeout: 20 }".to_owned(),
+            super::setup::PATIENT_LOGINS.to_owned(),
             "lame_duck_grace_period: \"1s\"".to_owned(),
             "lame_duck_duration: \"30s\"".to_owned(),
             self.extra_config.clone(),

@@ -12,6 +12,16 @@ impl Client {
         self.jetstream(&format!("$JS.API.STREAM.CREATE.{name}"), &config.to_string()).await;
     }
 
+    pub async fn delete_stream(&mut self, name: &str) {
+        const NOT_FOUND: u32 = 10059;
+        eventually("the stream is deleted", async || {
+            // An earlier request may have done it, and lost its reply.
+            let reply = self.request(&format!("$JS.API.STREAM.DELETE.{name}"), "").await;
+            reply["success"] == true || reply["error"]["err_code"] == NOT_FOUND
+        })
+        .await;
+    }
+
     /// Publishes to a stream, and returns the acknowledged sequence number.
     pub async fn store(&mut self, subject: &str, body: &str) -> u64 {
         self.jetstream(subject, body).await["seq"].as_u64().unwrap()

@@ -2,8 +2,9 @@
 
 use std::fmt;
 use std::fs::{self, File};
-use std::net::TcpListener;
 use std::sync::atomic::{AtomicU32, Ordering};
+
+use tokio::net::TcpSocket;
 
 /// A port that no other test takes while this value lives.
 pub struct Port {
@@ -22,7 +23,7 @@ impl Port {
             let Ok(lock) = File::create(locks.join(number.to_string())) else {
                 continue;
             };
-            if lock.try_lock().is_ok() && TcpListener::bind(format!("127.0.0.1:{number}")).is_ok() {
+            if lock.try_lock().is_ok() && is_free(number) {
                 return Self { number, _lock: lock };
             }
         }
@@ -32,6 +33,13 @@ impl Port {
     pub fn address(&self) -> String {
         format!("127.0.0.1:{}", self.number)
     }
+}
+
+/// It does not listen: a child that another test is starting would hold a copy of the listener for a moment.
+fn is_free(number: u32) -> bool {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind(format!("127.0.0.1:{number}").parse().unwrap()).is_ok()
 }
 
 impl fmt::Display for Port {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::in_repository;
+use super::{Folder, in_repository};
 
 /// Turns `async fn story(setup: Setup)` into a test for each named shape and each server version.
 ///
@@ -98,6 +98,20 @@ impl Setup {
         Self { deadline: Duration::from_secs(4), ..self }
     }
 }
+
+/// A claimward.toml with the rig's deadline.
+pub fn with_patience(config: &str) -> String {
+    let deadline = Setup::plain().deadline.as_secs();
+    config.replace("[clusters.main]\n", &format!("[clusters.main]\ndeadline = \"{deadline}s\"\n"))
+}
+
+/// Gives what `init` has written into `site` the rig's waits.
+pub fn make_site_patient(folder: &Folder) {
+    folder.write("site/claimward.toml", with_patience(&folder.read("site/claimward.toml")));
+    folder.write("site/nats-server.conf", format!("{}\n{PATIENT_LOGINS}\n", folder.read("site/nats-server.conf")));
+}
+
+pub(super) const PATIENT_LOGINS: &str = "authorization { timeout: 20 }";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Resolver {

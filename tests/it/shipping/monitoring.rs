@@ -72,7 +72,8 @@ async fn prometheus_scrapes_claimward_and_every_query_finds_its_series() {
     };
     for target in list(&dashboard["panels"]).iter().flat_map(|panel| items(&panel["targets"])) {
         let query = filled(&target["expr"]);
-        assert!(finds(&query).await, "a panel stays empty: {query}");
+        // One late scrape hides a target's series until the next.
+        eventually(&format!("a panel shows {query}"), async || finds(&query).await).await;
         // Grouping by a label that does not exist is no error.
         for label in text(&target["legendFormat"]).split("{{").skip(1).filter_map(|rest| rest.split("}}").next()) {
             let lacking = format!(r#"count by ({label}) ({query}) and on ({label}) vector(1)"#);
@@ -84,7 +85,7 @@ async fn prometheus_scrapes_claimward_and_every_query_finds_its_series() {
     let selectors: BTreeSet<_> = queries.iter().flat_map(|query| selectors(query)).collect();
     assert!(selectors.len() > 30, "{selectors:?}");
     for selector in selectors {
-        assert!(finds(selector).await, "there is no {selector}");
+        eventually(&format!("there is {selector}"), async || finds(selector).await).await;
     }
 }
 

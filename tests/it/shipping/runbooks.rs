@@ -66,6 +66,7 @@ async fn a_leaked_login() {
     terminal.run(&format!("claimward init site {flags} --nats-server '{}'", server.display())).await;
     terminal.set("CLAIMWARD_URL", format!("http://{}", ward.api_port.address()));
     terminal.set("CLAIMWARD_API_TOKEN_FILE", "site/admin.token");
+    make_site_patient(&rig.folder);
     rig.ward.start_as(Ward::command().args(["serve", "--config"]).arg(rig.folder.path("site/claimward.toml"))).await;
     let mut server = std::process::Command::new(server);
     rig.nats[0].process.spawn(server.args(["-c", "nats-server.conf"]).current_dir(rig.folder.path("site")));

@@ -21,12 +21,6 @@ fn tools() -> PathBuf {
     std::path::absolute(folder).unwrap()
 }
 
-/// A claimward.toml with the rig's deadline, since a busy machine must not turn a good write into a 503.
-pub fn with_patience(config: &str) -> String {
-    let deadline = Setup::plain().deadline.as_secs();
-    config.replace("[clusters.main]\n", &format!("[clusters.main]\ndeadline = \"{deadline}s\"\n"))
-}
-
 /// A list that a manifest may leave out.
 pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
