@@ -32,6 +32,9 @@ const STREAM: &str = "CLAIMWARD";
 /// that the quorum lacks.
 const READY_ANYWAY_AFTER: Duration = Duration::from_secs(10);
 
+/// While another replica follows the log there is a quorum, and what this one has may be outdated.
+const READY_ANYWAY_BESIDE_OTHERS_AFTER: Duration = Duration::from_secs(120);
+
 const SHORTEST_PATIENCE: Duration = Duration::from_millis(1500);
 const RIVAL_LANDS: Duration = Duration::from_millis(20);
 const BARRIER_EVERY: Duration = Duration::from_secs(2);
@@ -234,8 +237,11 @@ impl Replica {
 
     /// Whether its server may start. Once it may, that stays so.
     pub fn readiness(&self) -> Result<(), Obstacle> {
+        let has_quorum = self.has_heard_current_peer_within(READY_ANYWAY_AFTER);
         self.state.send_if_modified(|state| {
-            state.has_given_up_waiting |= state.progress_at.elapsed() > READY_ANYWAY_AFTER;
+            let may_yet_catch_up = has_quorum && !state.is_stuck();
+            let patience = if may_yet_catch_up { READY_ANYWAY_BESIDE_OTHERS_AFTER } else { READY_ANYWAY_AFTER };
+            state.has_given_up_waiting |= state.progress_at.elapsed() > patience;
             false
         });
         let state = self.state.borrow();

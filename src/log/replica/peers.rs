@@ -42,6 +42,7 @@ struct Known {
     by_name: BTreeMap<String, Peer>,
     own_report: Report,
     listening_since: Option<Instant>,
+    current_peer_heard_at: Option<Instant>,
     twins: Twins,
 }
 
@@ -150,6 +151,10 @@ impl Replica {
         self.peers.0.lock().listening_since.is_some_and(|time| time.elapsed() > HELLO_EVERY * 2)
     }
 
+    pub(super) fn has_heard_current_peer_within(&self, period: Duration) -> bool {
+        self.peers.0.lock().current_peer_heard_at.is_some_and(|time| time.elapsed() < period)
+    }
+
     pub(super) fn note_applied(&self, name: &str, version: Version) {
         self.peers.0.lock().by_name.get_mut(name).into_iter().for_each(|peer| peer.applied = peer.applied.max(version));
     }
@@ -204,6 +209,9 @@ impl Replica {
             return hello.instance != self.instance
                 && !hello.is_leaving
                 && known.twins.note(&hello.name, Instant::now());
+        }
+        if hello.is_current() {
+            known.current_peer_heard_at = Some(Instant::now());
         }
         let Known { by_name, twins, .. } = &mut *known;
         let earlier = by_name.get(&hello.name);

@@ -104,6 +104,28 @@ async fn boot(pods: &mut Pods, apart: Duration, version: Version) {
 }
 
 #[tokio::test]
+async fn a_replica_that_cannot_read_the_log_keeps_trying_while_the_others_can() {
+    let mut pods = Pods::start(Setup::three_url(Version::Newest)).await;
+    let account = pods.account(0, "orders").await;
+    let revoked = account.user();
+    pods.stop_pod(2).await;
+    pods.settle().await;
+    pods.apis[0].revoke(&account.id, &revoked.id).await.delivered();
+    // It hears the other replicas, and no answer from JetStream.
+    pods.folder.write("deaf.creds", pods.log_account.user_deaf_to(&["_INBOX.claimward.>"]).creds());
+    pods.wards[2].config["replication"]["creds_file"] = json!("deaf.creds");
+
+    pods.launch_replica(2).await;
+
+    let is_unready = async || !pods.wards[2].ops.answers("/readyz").await;
+    throughout(Duration::from_secs(12), "it does not let its server start on old accounts", is_unready).await;
+    pods.wards[2].config["replication"]["creds_file"] = json!("log.creds");
+    pods.wards[2].restart().await;
+    pods.nats.launch(2).await;
+    pods.nats.assert_refuses(&revoked).await;
+}
+
+#[tokio::test]
 async fn a_replica_that_was_ready_without_the_log_mends_what_it_served() {
     let mut pods = Pods::start(Setup::three_url(Version::Newest)).await;
     let account = pods.account(0, "orders").await;
