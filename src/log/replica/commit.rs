@@ -140,10 +140,12 @@ impl Replica {
         match successor {
             Successor::Ours(version) => {
                 let mark = Mark { history: tape.header.history, version };
-                match self.await_applied(&mark, deadline).await {
-                    Ok(()) => Ok(true),
-                    Err(obstacle) => Err(no_quorum(&obstacle.to_string(), true)),
+                self.await_applied(&mark, deadline).await.map_err(|obstacle| no_quorum(&obstacle.to_string(), true))?;
+                // Replaced before it was read back, its audit entry would wait for another replica's turn.
+                if let (Ok(Successor::Later), Some(audit)) = (waiting.successor.try_recv(), entry.audit) {
+                    self.note_as(entry.id, audit);
                 }
+                Ok(true)
             }
             Successor::Later if is_in_doubt => Err(no_quorum("the record was changed again meanwhile", true)),
             Successor::Rival | Successor::Later => {

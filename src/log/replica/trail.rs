@@ -29,7 +29,12 @@ const TRIM_AT_ONCE: u32 = 10_000;
 impl Replica {
     /// The entry waits in the store until there is a quorum.
     pub(in crate::log) fn note(&self, entry: AuditEntry) {
-        self.store.queue(random_id(), entry);
+        self.note_as(random_id(), entry);
+    }
+
+    /// However many replicas note an id, the trail has it once.
+    pub(super) fn note_as(&self, id: String, entry: AuditEntry) {
+        self.store.queue(id, entry);
         self.outbox_filled.notify_one();
     }
 
