@@ -86,7 +86,10 @@ async fn a_key_that_is_swapped_while_all_is_down_comes_up_working() {
 
 #[tokio::test]
 async fn a_move_that_one_replica_confirms_moves_all() {
-    let mut pods = Pods::start(Setup::three_url(Version::Newest)).await;
+    let mut pods = Pods::prepare(Setup::three_url(Version::Newest));
+    let old = pods.nats[0].url();
+    pods.set("url", json!(old));
+    pods.up().await;
     let account = pods.account(0, "orders").await;
     let clients = async |server: &Server| -> Vec<_> {
         list(&server.monitor("/connz").await["connections"]).iter().map(|client| client["cid"].clone()).collect()
