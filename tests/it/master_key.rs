@@ -55,6 +55,24 @@ async fn rekey_moves_every_sealed_secret_to_the_new_key() {
     assert_eq!(Reply::to(rig.api.creation("key", &body)).await.created(), created.json);
 }
 
+/// It makes the key file and then one commit, so a crash leaves the file alone, or both.
+#[tokio::test]
+async fn rekey_can_be_run_again_from_either_side_of_its_commit() {
+    let mut rig = Rig::start(Setup::plain()).await;
+    let tenant = rig.api.tenant("orders").await;
+    rig.ward.stop().await;
+    rig.folder.write("new.key", OTHER_KEY);
+
+    assert!(rekey(&rig).await.succeeded().contains("were sealed with the new key"));
+    assert!(rekey(&rig).await.succeeded().contains("sealed with this key already"));
+
+    assert_eq!(rig.folder.read("new.key"), OTHER_KEY);
+    rig.ward.config["master_key_file"] = json!("new.key");
+    rig.ward.start().await;
+    rig.settle().await;
+    rig.nats.assert_admits(&rig.api.new_user(&tenant.id).await).await;
+}
+
 #[tokio::test]
 async fn rekey_from_a_wrong_key_changes_nothing() {
     let mut rig = Rig::start(Setup::plain()).await;
