@@ -44,7 +44,7 @@ async fn pods_that_start_apart_come_up(setup: Setup) {
 
 async fn pods_come_up_by_themselves(setup: Setup, apart: Duration) {
     let mut pods = Pods::prepare(setup);
-    boot(&mut pods, apart, setup.version).await;
+    boot(&mut pods, apart).await;
     pods.settle().await;
     let storage = json!({"nats": {"limits": {"disk_storage": MIB, "streams": -1, "consumer": -1}}});
     let tenant = Tenant::of(&pods.apis[1].create(json!({"name": "orders", "claims": storage, "user": {}})).await);
@@ -55,7 +55,7 @@ async fn pods_come_up_by_themselves(setup: Setup, apart: Duration) {
     client.store("orders", "the first").await;
 
     (0..3).for_each(|n| pods.kill_pod(n));
-    boot(&mut pods, apart, setup.version).await;
+    boot(&mut pods, apart).await;
     pods.settle().await;
     for server in pods.nats.running() {
         server.wait_until_healthy().await;
@@ -84,7 +84,7 @@ async fn pods_come_up_by_themselves(setup: Setup, apart: Duration) {
 }
 
 /// Each server starts as soon as its own sidecar is ready, whatever the other pods do.
-async fn boot(pods: &mut Pods, apart: Duration, version: Version) {
+async fn boot(pods: &mut Pods, apart: Duration) {
     let started = Instant::now();
     while pods.nats.running().count() < 3 {
         assert!(started.elapsed() < apart * 2 + PATIENCE, "a sidecar does not get ready");
@@ -97,7 +97,7 @@ async fn boot(pods: &mut Pods, apart: Duration, version: Version) {
         }
         sleep(Duration::from_millis(20)).await;
     }
-    if matches!(version, Version::Oldest) {
+    if matches!(pods.nats.setup.version, Version::Oldest) {
         // That version's own fault.
         pods.nats.wait_for_meta_group().await;
     }
