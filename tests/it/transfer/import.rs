@@ -1,5 +1,9 @@
 //! Importing into a stopped claimward.
 
+use std::{fs::File, io::Read};
+
+use rustix::pty;
+
 use super::{assert_says, run, save};
 use crate::rig::*;
 
@@ -137,4 +141,23 @@ async fn an_account_stays_in_its_cluster() {
 
     assert_says(&run(&rig, "export", &["out"]).await.failed(), "no account of cluster main");
     assert_says(&run(&rig, "export", &["out", "--cluster", "edge"]).await.succeeded(), "Exported 1 account ");
+}
+
+#[test]
+fn a_terminal_is_shown_the_progress() {
+    let rig = Rig::prepare(Setup::plain());
+    save(&rig, "resolver", &Account::named("orders"));
+    let screen = pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY).unwrap();
+    pty::grantpt(&screen).and_then(|()| pty::unlockpt(&screen)).unwrap();
+    let terminal = File::create(pty::ptsname(&screen, Vec::new()).unwrap().to_str().unwrap()).unwrap();
+    let mut import = rig.ward.configured("import");
+    import.arg(rig.folder.path("resolver")).env("TERM", "xterm").stderr(terminal);
+
+    assert!(import.output().unwrap().status.success());
+
+    // Reading ends with an error once nobody has the terminal open.
+    drop(import);
+    let mut drawn = Vec::new();
+    File::from(screen).read_to_end(&mut drawn).ok();
+    assert_says(&String::from_utf8_lossy(&drawn), "1/1 accounts");
 }
