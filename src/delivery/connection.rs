@@ -9,7 +9,7 @@ use super::{Cluster, Courier, cluster::Target};
 use crate::{
     lookup::answer_lookups,
     model::ClusterUrl,
-    nats::{Endpoint, NatsError, Route, Session, connect_to_any},
+    nats::{Endpoint, Listening, NatsError, Route, Session, connect_to_any},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
@@ -24,13 +24,13 @@ impl Courier {
         loop {
             let target = self.cluster.settings().target();
             let reason = tokio::select! {
-                            reason = self.hold_session(&target, &mut advertised, lost_at) => reason,
-                            () = self.strays_from_log() => "connecting again, as its server is cut off from the log".into(),
-            () = self.cluster.target_changes_from(&target) => {
-                                advertised.clear();
-                                "connecting again, as the configuration has changed".into()
-                            }
-                        };
+                reason = self.hold_session(&target, &mut advertised, lost_at) => reason,
+                () = self.strays_from_log() => "connecting again, as its server is cut off from the log".into(),
+                () = self.cluster.target_changes_from(&target) => {
+                    advertised.clear();
+                    "connecting again, as the configuration has changed".into()
+                }
+            };
             if let Ok(session) =
                 self.cluster.link.update(|link| std::mem::replace(&mut link.session, Err(reason.clone())))
             {
@@ -68,7 +68,7 @@ impl Courier {
                     session.close();
                 }
                 link.roster.connected(url, &server.server_id, outage, Instant::now());
-                (link.session, link.surveyed) = (Ok(session.clone()), false);
+                (link.session, link.surveyed, link.listening) = (Ok(session.clone()), false, Listening::default());
             });
         };
         let (reason, _) = tokio::join!(

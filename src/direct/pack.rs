@@ -27,16 +27,20 @@ impl Direct {
         };
         loop {
             until(|link| link.writable().is_ok() && !link.has_directories()).await;
-            let Ok(requests) = session.pack_requests().await else { return };
-            let answer = |request| async move {
-                if let Err(error) = self.pack(&courier.cluster.name, session, &request).await {
-                    warn!(cluster = courier.cluster.name, %error, "a request for all accounts was answered only in part");
+            let Ok(mut requests) = session.pack_requests().await else { return };
+            let answer_each = async {
+                while let Some(request) = requests.next().await {
+                    if let Err(error) = self.pack(&courier.cluster.name, session, &request).await {
+                        warn!(cluster = courier.cluster.name, %error, "a request for all accounts was answered only in part");
+                    }
                 }
             };
+            let noted = courier.cluster.link.note_subscription(session, |listening| listening.for_packs = true);
             tokio::select! {
-                () = requests.for_each(answer) => return,
+                _ = async { tokio::join!(noted, answer_each) } => return,
                 () = until(LinkState::has_directories) => {}
             }
+            courier.cluster.link.update(|link| link.listening.for_packs = false);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use async_nats::Message;
-use futures_util::StreamExt;
+use futures_util::{Stream, StreamExt};
 use serde_json::json;
 use tokio::{sync::Semaphore, task::JoinSet, time::sleep};
 use tracing::warn;
@@ -26,7 +26,17 @@ const HEAD_START: Duration = Duration::from_millis(10);
 
 impl Direct {
     pub(super) async fn take_pushes(&self, courier: &Arc<Courier>, session: &Session) {
-        let Ok(mut pushes) = session.direct_pushes().await else { return };
+        let Ok(pushes) = session.direct_pushes().await else { return };
+        let noted = courier.cluster.link.note_subscription(session, |listening| listening.for_pushes = true);
+        tokio::join!(noted, self.take_each(courier, session, pushes));
+    }
+
+    async fn take_each(
+        &self,
+        courier: &Arc<Courier>,
+        session: &Session,
+        mut pushes: impl Stream<Item = Message> + Unpin,
+    ) {
         let (slots, mut waiting) = (Arc::new(Semaphore::new(AT_ONCE)), JoinSet::new());
         while let Some(message) = pushes.next().await {
             if courier.cluster.replica.is_some() && is_from_claimward(&message) {

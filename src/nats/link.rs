@@ -1,12 +1,16 @@
 //! The state of a cluster's connection and servers, shared with everything that waits on it.
 
+use std::{collections::HashSet, time::Duration};
+
 use tokio::{
     sync::watch,
     time::{Instant, timeout_at},
 };
 
-use super::{Member, Roster, Session, Wiring};
+use super::{Member, NatsError, Presence, Roster, Session, Wiring};
 use crate::model::{Code, Failure};
+
+const CALL_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Link(watch::Sender<LinkState>);
@@ -21,10 +25,18 @@ pub struct LinkState {
     pub known_servers: usize,
     /// Whether the directories are those of `full` resolvers rather than caches, if that is known.
     pub has_full_resolver: Option<bool>,
+    pub listening: Listening,
     /// Whether auth callouts are being answered, or why not.
     pub responder: Result<(), String>,
     /// The latest connection over which they were answered.
     pub responder_connection: Option<(String, u64)>,
+}
+
+/// What the servers pass on to the session, of that which nsc and other programs send them.
+#[derive(Default)]
+pub struct Listening {
+    pub for_pushes: bool,
+    pub for_packs: bool,
 }
 
 impl Link {
@@ -34,6 +46,7 @@ impl Link {
             surveyed: false,
             known_servers: 0,
             has_full_resolver: None,
+            listening: Listening::default(),
             responder: Err("not connected to NATS yet".into()),
             responder_connection: None,
             roster,
@@ -64,6 +77,33 @@ impl Link {
             timeout_at(deadline, changes.changed()).await.ok()?.ok()?;
         }
     }
+
+    /// Notes a new subscription once every present server knows of it. A session that cannot tell is closed.
+    pub async fn note_subscription(&self, session: &Session, note: fn(&mut Listening)) {
+        if self.hear_from_all(session).await.is_err() {
+            session.close();
+        }
+        self.update(|link| {
+            if !session.is_closed() {
+                note(&mut link.listening);
+            }
+        });
+    }
+
+    /// A server that answers has had all that the session sent before the call.
+    async fn hear_from_all(&self, session: &Session) -> Result<(), NatsError> {
+        let (mut replies, mut answered) = (session.inbox(), HashSet::new());
+        loop {
+            replies.roll_call().await?;
+            let call_again = Instant::now() + CALL_AGAIN_AFTER;
+            while let Ok(reply) = timeout_at(call_again, replies.next()).await {
+                answered.extend(Presence::read(&reply?).map(|presence| presence.id));
+                if self.read(|link| link.roster.present(Instant::now()).all(|member| answered.contains(&member.id))) {
+                    return Ok(());
+                }
+            }
+        }
+    }
 }
 
 impl LinkState {
@@ -80,6 +120,14 @@ impl LinkState {
 
     pub fn has_directories(&self) -> bool {
         self.roster.members().any(|member| member.wiring == Wiring::Directory)
+    }
+
+    /// Whether nsc would be heard now. Servers with a directory answer its pulls themselves.
+    pub fn hears_nsc(&self) -> Result<(), Failure> {
+        if self.listening.for_pushes && (self.listening.for_packs || self.has_directories()) {
+            return Ok(());
+        }
+        Err(Failure::new(Code::ClusterUnavailable, "the servers do not pass on nsc's requests yet"))
     }
 
     /// The present servers that can be asked things.

@@ -15,7 +15,7 @@ mod tests;
 
 pub use dial::{Route, connect_to_any};
 pub use jetstream::{JetStreamError, Stored, Stream, StreamInfo};
-pub use link::{Link, LinkState};
+pub use link::{Link, LinkState, Listening};
 pub use replies::{Ack, Facts, Loaded, Presence, Standalone, is_at_least};
 pub use requests::{AUTH_REQUESTS, Event, NSC_PUSHES, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE};
 pub use roster::{Member, Roster, Wiring};

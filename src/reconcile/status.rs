@@ -112,7 +112,7 @@ impl Reconciler {
     pub fn writable(&self, name: &str) -> Result<(), Failure> {
         let steward = self.steward(name)?;
         steward.replicas_writable()?;
-        steward.cluster().link.read(|link| link.writable())?;
+        steward.cluster().link.read(|link| link.writable().and_then(|()| link.hears_nsc()))?;
         self.parts.store.fault().map_or(Ok(()), |fault| Err(fault.into()))
     }
 

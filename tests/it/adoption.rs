@@ -1,11 +1,14 @@
 //! Beside a deployment that exists already: its directories, nsc, and programs that push straight to NATS.
 
+use std::time::Duration;
+
 use crate::{
     configuration::{secrets, serve_from_environment},
     rig::*,
 };
 
 const UPDATE: &str = "$SYS.REQ.CLAIMS.UPDATE";
+const PACK: &str = "$SYS.REQ.CLAIMS.PACK";
 
 on!(a_running_full_resolvers_accounts_are_adopted_from_the_environment_alone: one_full);
 async fn a_running_full_resolvers_accounts_are_adopted_from_the_environment_alone(setup: Setup) {
@@ -137,6 +140,23 @@ async fn a_service_that_pushes_over_nats_works_unchanged_under_a_url_resolver(se
     }
 }
 
+on!(a_cluster_is_writable_only_when_nsc_is_heard: one_url);
+async fn a_cluster_is_writable_only_when_nsc_is_heard(setup: Setup) {
+    for subject in [UPDATE, PACK] {
+        let mut rig = Rig::prepare(setup);
+        let proxy = Proxy::to(rig.nats[0].port.address());
+        proxy.hold_request(&format!("SUB {subject}"), Duration::from_secs(1));
+        rig.set("url", &format!("nats://{}", proxy.address()));
+        rig.up().await;
+        proxy.wait_until_holding().await;
+
+        let mut nsc = rig.nats[0].connect(&rig.nats.operator.system.user()).await;
+        let inbox = nsc.ask(subject, "").await;
+
+        assert_ne!(nsc.receive(&inbox).await.body, "", "nobody answers on {subject}");
+    }
+}
+
 async fn answer(service: &mut Client, body: &str) -> Value {
     let inbox = service.ask(UPDATE, body).await;
     serde_json::from_str(&service.receive(&inbox).await.body).unwrap()
@@ -196,7 +216,7 @@ async fn nsc_can_pull_under_a_url_resolver_and_cannot_prune(setup: Setup) {
     assert_eq!(body_of(&format!("$SYS.REQ.ACCOUNT.{}.CLAIMS.LOOKUP", account.id)).await, rig.sign(&account));
     assert_eq!(body_of(&format!("$SYS.REQ.ACCOUNT.{}.CLAIMS.LOOKUP", Key::account().public())).await, "");
 
-    let inbox = nsc.ask("$SYS.REQ.CLAIMS.PACK", "").await;
+    let inbox = nsc.ask(PACK, "").await;
     let mut pulled = vec![nsc.receive(&inbox).await.body, nsc.receive(&inbox).await.body];
     let mut expected = [&account, system].map(|account| format!("{}|{}", account.id, rig.sign(account)));
     pulled.sort();

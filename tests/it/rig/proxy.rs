@@ -1,4 +1,4 @@
-//! A TCP proxy that can be cut, and can hold back the answer to an HTTP request.
+//! A TCP proxy that can be cut, and can hold back a request or its answer.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,6 +23,7 @@ struct State {
     links: JoinSet<Option<()>>,
     hold: Option<(String, Duration)>,
     held: bool,
+    slow_request: Option<(String, Duration)>,
     opened: u32,
     /// The connections up to this one pass nothing on.
     stalled_through: u32,
@@ -79,6 +80,13 @@ impl Proxy {
         state.held = false;
     }
 
+    /// Delays the next request that contains `text`, and all that follows it.
+    pub fn hold_request(&self, text: &str, delay: Duration) {
+        let mut state = self.state.lock();
+        state.slow_request = Some((text.to_owned(), delay));
+        state.held = false;
+    }
+
     pub async fn wait_until_holding(&self) {
         eventually("the proxy holds an answer", async || self.state.lock().held).await;
     }
@@ -115,6 +123,11 @@ async fn link(mut caller: TcpStream, target: String, state: Arc<Mutex<State>>) -
             let chunk = &buffer[..size];
             if state.lock().hold.as_ref().is_some_and(|(text, _)| contains(chunk, text.as_bytes())) {
                 marked.store(true, Ordering::Relaxed);
+            }
+            let slow = state.lock().slow_request.take_if(|(text, _)| contains(chunk, text.as_bytes()));
+            if let Some((_, delay)) = slow {
+                state.lock().held = true;
+                tokio::time::sleep(delay).await;
             }
             unstalled().await;
             to_callee.write_all(chunk).await.ok()?;
