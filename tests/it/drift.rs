@@ -55,7 +55,7 @@ async fn a_full_server_that_was_down_is_caught_up_when_it_returns(setup: Setup) 
     let mut rig = Rig::start(setup).await;
     let account = rig.account("orders").await;
     let user = account.user();
-    rig.nats[2].stop().await;
+    rig.nats.stop_server(2).await;
     rig.api.revoke(&account.id, &user.id).await.delivered();
     let tenant = rig.api.tenant("meanwhile").await;
     rig.restart_ward().await;

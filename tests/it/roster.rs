@@ -13,7 +13,7 @@ async fn a_server_that_stops_or_restarts_does_not_fail_the_next_write(setup: Set
         rig.push(account.revise()).await.delivered();
     }
     rig.settle().await;
-    rig.nats[2].stop().await;
+    rig.nats.stop_server(2).await;
     let receipt = rig.push(account.revise()).await.delivered();
 
     assert_eq!(list(&receipt["servers"]).len(), 2);
@@ -29,6 +29,8 @@ async fn a_server_that_leaves_by_lame_duck_does_not_fail_the_next_write(setup: S
 
     // First a peer, then the server that claimward is connected to.
     for (n, remaining) in [(2, 2), (0, 1)] {
+        // Without a client it would exit at once, perhaps before a busy peer has read its announcement.
+        let _client = rig.nats[n].connect(&account.user()).await;
         rig.nats[n].leave_by_lame_duck().await;
         let receipt = rig.push(account.revise()).await.delivered();
         assert_eq!(list(&receipt["servers"]).len(), remaining);

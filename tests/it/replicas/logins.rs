@@ -74,7 +74,7 @@ async fn a_frozen_replica_without_a_server_is_cut_off_before_a_login_counts_as_e
     let mut pods = Pods::start(Setup::three_url(Version::Newest).impatient()).await;
     let login = json!({"account": pods.insist_on_account(0, "orders").await.id, "token": true});
     insist(async || pods.apis[0].send("PUT", "/v1/logins/app", login.clone()).await).await.delivered();
-    pods.nats[2].stop().await;
+    pods.nats.stop_server(2).await;
     pods.settle().await;
     let responders = async |pods: &Pods| {
         let mut count = 0;

@@ -73,7 +73,7 @@ impl Pods {
     }
 
     pub async fn stop_pod(&mut self, n: usize) {
-        self.nats[n].stop().await;
+        self.nats.stop_server(n).await;
         self.wards[n].stop().await;
     }
 

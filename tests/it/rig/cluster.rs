@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{
-    Client, Folder, Operator, Port, Proxy, Resolver, SERVER_STORAGE, Server, Setup, User, eventually, happens,
+    Client, Folder, Operator, Port, Proxy, Resolver, SERVER_STORAGE, Server, Setup, User, eventually, happens, text,
 };
 
 /// Servers read `setup`, `operator` and `resolver_url` when they start or reload, not before.
@@ -96,6 +96,18 @@ impl Cluster {
     pub async fn start_server(&mut self, n: usize) {
         self.launch(n).await;
         self.wait_for_routes().await;
+    }
+
+    /// For a story that needs the server to count as gone. A busy peer can drop the route before it has read the
+    /// server's last words, so they are passed on once more.
+    pub async fn stop_server(&mut self, n: usize) {
+        let (user, id) = (self.operator.system.user(), self.servers[n].monitor("/varz").await["server_id"].take());
+        let (subject, mut witness) =
+            (format!("$SYS.SERVER.{}.SHUTDOWN", text(&id)), self.servers[n].connect(&user).await);
+        witness.subscribe(&subject).await;
+        self.servers[n].stop().await;
+        let last_words = witness.receive(&subject).await.body;
+        self.running().next().unwrap().connect(&user).await.publish(&subject, &last_words).await;
     }
 
     pub async fn restart_server(&mut self, n: usize) {
