@@ -8,13 +8,14 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use super::{
     Courier,
     read_back::is_expired,
+    sending::Clearance,
     tally::{Parcel, Tally, Verdict},
 };
 use crate::{
     claims::AccountKey,
     lookup::Desk,
     model::{Account, Code, Failure, Outcome, Question, Receipt, State},
-    nats::{Ack, LinkState, NatsError, Replies, Session},
+    nats::{Ack, LinkState, NatsError, Session},
 };
 
 /// A push is lost if a route drops, and a server may join just after it. The pause doubles while the servers stay the
@@ -83,6 +84,7 @@ pub(super) struct Attempt<'a> {
     has_loaded: bool,
     /// Whether it has looked for a newer JWT in the directories.
     has_looked: bool,
+    clearance: Clearance,
     /// The replicas that have answered for this generation, once they have been asked.
     pub settled: Option<BTreeSet<String>>,
     /// What is confirmed in the end. A later generation's push confirms this one, and its writer sees to the rest.
@@ -122,6 +124,7 @@ impl Courier {
             wait_for_absent,
             has_loaded: false,
             has_looked: false,
+            clearance: Clearance::default(),
             settled: None,
             generation,
             verdict: Verdict::default(),
@@ -155,17 +158,6 @@ impl Courier {
         if let Some(replica) = &self.cluster.replica {
             replica.announce_delivered(key, generation).await;
         }
-    }
-
-    /// Sends nothing that a server distrusts: a `full` resolver would write it over its good file, and say 200.
-    pub async fn push(&self, replies: &Replies, key: AccountKey) -> Result<Result<Account, NatsError>, Failure> {
-        self.cluster.await_log(replies.session(), Instant::now()).await?;
-        let _turn = self.sending.take(key).await;
-        let account = self.current(key)?;
-        if self.cluster.is_distrusted(&account) {
-            return Ok(Ok(account));
-        }
-        Ok(replies.push(account.key, &account.served.jwt).await.map(|()| account))
     }
 
     pub(super) fn current(&self, key: AccountKey) -> Result<Account, Failure> {
@@ -212,6 +204,10 @@ impl Attempt<'_> {
             let Some((pushed, tally)) = round? else { continue };
             // Pushing the same bytes again changes nothing in a directory, so the first answer is the one that counts.
             let loaded_before = first_loaded.get_or_insert(loaded_before);
+            if std::mem::take(&mut self.clearance.was_forced) {
+                // Another replica's push may have raced it, just as a load can.
+                loaded_before.clear();
+            }
             self.verdict.failure_among_present(self.need).map_or(Ok(()), Err)?;
             let has_asked = self.await_replicas().await?;
             if std::mem::take(&mut racing) || (has_asked && self.need == Need::Everyone) {
@@ -287,7 +283,7 @@ impl Attempt<'_> {
         let (mut pause, mut awaited) = (PUSH_AGAIN_AFTER, Vec::new());
         loop {
             if Instant::now() >= push_at && (first.is_none() || Instant::now() < self.deadline) {
-                match self.courier.push(&replies, self.account.key).await? {
+                match self.courier.push_with(&mut self.clearance, &replies, self.account.key, self.deadline).await? {
                     Ok(account) => first = first.or(Some(account)),
                     Err(NatsError::Closed) => return self.session_lost(),
                     Err(error) => return Err(error.into()),

@@ -10,6 +10,7 @@ mod inspection;
 mod read_back;
 mod replicas;
 mod retry;
+mod sending;
 mod survey;
 mod tally;
 

@@ -65,7 +65,7 @@ impl Attempt<'_> {
                 }
                 Ok(Some(Loaded::Opaque)) if !loaded_before.contains(&server.id) && holds(&Loaded::Opaque, pushed) => {
                     in_doubt = true;
-                    "it loaded the account during the push, and cannot show which JWT it took"
+                    "a load or another push may have raced this one, and it cannot show which JWT it took"
                 }
                 Ok(Some(loaded)) if holds(&loaded, pushed) || self.is_later_generation(&loaded, pushed)? => continue,
                 Ok(Some(_)) => "it acknowledged the push, and holds another JWT",

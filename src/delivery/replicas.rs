@@ -103,8 +103,33 @@ impl Courier {
 
     /// Returns when nothing that this replica has sent or served of an older generation can still land.
     pub async fn settle_for_peer(&self, key: AccountKey, servers: &[String], deadline: Instant) -> Result<(), Failure> {
-        let late = |cause: &str| Failure::new(Code::Undelivered, cause);
         let mut race = Race::of(&self.cluster.desk, &self.current(key)?);
+        self.land_pushes(key, servers, deadline).await?;
+        while let Some(time) = race.lasts_until() {
+            if time >= deadline {
+                return Err(late("its server has just looked the account up, and may yet apply the older JWT"));
+            }
+            sleep_until(time).await;
+        }
+        Ok(())
+    }
+
+    /// The asker may have read the generation from its store before it counts it as applied.
+    pub async fn land_pushes_before(
+        &self,
+        key: AccountKey,
+        generation: i64,
+        servers: &[String],
+        deadline: Instant,
+    ) -> Result<(), Failure> {
+        if self.current(key)?.generation < generation {
+            return Err(late("it has not applied the change yet"));
+        }
+        self.land_pushes(key, servers, deadline).await
+    }
+
+    /// Returns when the servers have dealt with every push of an older generation that this replica has made.
+    async fn land_pushes(&self, key: AccountKey, servers: &[String], deadline: Instant) -> Result<(), Failure> {
         let session = self.cluster.session(deadline).await?;
         // A push that has read an older generation is queued by now.
         drop(self.sending.take(key).await);
@@ -119,14 +144,7 @@ impl Courier {
                 .then_some(())
         };
         let fenced = self.cluster.link.wait(deadline, is_fenced).await;
-        fenced.ok_or_else(|| late("an earlier connection may yet deliver an older JWT"))?;
-        while let Some(time) = race.lasts_until() {
-            if time >= deadline {
-                return Err(late("its server has just looked the account up, and may yet apply the older JWT"));
-            }
-            sleep_until(time).await;
-        }
-        Ok(())
+        fenced.ok_or_else(|| late("an earlier connection may yet deliver an older JWT"))
     }
 
     /// Those of the accounts of which a lookup here can still land.
@@ -138,4 +156,8 @@ impl Courier {
         }
         Ok(recent)
     }
+}
+
+fn late(cause: &str) -> Failure {
+    Failure::new(Code::Undelivered, cause)
 }

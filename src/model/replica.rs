@@ -50,6 +50,12 @@ pub struct Ask {
 #[serde(rename_all = "snake_case")]
 pub enum Question {
     Applied,
+    /// See to it that your pushes of earlier generations have landed on these servers.
+    Landed {
+        account: AccountKey,
+        generation: i64,
+        servers: Vec<String>,
+    },
     /// See to it that no older JWT of yours can still land on these servers, by a push or by a lookup.
     Settle {
         account: AccountKey,

@@ -135,6 +135,9 @@ impl Steward {
         let (courier, cluster) = (&self.courier, self.cluster());
         match question {
             Question::Applied => {}
+            Question::Landed { account, generation, servers } => {
+                courier.land_pushes_before(account, generation, &servers, deadline).await?;
+            }
             Question::Settle { account, servers } => courier.settle_for_peer(account, &servers, deadline).await?,
             Question::LookedUp { accounts } => return courier.looked_up(&accounts),
             Question::Probed { key } => {

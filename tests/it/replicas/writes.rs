@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use rustix::process::Signal;
 
 use super::pods::*;
 
@@ -92,6 +93,48 @@ async fn a_late_lookup_through_another_replica_cannot_undo_a_revocation(setup: S
         pods.apis[0].revoke(&account.id, &user.id).await.delivered();
     };
     tokio::join!(pods.nats[2].admits(&user), revoke);
+    pods.nats.assert_refuses(&user).await;
+}
+
+on!(a_directory_gets_no_push_while_an_older_one_is_under_way: three_cache);
+async fn a_directory_gets_no_push_while_an_older_one_is_under_way(setup: Setup) {
+    let mut pods = Pods::prepare(setup);
+    let proxy = Proxy::to(pods.nats[0].port.address());
+    pods.set("url", json!(format!("nats://{}", proxy.address())));
+    pods.up().await;
+    let account = pods.account(0, "raced").await;
+    let (first, second, mut watcher) = (account.user(), account.user(), pods.nats.watch_pushes().await);
+
+    proxy.hold_request(&format!("{}.CLAIMS.UPDATE", account.id), Duration::from_millis(750));
+    let overtake = async {
+        proxy.wait_until_holding().await;
+        pods.apis[0].revoke(&account.id, &second.id).await.delivered();
+    };
+    tokio::join!(pods.apis[1].revoke(&account.id, &first.id), overtake).0.delivered();
+
+    let pushes = watcher.drain().await.into_iter().filter(|push| push.subject.contains(&account.id));
+    let count = |push: Message| claims_of(&push.body)["nats"]["revocations"].as_object().map_or(0, |all| all.len());
+    let revoked: Vec<_> = pushes.map(count).collect();
+    assert!(revoked.is_sorted() && revoked.last() == Some(&2), "{revoked:?}");
+}
+
+#[tokio::test]
+async fn a_directory_gets_a_revocation_without_a_silent_replicas_word_and_then_a_new_signature() {
+    let pods = Pods::start(Setup::three_cache(Version::Newest)).await;
+    let account = pods.account(0, "orders").await;
+    let user = account.user();
+    let mut client = pods.nats[0].connect(&user).await;
+    pods.nats.assert_admits(&user).await;
+
+    pods.wards[1].process.signal(Signal::STOP);
+    let wake = async {
+        client.assert_dropped().await;
+        pods.wards[1].process.signal(Signal::CONT);
+    };
+    tokio::join!(pods.apis[0].revoke(&account.id, &user.id), wake).0.delivered();
+
+    let trail = format!("/v1/audit?account={}", account.id);
+    pods.apis[0].get_when(&trail, |entries| entries.to_string().contains("signed again")).await;
     pods.nats.assert_refuses(&user).await;
 }
 
