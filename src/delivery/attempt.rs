@@ -8,7 +8,6 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use super::{
     Courier,
     read_back::is_expired,
-    sending::Clearance,
     tally::{Parcel, Tally, Verdict},
 };
 use crate::{
@@ -84,7 +83,8 @@ pub(super) struct Attempt<'a> {
     has_loaded: bool,
     /// Whether it has looked for a newer JWT in the directories.
     has_looked: bool,
-    clearance: Clearance,
+    /// The generation that it may push without asking the other replicas again.
+    cleared: Option<i64>,
     /// The replicas that have answered for this generation, once they have been asked.
     pub settled: Option<BTreeSet<String>>,
     /// What is confirmed in the end. A later generation's push confirms this one, and its writer sees to the rest.
@@ -124,7 +124,7 @@ impl Courier {
             wait_for_absent,
             has_loaded: false,
             has_looked: false,
-            clearance: Clearance::default(),
+            cleared: None,
             settled: None,
             generation,
             verdict: Verdict::default(),
@@ -204,10 +204,6 @@ impl Attempt<'_> {
             let Some((pushed, tally)) = round? else { continue };
             // Pushing the same bytes again changes nothing in a directory, so the first answer is the one that counts.
             let loaded_before = first_loaded.get_or_insert(loaded_before);
-            if std::mem::take(&mut self.clearance.was_forced) {
-                // Another replica's push may have raced it, just as a load can.
-                loaded_before.clear();
-            }
             self.verdict.failure_among_present(self.need).map_or(Ok(()), Err)?;
             let has_asked = self.await_replicas().await?;
             if std::mem::take(&mut racing) || (has_asked && self.need == Need::Everyone) {
@@ -230,8 +226,17 @@ impl Attempt<'_> {
                 continue;
             }
 
+            let has_overlapped = courier.overlaps.has(account.key);
+            if has_overlapped {
+                loaded_before.clear();
+            }
             let in_doubt = self.read_back(&session, &pushed, loaded_before).await?;
-            let Some(failure) = self.verdict.failure_among_present(self.need) else { return Ok(()) };
+            let Some(failure) = self.verdict.failure_among_present(self.need) else {
+                if has_overlapped {
+                    courier.overlaps.forget(account.key);
+                }
+                return Ok(());
+            };
             drifts = (drifts + 1).max(if in_doubt { 2 } else { 0 });
             let may_sign = !is_expired(&pushed) && !self.verdict.has(Outcome::Silent);
             match drifts {
@@ -283,7 +288,7 @@ impl Attempt<'_> {
         let (mut pause, mut awaited) = (PUSH_AGAIN_AFTER, Vec::new());
         loop {
             if Instant::now() >= push_at && (first.is_none() || Instant::now() < self.deadline) {
-                match self.courier.push_with(&mut self.clearance, &replies, self.account.key, self.deadline).await? {
+                match self.courier.push_with(&mut self.cleared, &replies, self.account.key, self.deadline).await? {
                     Ok(account) => first = first.or(Some(account)),
                     Err(NatsError::Closed) => return self.session_lost(),
                     Err(error) => return Err(error.into()),

@@ -52,6 +52,7 @@ pub struct Courier {
     audit_now: Notify,
     roll_call_now: Notify,
     rechecks: audit::Rechecks,
+    overlaps: sending::Overlaps,
     /// False only until the first audit after a start at which no server had been away.
     suspicious: AtomicBool,
     /// Whether an audit has compared all files of `full` resolvers over the current session.
@@ -71,6 +72,7 @@ impl Courier {
             audit_now: Notify::new(),
             roll_call_now: Notify::new(),
             rechecks: audit::Rechecks::default(),
+            overlaps: sending::Overlaps::default(),
             suspicious: AtomicBool::new(false),
             directories_read: AtomicBool::new(false),
         }

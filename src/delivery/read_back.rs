@@ -84,7 +84,9 @@ impl Attempt<'_> {
     /// A `full` resolver ignores a push that equals its file, also if it has loaded something else. Only other bytes
     /// make it look again.
     pub(super) async fn sign_again(&mut self, pushed: &Account) -> bool {
-        let Courier { cluster, log, .. } = self.courier;
+        let Courier { cluster, log, overlaps, .. } = self.courier;
+        // Also if this fails, or a cluster without a signing key could never deliver the account again.
+        overlaps.forget(pushed.key);
         let entry =
             AuditEntry::own(clock::now(), Action::Repair).on(&cluster.name, Some(pushed.key)).detail("signed again");
         let signed = log.update_account(cluster.id(pushed.key), Some(entry), |stored| {

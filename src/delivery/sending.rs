@@ -4,6 +4,9 @@
 //! file and the older JWT in force, and then ignores the newer one as unchanged. If both revoke for all time, no
 //! read-back shows that.
 
+use std::collections::HashSet;
+
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tracing::debug;
 
@@ -14,24 +17,36 @@ use crate::{
     nats::{LinkState, NatsError, Replies},
 };
 
-/// What a sender knows of the other replicas' pushes of an account.
+/// The accounts of which a push may have overlapped with an older one. Each is signed again at its next delivery,
+/// unless the servers can show it.
 #[derive(Default)]
-pub(super) struct Clearance {
-    /// Their pushes of the generations before this one have landed.
-    generation: Option<i64>,
-    /// A push went out without their word.
-    pub was_forced: bool,
+pub(super) struct Overlaps(Mutex<HashSet<AccountKey>>);
+
+impl Overlaps {
+    pub fn has(&self, key: AccountKey) -> bool {
+        self.0.lock().contains(&key)
+    }
+
+    pub fn forget(&self, key: AccountKey) {
+        self.0.lock().remove(&key);
+    }
 }
 
 impl Courier {
+    /// Only for stored accounts, which bounds the set.
+    pub fn suspect_overlap(&self, key: AccountKey) {
+        self.overlaps.0.lock().insert(key);
+    }
+
     pub async fn push(&self, replies: &Replies, key: AccountKey) -> Result<Result<Account, NatsError>, Failure> {
-        self.push_with(&mut Clearance::default(), replies, key, self.cluster.deadline()).await
+        self.push_with(&mut None, replies, key, self.cluster.deadline()).await
     }
 
     /// Sends nothing that a server distrusts: a `full` resolver would write it over its good file, and say 200.
+    /// `cleared` is the generation before which the other replicas' pushes are known to have landed.
     pub(super) async fn push_with(
         &self,
-        clearance: &mut Clearance,
+        cleared: &mut Option<i64>,
         replies: &Replies,
         key: AccountKey,
         deadline: Instant,
@@ -45,16 +60,18 @@ impl Courier {
             if self.cluster.is_distrusted(&account) {
                 return Ok(Ok(account));
             }
-            let is_clear = clearance.generation == Some(account.generation) || !self.could_overlap(&account)?;
+            let is_clear = *cleared == Some(account.generation) || !self.could_overlap(&account)?;
             if is_clear || Instant::now() >= force_at {
-                clearance.was_forced |= !is_clear;
+                if !is_clear {
+                    self.suspect_overlap(key);
+                }
                 return Ok(replies.push(key, &account.served.jwt).await.map(|()| account));
             }
             // The others may be asking the same of us, and our answer needs the turn.
             drop(turn);
             let question = |servers| Question::Landed { account: key, generation: account.generation, servers };
             match self.cluster.ask_replicas(force_at, question).await {
-                Ok(_) => clearance.generation = Some(account.generation),
+                Ok(_) => *cleared = Some(account.generation),
                 Err(error) => {
                     debug!(cluster = self.cluster.name, account = %key, %error, "pushing without the other replicas' word");
                     force_at = Instant::now();

@@ -67,15 +67,18 @@ impl Direct {
         }
     }
 
-    /// Servers with a directory have applied nsc's push by now, and it may lack the overlay.
+    /// Servers with a directory are applying the push by now, and nsc's may lack the overlay.
     async fn shut_again(&self, courier: &Courier, session: &Session, message: &Message) -> Result<(), Failure> {
-        let applied =
-            message.subject.as_str() == NSC_PUSHES && courier.cluster.link.read(|link| link.has_directories());
+        let applied = courier.cluster.link.read(|link| link.has_directories());
         let Some(key) = account_of(message).filter(|_| applied) else { return Ok(()) };
         let Some(account) = self.store.account(&courier.cluster.name, key)?.map(|found| found.value) else {
             return Ok(());
         };
-        if account.state() != State::Active || !account.overlay.revocations.is_empty() {
+        if account.served.jwt.as_bytes() != message.payload {
+            courier.suspect_overlap(key);
+        }
+        let has_overlay = account.state() != State::Active || !account.overlay.revocations.is_empty();
+        if has_overlay && message.subject.as_str() == NSC_PUSHES {
             courier.push(&session.inbox(), key).await??;
         }
         Ok(())
