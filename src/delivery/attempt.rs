@@ -83,8 +83,6 @@ pub(super) struct Attempt<'a> {
     has_loaded: bool,
     /// Whether it has looked for a newer JWT in the directories.
     has_looked: bool,
-    /// The generation that it may push without asking the other replicas again.
-    cleared: Option<i64>,
     /// The replicas that have answered for this generation, once they have been asked.
     pub settled: Option<BTreeSet<String>>,
     /// What is confirmed in the end. A later generation's push confirms this one, and its writer sees to the rest.
@@ -124,7 +122,6 @@ impl Courier {
             wait_for_absent,
             has_loaded: false,
             has_looked: false,
-            cleared: None,
             settled: None,
             generation,
             verdict: Verdict::default(),
@@ -226,15 +223,13 @@ impl Attempt<'_> {
                 continue;
             }
 
-            let has_overlapped = courier.overlaps.has(account.key);
-            if has_overlapped {
+            let is_suspected = courier.overlaps.suspects(&pushed);
+            if is_suspected {
                 loaded_before.clear();
             }
             let in_doubt = self.read_back(&session, &pushed, loaded_before).await?;
             let Some(failure) = self.verdict.failure_among_present(self.need) else {
-                if has_overlapped {
-                    courier.overlaps.forget(account.key);
-                }
+                courier.overlaps.note_confirmed(&pushed, is_suspected);
                 return Ok(());
             };
             drifts = (drifts + 1).max(if in_doubt { 2 } else { 0 });
@@ -288,7 +283,7 @@ impl Attempt<'_> {
         let (mut pause, mut awaited) = (PUSH_AGAIN_AFTER, Vec::new());
         loop {
             if Instant::now() >= push_at && (first.is_none() || Instant::now() < self.deadline) {
-                match self.courier.push_with(&mut self.cleared, &replies, self.account.key, self.deadline).await? {
+                match self.courier.push(&replies, self.account.key, self.deadline).await? {
                     Ok(account) => first = first.or(Some(account)),
                     Err(NatsError::Closed) => return self.session_lost(),
                     Err(error) => return Err(error.into()),

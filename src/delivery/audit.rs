@@ -176,7 +176,7 @@ impl Courier {
         let (drifted, opaque) = self.compare(session, &account).await?;
         let wanted = blindly == Blindly::All || (blindly == Blindly::Importers && !account.imports.is_empty());
         if drifted.is_empty() && opaque && wanted && !is_expired(&account) {
-            self.push(&session.inbox(), key).await??;
+            self.push(&session.inbox(), key, self.cluster.deadline()).await??;
             // Its answers come after the push's, so the audit keeps the servers' pace.
             return self.compare(session, &account).await.map(drop);
         }

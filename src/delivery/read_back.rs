@@ -85,8 +85,6 @@ impl Attempt<'_> {
     /// make it look again.
     pub(super) async fn sign_again(&mut self, pushed: &Account) -> bool {
         let Courier { cluster, log, overlaps, .. } = self.courier;
-        // Also if this fails, or a cluster without a signing key could never deliver the account again.
-        overlaps.forget(pushed.key);
         let entry =
             AuditEntry::own(clock::now(), Action::Repair).on(&cluster.name, Some(pushed.key)).detail("signed again");
         let signed = log.update_account(cluster.id(pushed.key), Some(entry), |stored| {
@@ -96,6 +94,7 @@ impl Attempt<'_> {
         match signed.await {
             Ok(updated) => {
                 cluster.metrics.resigned.inc();
+                overlaps.note_signed_again(&updated.account);
                 self.settled = None;
                 if updated.replaced == self.generation {
                     self.generation = updated.account.generation;
@@ -103,6 +102,10 @@ impl Attempt<'_> {
                 true
             }
             Err(error) => {
+                // Or an account that cannot be signed could never be delivered again.
+                if !error.code.is_temporary() || cluster.settings().config.seed.is_none() {
+                    overlaps.acquit(pushed.key);
+                }
                 warn!(cluster = cluster.name, account = %pushed.key, %error, "cannot sign an account again to repair it");
                 false
             }

@@ -104,7 +104,9 @@ impl Courier {
     /// Returns when nothing that this replica has sent or served of an older generation can still land.
     pub async fn settle_for_peer(&self, key: AccountKey, servers: &[String], deadline: Instant) -> Result<(), Failure> {
         let mut race = Race::of(&self.cluster.desk, &self.current(key)?);
-        self.land_pushes(key, servers, deadline).await?;
+        // A push that has read an older generation is queued after this.
+        drop(self.sending.take(key).await);
+        self.land_queued_pushes(servers, deadline).await?;
         while let Some(time) = race.lasts_until() {
             if time >= deadline {
                 return Err(late("its server has just looked the account up, and may yet apply the older JWT"));
@@ -114,7 +116,7 @@ impl Courier {
         Ok(())
     }
 
-    /// The asker may have read the generation from its store before it counts it as applied.
+    /// Returns when the servers have dealt with this replica's pushes of earlier generations, and no more can follow.
     pub async fn land_pushes_before(
         &self,
         key: AccountKey,
@@ -122,17 +124,17 @@ impl Courier {
         servers: &[String],
         deadline: Instant,
     ) -> Result<(), Failure> {
+        // The asker may have read it from its store before it counts it as applied.
         if self.current(key)?.generation < generation {
             return Err(late("it has not applied the change yet"));
         }
-        self.land_pushes(key, servers, deadline).await
+        let queued = timeout_at(deadline, self.overlaps.none_intended_before(key, generation)).await;
+        queued.map_err(|_| late("its push of an older JWT has not left yet"))?;
+        self.land_queued_pushes(servers, deadline).await
     }
 
-    /// Returns when the servers have dealt with every push of an older generation that this replica has made.
-    async fn land_pushes(&self, key: AccountKey, servers: &[String], deadline: Instant) -> Result<(), Failure> {
+    async fn land_queued_pushes(&self, servers: &[String], deadline: Instant) -> Result<(), Failure> {
         let session = self.cluster.session(deadline).await?;
-        // A push that has read an older generation is queued by now.
-        drop(self.sending.take(key).await);
         // A server takes requests in order, so its answer to any shows that it has dealt with those pushes.
         let nobody = AccountSeed::generate().public();
         let answered = try_join_all(servers.iter().map(|server| session.read_back(server, nobody)));

@@ -3,88 +3,141 @@
 //! A server with a directory applies the pushes of different connections side by side. It can so end with the newer
 //! file and the older JWT in force, and then ignores the newer one as unchanged. If both revoke for all time, no
 //! read-back shows that.
+//!
+//! So a replica asks the others before it pushes, and each answers when its pushes of earlier generations have landed.
+//! The earliest generation never waits for a later one, so a burst of writes cannot starve it.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
-use tracing::debug;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout_at},
+};
+use tracing::warn;
 
 use super::Courier;
 use crate::{
     claims::AccountKey,
-    model::{Account, Failure, Question},
+    model::{Account, Code, Failure, Question},
     nats::{LinkState, NatsError, Replies},
 };
 
-/// The accounts of which a push may have overlapped with an older one. Each is signed again at its next delivery,
-/// unless the servers can show it.
 #[derive(Default)]
-pub(super) struct Overlaps(Mutex<HashSet<AccountKey>>);
+pub(super) struct Overlaps {
+    /// Each is signed again at its next delivery, unless the servers can show it. The value is the generation that
+    /// this has made, and the suspicion stays until that one is confirmed.
+    suspected: Mutex<HashMap<AccountKey, Option<i64>>>,
+    /// The generations that have been read for a push, and are not queued yet.
+    intended: watch::Sender<HashMap<AccountKey, i64>>,
+    /// The latest generation for which all replicas have answered. It saves a burst of writes from asking each time.
+    cleared: Mutex<Option<(AccountKey, i64)>>,
+}
 
 impl Overlaps {
-    pub fn has(&self, key: AccountKey) -> bool {
-        self.0.lock().contains(&key)
+    pub fn suspects(&self, account: &Account) -> bool {
+        let suspected = self.suspected.lock();
+        suspected.get(&account.key).is_some_and(|remedy| remedy.is_none_or(|remedy| account.generation < remedy))
     }
 
-    pub fn forget(&self, key: AccountKey) {
-        self.0.lock().remove(&key);
+    pub fn note_signed_again(&self, account: &Account) {
+        if let Some(remedy) = self.suspected.lock().get_mut(&account.key) {
+            remedy.get_or_insert(account.generation);
+        }
+    }
+
+    /// A suspicion that arose during the read-back stays.
+    pub fn note_confirmed(&self, account: &Account, was_suspected: bool) {
+        if was_suspected || !self.suspects(account) {
+            self.acquit(account.key);
+        }
+    }
+
+    pub fn acquit(&self, key: AccountKey) {
+        self.suspected.lock().remove(&key);
+    }
+
+    /// Returns when no push of an earlier generation is waiting to be queued.
+    pub async fn none_intended_before(&self, key: AccountKey, generation: i64) {
+        let is_clear = |intended: &HashMap<_, i64>| intended.get(&key).is_none_or(|&own| own >= generation);
+        // The sender lives as long as `self`.
+        self.intended.subscribe().wait_for(is_clear).await.ok();
+    }
+}
+
+struct Intent<'a>(&'a Overlaps, AccountKey);
+
+impl<'a> Intent<'a> {
+    /// Until the generation is known, it counts as earlier than any.
+    fn declare(overlaps: &'a Overlaps, key: AccountKey) -> Self {
+        let intent = Self(overlaps, key);
+        intent.narrow_to(0);
+        intent
+    }
+
+    fn narrow_to(&self, generation: i64) {
+        self.0.intended.send_modify(|intended| _ = intended.insert(self.1, generation));
+    }
+}
+
+impl Drop for Intent<'_> {
+    fn drop(&mut self) {
+        self.0.intended.send_modify(|intended| _ = intended.remove(&self.1));
     }
 }
 
 impl Courier {
     /// Only for stored accounts, which bounds the set.
     pub fn suspect_overlap(&self, key: AccountKey) {
-        self.overlaps.0.lock().insert(key);
-    }
-
-    pub async fn push(&self, replies: &Replies, key: AccountKey) -> Result<Result<Account, NatsError>, Failure> {
-        self.push_with(&mut None, replies, key, self.cluster.deadline()).await
+        self.overlaps.suspected.lock().insert(key, None);
     }
 
     /// Sends nothing that a server distrusts: a `full` resolver would write it over its good file, and say 200.
-    /// `cleared` is the generation before which the other replicas' pushes are known to have landed.
-    pub(super) async fn push_with(
+    pub async fn push(
         &self,
-        cleared: &mut Option<i64>,
         replies: &Replies,
         key: AccountKey,
         deadline: Instant,
     ) -> Result<Result<Account, NatsError>, Failure> {
-        // A silent replica must not keep a revocation from the servers.
-        let mut force_at = deadline.min(Instant::now() + self.cluster.settings().config.deadline / 4);
-        loop {
-            self.cluster.await_log(replies.session(), Instant::now()).await?;
-            let turn = self.sending.take(key).await;
-            let account = self.current(key)?;
-            if self.cluster.is_distrusted(&account) {
-                return Ok(Ok(account));
-            }
-            let is_clear = *cleared == Some(account.generation) || !self.could_overlap(&account)?;
-            if is_clear || Instant::now() >= force_at {
-                if !is_clear {
-                    self.suspect_overlap(key);
-                }
-                return Ok(replies.push(key, &account.served.jwt).await.map(|()| account));
-            }
-            // The others may be asking the same of us, and our answer needs the turn.
-            drop(turn);
-            let question = |servers| Question::Landed { account: key, generation: account.generation, servers };
-            match self.cluster.ask_replicas(force_at, question).await {
-                Ok(_) => *cleared = Some(account.generation),
-                Err(error) => {
-                    debug!(cluster = self.cluster.name, account = %key, %error, "pushing without the other replicas' word");
-                    force_at = Instant::now();
-                }
-            }
+        let cluster = &self.cluster;
+        cluster.await_log(replies.session(), Instant::now()).await?;
+        let late = |_| Failure::new(Code::Undelivered, "earlier pushes of the account have not left yet");
+        let _turn = timeout_at(deadline, self.sending.take(key)).await.map_err(late)?;
+        // One connection's pushes are applied in order, and a URL resolver's all are.
+        let could_overlap = cluster.replica.is_some() && cluster.link.read(LinkState::has_directories);
+        let intent = could_overlap.then(|| Intent::declare(&self.overlaps, key));
+        let account = self.current(key)?;
+        if cluster.is_distrusted(&account) {
+            return Ok(Ok(account));
         }
+        if let Some(intent) = &intent {
+            intent.narrow_to(account.generation);
+            self.await_earlier_pushes(&account, deadline).await?;
+            cluster.await_log(replies.session(), Instant::now()).await?;
+        }
+        Ok(replies.push(key, &account.served.jwt).await.map(|()| account))
     }
 
-    /// One connection's pushes are applied in order, and a generation that is delivered has had every replica's word.
-    fn could_overlap(&self, account: &Account) -> Result<bool, Failure> {
-        Ok(self.cluster.replica.is_some()
-            && account.generation > 1
-            && self.cluster.link.read(LinkState::has_directories)
-            && self.store.owed(&self.cluster.name, account.key)?.is_some())
+    async fn await_earlier_pushes(&self, account: &Account, deadline: Instant) -> Result<(), Failure> {
+        let (Self { cluster, overlaps, store, .. }, &Account { key, generation, .. }) = (self, account);
+        let is_cleared = generation == 1 || *overlaps.cleared.lock() == Some((key, generation));
+        // A suspected one is signed again anyway, and one that is delivered has had every replica's word.
+        if is_cleared || overlaps.suspects(account) || store.owed(&cluster.name, key)?.is_none() {
+            return Ok(());
+        }
+        // A silent replica must not keep a revocation from the servers. But forcing a remedy would call for another.
+        let is_remedy = overlaps.suspected.lock().get(&key) == Some(&Some(generation));
+        let force_at = Instant::now() + cluster.settings().config.deadline / 4;
+        let may_force = !is_remedy && force_at < deadline;
+        let question = |servers| Question::Landed { account: key, generation, servers };
+        match cluster.ask_replicas(if may_force { force_at } else { deadline }, question).await {
+            Ok(_) => *overlaps.cleared.lock() = Some((key, generation)),
+            Err(error) if may_force => {
+                warn!(cluster = cluster.name, account = %key, %error, "pushing without the other replicas' word");
+                self.suspect_overlap(key);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
     }
 }

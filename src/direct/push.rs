@@ -79,7 +79,7 @@ impl Direct {
         }
         let has_overlay = account.state() != State::Active || !account.overlay.revocations.is_empty();
         if has_overlay && message.subject.as_str() == NSC_PUSHES {
-            courier.push(&session.inbox(), key).await??;
+            courier.push(&session.inbox(), key, courier.cluster.deadline()).await??;
         }
         Ok(())
     }
