@@ -87,15 +87,12 @@ async fn a_key_that_is_swapped_while_all_is_down_comes_up_working() {
 #[tokio::test]
 async fn a_move_that_one_replica_confirms_moves_all() {
     let mut pods = Pods::prepare(Setup::three_url(Version::Newest));
-    let old = pods.nats[0].url();
-    pods.set("url", json!(old));
+    pods.confine_to(&pods.nats[0].url());
     pods.up().await;
     let account = pods.account(0, "orders").await;
-    let clients = async |server: &Server| -> Vec<_> {
-        list(&server.monitor("/connz").await["connections"]).iter().map(|client| client["cid"].clone()).collect()
-    };
-    let (url, earlier) = (pods.nats[1].url(), clients(&pods.nats[0]).await);
-    assert!(!earlier.is_empty());
+    let has_clients = async |server: &Server| !list(&server.monitor("/connz").await["connections"]).is_empty();
+    assert!(has_clients(&pods.nats[0]).await);
+    let url = pods.nats[1].url();
     pods.set("url", json!(url));
     pods.wards.iter().for_each(Ward::reload);
     let status = pods.status_when(2, |status| status["move"]["evidence"] == "same_cluster").await;
@@ -104,21 +101,14 @@ async fn a_move_that_one_replica_confirms_moves_all() {
     for n in 0..3 {
         pods.status_when(n, |status| status["url"] == url && status["state"] == "ready").await;
     }
-    // A new connection may land there too, since the new address advertises it.
-    eventually("the connections to the old address are closed", async || {
-        !clients(&pods.nats[0]).await.iter().any(|client| earlier.contains(client))
-    })
-    .await;
+    eventually("the connections to the old address are closed", async || !has_clients(&pods.nats[0]).await).await;
     pods.settle().await;
     pods.apis[0].revoke(&account.id, "*").await.delivered();
 }
 
 #[tokio::test]
 async fn a_move_can_be_confirmed_when_the_old_address_is_dead() {
-    let mut pods = Pods::prepare(Setup::three_url(Version::Newest));
-    let old = Proxy::to(pods.nats[0].port.address());
-    pods.set("url", json!(format!("nats://{}", old.address())));
-    pods.up().await;
+    let (mut pods, old) = Pods::start_behind_proxy(Setup::three_url(Version::Newest)).await;
     let (account, url) = (pods.account(0, "orders").await, pods.nats.url());
     pods.wards.iter_mut().for_each(Ward::kill);
     old.cut();

@@ -110,7 +110,7 @@ async fn a_server_that_is_cut_off_takes_no_replica_with_it(setup: Setup) {
     let ways: Vec<_> = (0..2).map(|n| Proxy::to(pods.nats[n].port.address())).collect();
     ways.iter().for_each(Proxy::cut);
     let url = format!("{},{},{}", pods.nats[2].url(), ways[0].address(), ways[1].address());
-    pods.set("url", json!(url));
+    pods.confine_to(&url);
     pods.up().await;
     ways.iter().for_each(Proxy::mend);
     let account = pods.insist_on_account(2, "orders").await;

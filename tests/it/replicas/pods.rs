@@ -25,6 +25,15 @@ impl Pods {
         pods
     }
 
+    /// Every replica reaches NATS through the proxy, which leads to the first server.
+    pub async fn start_behind_proxy(setup: Setup) -> (Self, Proxy) {
+        let mut pods = Self::prepare(setup);
+        let proxy = Proxy::to(pods.nats[0].port.address());
+        pods.confine_to(&format!("nats://{}", proxy.address()));
+        pods.up().await;
+        (pods, proxy)
+    }
+
     pub fn prepare(setup: Setup) -> Self {
         let (mut site, log_account) = (Site::prepare(setup.with_jetstream()), Account::named("LOG").with_storage(-1));
         site.folder.write("log.jwt", site.sign(&log_account));
@@ -136,6 +145,12 @@ impl Pods {
 
     pub fn set(&mut self, key: &str, value: Value) {
         self.wards.iter_mut().for_each(|ward| ward.config["clusters"]["main"][key] = value.clone());
+    }
+
+    /// Leaves the replicas no other way to NATS. They would take one whenever a start has to restart a server.
+    pub fn confine_to(&mut self, url: &str) {
+        self.set("url", json!(url));
+        self.nats.hides_peers = true;
     }
 
     pub fn data(&self, n: usize) -> PathBuf {

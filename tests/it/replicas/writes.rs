@@ -98,10 +98,7 @@ async fn a_late_lookup_through_another_replica_cannot_undo_a_revocation(setup: S
 
 on!(a_directory_gets_no_push_while_an_older_one_is_under_way: three_cache);
 async fn a_directory_gets_no_push_while_an_older_one_is_under_way(setup: Setup) {
-    let mut pods = Pods::prepare(setup);
-    let proxy = Proxy::to(pods.nats[0].port.address());
-    pods.set("url", json!(format!("nats://{}", proxy.address())));
-    pods.up().await;
+    let (pods, proxy) = Pods::start_behind_proxy(setup).await;
     let account = pods.account(0, "raced").await;
     let (first, second, mut watcher) = (account.user(), account.user(), pods.nats.watch_pushes().await);
 
@@ -140,10 +137,7 @@ async fn a_directory_gets_a_revocation_without_a_silent_replicas_word_and_then_a
 
 on!(a_write_whose_acknowledgement_is_lost_is_stored_once: three_url);
 async fn a_write_whose_acknowledgement_is_lost_is_stored_once(setup: Setup) {
-    let mut pods = Pods::prepare(setup);
-    let proxy = Proxy::to(pods.nats[0].port.address());
-    pods.set("url", json!(format!("nats://{}", proxy.address())));
-    pods.up().await;
+    let (pods, proxy) = Pods::start_behind_proxy(setup).await;
     let tenant = pods.apis[0].tenant("orders").await;
     let before = pods.apis[0].get(&format!("/v1/accounts/{}", tenant.id)).await;
 

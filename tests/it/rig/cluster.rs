@@ -19,6 +19,8 @@ pub struct Cluster {
     pub resolver_url: String,
     pub extra_config: String,
     pub syncs_always: bool,
+    /// Whether clients are told no other server's address.
+    pub hides_peers: bool,
     pub servers: Vec<Server>,
     /// The last server's only ways to its peers, if the setup is severable.
     pub route_proxies: Vec<Proxy>,
@@ -37,6 +39,7 @@ impl Cluster {
             operator,
             extra_config: String::new(),
             syncs_always: false,
+            hides_peers: false,
             resolver_url,
             servers,
             route_proxies,
@@ -280,10 +283,9 @@ impl Cluster {
         let routes: Vec<_> = peers.iter().map(|peer| format!("nats://{peer}")).collect();
         // Servers dial the addresses that they hear of, which would lead around the proxies.
         let advertise = if self.setup.severable { self.nowhere.address() } else { direct(&self.servers[n]) };
-        let (name, listen) = (&self.name, direct(&self.servers[n]));
-        format!(
-            "cluster {{ name: {name:?}, listen: {listen:?}, advertise: {advertise:?}, pool_size: 1, routes: {routes:?} }}"
-        )
+        let (name, listen, hides_peers) = (&self.name, direct(&self.servers[n]), self.hides_peers);
+        let addresses = format!("listen: {listen:?}, advertise: {advertise:?}, no_advertise: {hides_peers}");
+        format!("cluster {{ name: {name:?}, {addresses}, pool_size: 1, routes: {routes:?} }}")
     }
 
     fn file(&self, name: &str) -> String {
