@@ -3,8 +3,9 @@
 #![no_main]
 
 use claimward_fuzz::{
+    loaded::Loaded,
     model::Outcome,
-    replies::{Ack, Facts, Loaded, Presence},
+    replies::{Ack, Facts, Presence},
     *,
 };
 use serde_json::Value;

@@ -5,6 +5,8 @@
 
 #[path = "../../src/claims/mod.rs"]
 pub mod claims;
+#[path = "../../src/nats/loaded.rs"]
+pub mod loaded;
 #[path = "../../src/model/mod.rs"]
 pub mod model;
 #[path = "../../src/nats/replies.rs"]
@@ -15,7 +17,7 @@ use std::sync::LazyLock;
 use data_encoding::BASE64URL_NOPAD;
 use nkeys::{KeyPair, KeyPairType};
 
-/// The one variant that `replies` makes. The real type comes with the NATS client.
+/// The one variant that `replies` and `loaded` make. The real type comes with the NATS client.
 #[derive(Debug)]
 pub enum NatsError {
     Answered(String),

@@ -224,10 +224,7 @@ impl Attempt<'_> {
             }
 
             let is_suspected = courier.overlaps.suspects(&pushed);
-            if is_suspected {
-                loaded_before.clear();
-            }
-            let in_doubt = self.read_back(&session, &pushed, loaded_before).await?;
+            let in_doubt = self.read_back(&session, &pushed, loaded_before, is_suspected).await?;
             let Some(failure) = self.verdict.failure_among_present(self.need) else {
                 courier.overlaps.note_confirmed(&pushed, is_suspected);
                 return Ok(());

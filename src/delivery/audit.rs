@@ -64,6 +64,15 @@ enum Blindly {
     All,
 }
 
+struct Comparison {
+    /// The names of the servers that hold something else.
+    drifted: Vec<String>,
+    /// Whether any could not show what it holds.
+    opaque: bool,
+    /// Whether any shows one JWT and enforces another.
+    torn: bool,
+}
+
 impl Courier {
     /// Audits at once when a server joins or the connection is new, and gently at intervals.
     pub(super) async fn keep_auditing(&self) {
@@ -173,14 +182,14 @@ impl Courier {
         if self.delivering.is_wanted(key) || self.cluster.is_distrusted(&account) {
             return Ok(());
         }
-        let (drifted, opaque) = self.compare(session, &account).await?;
+        let mut found = self.compare(session, &account).await?;
         let wanted = blindly == Blindly::All || (blindly == Blindly::Importers && !account.imports.is_empty());
-        if drifted.is_empty() && opaque && wanted && !is_expired(&account) {
+        if found.drifted.is_empty() && found.opaque && wanted && !is_expired(&account) {
             self.push(&session.inbox(), key, self.cluster.deadline()).await??;
             // Its answers come after the push's, so the audit keeps the servers' pace.
             return self.compare(session, &account).await.map(drop);
         }
-        if drifted.is_empty() {
+        if found.drifted.is_empty() {
             return Ok(());
         }
         self.await_other_replicas().await?;
@@ -196,11 +205,16 @@ impl Courier {
         }
 
         // Another replica may have been delivering it at the first look.
-        let drifted = if self.cluster.replica.is_some() { self.compare(session, &account).await?.0 } else { drifted };
-        if drifted.is_empty() || self.current(key)?.generation != account.generation {
+        if self.cluster.replica.is_some() {
+            found = self.compare(session, &account).await?;
+        }
+        if found.drifted.is_empty() || self.current(key)?.generation != account.generation {
             return Ok(());
         }
-        self.repair(session, key, &drifted.join(", ")).await
+        if found.torn {
+            self.overlaps.suspect(key, None);
+        }
+        self.repair(session, key, &found.drifted.join(", ")).await
     }
 
     /// Delivers an account of which `place` has, or had, another JWT. If that one is newer, a directory's is taken.
@@ -220,28 +234,28 @@ impl Courier {
                 .outcome(outcome)
                 .detail(place),
         );
-        if self.compare(session, &self.current(key)?).await?.0.is_empty() {
+        if self.compare(session, &self.current(key)?).await?.drifted.is_empty() {
             self.cluster.metrics.drift_repaired.inc();
         }
         Ok(())
     }
 
-    /// The names of the servers that hold something else, and whether any could not show what it holds.
-    async fn compare(&self, session: &Session, account: &Account) -> Result<(Vec<String>, bool), Failure> {
+    async fn compare(&self, session: &Session, account: &Account) -> Result<Comparison, Failure> {
         let servers = self.cluster.link.read(|link| link.reachable());
         let loaded = try_join_all(servers.iter().map(|server| session.read_back(&server.id, account.key))).await?;
         let opaque = loaded.contains(&Some(Loaded::Opaque));
+        let torn = loaded.iter().flatten().any(Loaded::is_torn);
         let differing = servers
             .into_iter()
             .zip(loaded)
             .filter(|(_, loaded)| loaded.as_ref().is_some_and(|loaded| !holds(loaded, account)));
-        let mut places: Vec<String> = differing.map(|(server, _)| server.name).collect();
+        let mut drifted: Vec<String> = differing.map(|(server, _)| server.name).collect();
         // Servers remove the files of expired accounts.
         if !is_expired(account)
             && self.files(session, account.key).await?.iter().any(|file| *file != account.served.jwt)
         {
-            places.push("a server's directory".into());
+            drifted.push("a server's directory".into());
         }
-        Ok((places, opaque))
+        Ok(Comparison { drifted, opaque, torn })
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     claims::{AccountClaims, AccountKey},
     clock,
     model::{Account, Action, AuditEntry, Failure, Outcome},
-    nats::{Loaded, Member, NatsError, Session, Wiring},
+    nats::{Loaded, Member, NatsError, Revoking, Session, Wiring},
 };
 
 impl Courier {
@@ -43,10 +43,11 @@ impl Attempt<'_> {
         session: &Session,
         pushed: &Account,
         loaded_before: &HashSet<String>,
+        is_suspected: bool,
     ) -> Result<bool, Failure> {
         let Courier { cluster, store, .. } = self.courier;
         let mut servers = cluster.link.read(|link| link.reachable());
-        servers.retain(|server| server.wiring == Wiring::Directory || is_expired(pushed));
+        servers.retain(|server| server.wiring == Wiring::Directory || is_expired(pushed) || is_suspected);
         let mut in_doubt = false;
         for (server, loaded) in read_all(session, servers, pushed.key, self.deadline).await {
             let problem = match loaded {
@@ -63,11 +64,15 @@ impl Attempt<'_> {
                     }
                     "the account has expired, and it may hold a JWT that has not"
                 }
+                Ok(Some(_)) if is_suspected && !is_expired(pushed) => {
+                    in_doubt = true;
+                    "it may have applied two JWTs at once, and cannot show all that is in force"
+                }
                 Ok(Some(Loaded::Opaque)) if !loaded_before.contains(&server.id) && holds(&Loaded::Opaque, pushed) => {
                     in_doubt = true;
-                    "a load or another push may have raced this one, and it cannot show which JWT it took"
+                    "a load may have raced the push, and it cannot show which JWT it took"
                 }
-                Ok(Some(loaded)) if holds(&loaded, pushed) || self.is_later_generation(&loaded, pushed)? => continue,
+                Ok(Some(loaded)) if holds(&loaded, pushed) || self.is_further_on(&loaded, pushed)? => continue,
                 Ok(Some(_)) => "it acknowledged the push, and holds another JWT",
             };
             self.verdict.overrule(&server.id, Outcome::Refused, problem.into());
@@ -75,14 +80,16 @@ impl Attempt<'_> {
         Ok(in_doubt)
     }
 
-    fn is_later_generation(&self, loaded: &Loaded, pushed: &Account) -> Result<bool, Failure> {
-        let Loaded::Shown { jwt, .. } = loaded else { return Ok(false) };
+    /// Whether the server has a later generation, or is in the middle of applying one that lifts no revocation.
+    fn is_further_on(&self, loaded: &Loaded, pushed: &Account) -> Result<bool, Failure> {
+        let Loaded::Shown { jwt, revoking: Revoking::AsShown | Revoking::More, .. } = loaded else { return Ok(false) };
         let later = pushed.served.issued_at.saturating_add(1)..=self.courier.current(pushed.key)?.served.issued_at;
-        Ok(AccountClaims::of_stored(jwt).is_ok_and(|claims| later.contains(&claims.issued_at())))
+        let is_later = AccountClaims::of_stored(jwt).is_ok_and(|claims| later.contains(&claims.issued_at()));
+        Ok(is_later || (*jwt == pushed.served.jwt && !later.is_empty()))
     }
 
-    /// A `full` resolver ignores a push that equals its file, also if it has loaded something else. Only other bytes
-    /// make it look again.
+    /// A server ignores a push that equals the JWT that it shows, or a `full` resolver's file, whatever is in force.
+    /// Only other bytes make it look again.
     pub(super) async fn sign_again(&mut self, pushed: &Account) -> bool {
         let Courier { cluster, log, overlaps, .. } = self.courier;
         let entry =

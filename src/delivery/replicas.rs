@@ -104,7 +104,7 @@ impl Courier {
     /// Returns when nothing that this replica has sent or served of an older generation can still land.
     pub async fn settle_for_peer(&self, key: AccountKey, servers: &[String], deadline: Instant) -> Result<(), Failure> {
         let mut race = Race::of(&self.cluster.desk, &self.current(key)?);
-        // A push that has read an older generation is queued after this.
+        // Once we have had the turn, every push that read an older generation is in the queue.
         drop(self.sending.take(key).await);
         self.land_queued_pushes(servers, deadline).await?;
         while let Some(time) = race.lasts_until() {
@@ -160,6 +160,6 @@ impl Courier {
     }
 }
 
-fn late(cause: &str) -> Failure {
+pub(super) fn late(cause: &str) -> Failure {
     Failure::new(Code::Undelivered, cause)
 }

@@ -1,8 +1,7 @@
 //! Sends an account's current JWT, and keeps it from overlapping with an older one.
 //!
-//! A server with a directory applies the pushes of different connections side by side. It can so end with the newer
-//! file and the older JWT in force, and then ignores the newer one as unchanged. If both revoke for all time, no
-//! read-back shows that.
+//! A server with a directory applies the pushes of different connections side by side. It can so end with the older
+//! JWT in force, and ignore the newer one as unchanged. A read-back does not always show that.
 //!
 //! So a replica asks the others before it pushes, and each answers when its pushes of earlier generations have landed.
 //! The earliest generation never waits for a later one, so a burst of writes cannot starve it.
@@ -16,33 +15,47 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::Courier;
+use super::{Courier, replicas::late};
 use crate::{
     claims::AccountKey,
-    model::{Account, Code, Failure, Question},
+    model::{Account, Failure, Question, TokenDigest},
     nats::{LinkState, NatsError, Replies},
 };
 
 #[derive(Default)]
 pub(super) struct Overlaps {
-    /// Each is signed again at its next delivery, unless the servers can show it. The value is the generation that
-    /// this has made, and the suspicion stays until that one is confirmed.
-    suspected: Mutex<HashMap<AccountKey, Option<i64>>>,
+    /// Each is signed again at its next delivery, if a server has loaded it.
+    suspected: Mutex<HashMap<AccountKey, Suspicion>>,
     /// The generations that have been read for a push, and are not queued yet.
     intended: watch::Sender<HashMap<AccountKey, i64>>,
     /// The latest generation for which all replicas have answered. It saves a burst of writes from asking each time.
     cleared: Mutex<Option<(AccountKey, i64)>>,
 }
 
+struct Suspicion {
+    /// The generation that signing again has made. The suspicion stays until that one is confirmed.
+    remedy: Option<i64>,
+    /// The one JWT that somebody else has pushed. If we serve the same, an overlap with it does no harm.
+    pushed_directly: Option<TokenDigest>,
+}
+
 impl Overlaps {
+    pub fn suspect(&self, key: AccountKey, pushed_directly: Option<TokenDigest>) {
+        let mut suspected = self.suspected.lock();
+        let is_alone = suspected.get(&key).is_none_or(|earlier| earlier.pushed_directly == pushed_directly);
+        suspected.insert(key, Suspicion { remedy: None, pushed_directly: pushed_directly.filter(|_| is_alone) });
+    }
+
     pub fn suspects(&self, account: &Account) -> bool {
-        let suspected = self.suspected.lock();
-        suspected.get(&account.key).is_some_and(|remedy| remedy.is_none_or(|remedy| account.generation < remedy))
+        self.suspected.lock().get(&account.key).is_some_and(|suspicion| {
+            suspicion.remedy.is_none_or(|remedy| account.generation < remedy)
+                && suspicion.pushed_directly != Some(TokenDigest::of(account.served.jwt.as_bytes()))
+        })
     }
 
     pub fn note_signed_again(&self, account: &Account) {
-        if let Some(remedy) = self.suspected.lock().get_mut(&account.key) {
-            remedy.get_or_insert(account.generation);
+        if let Some(suspicion) = self.suspected.lock().get_mut(&account.key) {
+            suspicion.remedy.get_or_insert(account.generation);
         }
     }
 
@@ -88,8 +101,8 @@ impl Drop for Intent<'_> {
 
 impl Courier {
     /// Only for stored accounts, which bounds the set.
-    pub fn suspect_overlap(&self, key: AccountKey) {
-        self.overlaps.suspected.lock().insert(key, None);
+    pub fn note_direct_push(&self, key: AccountKey, jwt: &[u8]) {
+        self.overlaps.suspect(key, Some(TokenDigest::of(jwt)));
     }
 
     /// Sends nothing that a server distrusts: a `full` resolver would write it over its good file, and say 200.
@@ -101,8 +114,8 @@ impl Courier {
     ) -> Result<Result<Account, NatsError>, Failure> {
         let cluster = &self.cluster;
         cluster.await_log(replies.session(), Instant::now()).await?;
-        let late = |_| Failure::new(Code::Undelivered, "earlier pushes of the account have not left yet");
-        let _turn = timeout_at(deadline, self.sending.take(key)).await.map_err(late)?;
+        let turn = timeout_at(deadline, self.sending.take(key)).await;
+        let _turn = turn.map_err(|_| late("earlier pushes of the account have not left yet"))?;
         // One connection's pushes are applied in order, and a URL resolver's all are.
         let could_overlap = cluster.replica.is_some() && cluster.link.read(LinkState::has_directories);
         let intent = could_overlap.then(|| Intent::declare(&self.overlaps, key));
@@ -126,7 +139,8 @@ impl Courier {
             return Ok(());
         }
         // A silent replica must not keep a revocation from the servers. But forcing a remedy would call for another.
-        let is_remedy = overlaps.suspected.lock().get(&key) == Some(&Some(generation));
+        let is_remedy =
+            overlaps.suspected.lock().get(&key).is_some_and(|suspicion| suspicion.remedy == Some(generation));
         let force_at = Instant::now() + cluster.settings().config.deadline / 4;
         let may_force = !is_remedy && force_at < deadline;
         let question = |servers| Question::Landed { account: key, generation, servers };
@@ -134,7 +148,7 @@ impl Courier {
             Ok(_) => *overlaps.cleared.lock() = Some((key, generation)),
             Err(error) if may_force => {
                 warn!(cluster = cluster.name, account = %key, %error, "pushing without the other replicas' word");
-                self.suspect_overlap(key);
+                overlaps.suspect(key, None);
             }
             Err(error) => return Err(error),
         }

@@ -75,7 +75,7 @@ impl Direct {
             return Ok(());
         };
         if account.served.jwt.as_bytes() != message.payload {
-            courier.suspect_overlap(key);
+            courier.note_direct_push(key, &message.payload);
         }
         let has_overlay = account.state() != State::Active || !account.overlay.revocations.is_empty();
         if has_overlay && message.subject.as_str() == NSC_PUSHES {

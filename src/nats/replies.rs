@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::NatsError;
 use crate::{
-    claims::{AccountClaims, AccountKey, OperatorKey, Reservation, UnixTime, text, trusted_keys},
+    claims::{AccountKey, OperatorKey, Reservation, UnixTime, text, trusted_keys},
     model::{Outcome, parse_time},
 };
 
@@ -137,46 +137,6 @@ impl Facts {
 pub fn is_at_least(version: &str, oldest: &[u32]) -> bool {
     let numbers: Vec<u32> = version.trim().split(['.', '-']).map_while(|number| number.parse().ok()).collect();
     numbers[..] >= *oldest
-}
-
-/// An account as a server holds it in memory.
-#[derive(Debug, Clone, PartialEq)]
-pub enum Loaded {
-    Shown {
-        jwt: String,
-        expired: bool,
-    },
-    /// The server sent an empty reply. It does so for an account with a revocation past the year 9999, which its
-    /// JSON encoder cannot write.
-    Opaque,
-}
-
-impl Loaded {
-    /// `None` if the server has not loaded the account.
-    pub fn read(reply: &[u8]) -> Result<Option<Self>, NatsError> {
-        if reply.is_empty() {
-            return Ok(Some(Self::Opaque));
-        }
-        match data(reply) {
-            Err(NatsError::Answered(error)) if error.ends_with("does not exist") => Ok(None),
-            Err(error) => Err(error),
-            Ok(data) => {
-                let detail = &data["account_detail"];
-                let jwt = detail["jwt"].as_str().unwrap_or_default().to_owned();
-                let expired = detail["expired"] == true;
-                // A server that only routes for an account has an expired placeholder, and fetches the JWT when needed.
-                Ok((!jwt.is_empty() || !expired).then_some(Self::Shown { jwt, expired }))
-            }
-        }
-    }
-
-    /// Whether this is that JWT, as far as the server lets us tell.
-    pub fn may_be(&self, token: &str) -> bool {
-        match self {
-            Self::Shown { jwt, .. } => jwt == token,
-            Self::Opaque => AccountClaims::of_stored(token).is_ok_and(|claims| claims.revokes_beyond_the_calendar()),
-        }
-    }
 }
 
 /// The `data` of a reply that has no `error`.

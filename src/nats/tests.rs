@@ -49,14 +49,6 @@ fn only_a_2xx_for_this_account_from_a_named_server_without_an_error_confirms() {
     }
 }
 
-#[test]
-fn only_the_servers_own_word_means_that_an_account_is_not_loaded() {
-    assert_eq!(Loaded::read(br#"{"data":null,"error":{"description":"Account A does not exist"}}"#), Ok(None));
-    for reply in [&br#"{"error":{"description":"busy"}}"#[..], br#"{"data":null}"#, b"[]"] {
-        assert!(Loaded::read(reply).is_err());
-    }
-}
-
 /// A roster and a clock that moves a second with each roll call.
 struct Rounds {
     roster: Roster,

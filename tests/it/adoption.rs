@@ -204,33 +204,6 @@ async fn an_older_jwt_on_an_accounts_own_subject_is_undone_without_waiting_for_t
     rig.nats.assert_refuses(&user).await;
 }
 
-on!(an_account_that_servers_cannot_show_is_signed_again_after_a_direct_push: one_full, one_cache);
-async fn an_account_that_servers_cannot_show_is_signed_again_after_a_direct_push(setup: Setup) {
-    let rig = Rig::start(setup).await;
-    let mut nsc = rig.nats[0].connect(&rig.nats.operator.system.user()).await;
-    for own_subject in [false, true] {
-        let account = rig.account("orders").await;
-        let (first, second) = (account.user(), account.user());
-        rig.nats.assert_admits(&second).await;
-        rig.api.revoke(&account.id, &first.id).await.delivered();
-        let pulled = rig.stored(&account.id).await;
-        rig.api.revoke(&account.id, &second.id).await.delivered();
-        let revoked = rig.stored(&account.id).await;
-
-        match own_subject {
-            true => rig.nats.push_directly(&account.id, &pulled).await,
-            false => drop(answer(&mut nsc, &pulled).await),
-        }
-
-        // The same bytes would not mend a server in which the two pushes have overlapped.
-        let trail = format!("/v1/audit?account={}", account.id);
-        rig.api.get_when(&trail, |entries| entries.to_string().contains("signed again")).await;
-        assert_ne!(rig.stored(&account.id).await, revoked);
-        rig.api.wait_until_delivered(&account.id).await;
-        rig.nats.assert_refuses(&second).await;
-    }
-}
-
 on!(nsc_can_pull_under_a_url_resolver_and_cannot_prune: one_url);
 async fn nsc_can_pull_under_a_url_resolver_and_cannot_prune(setup: Setup) {
     let rig = Rig::start(setup).await;

@@ -24,6 +24,7 @@ mod master_key;
 mod model;
 mod moves;
 mod outages;
+mod overlaps;
 mod protection;
 mod reading;
 mod refusals;

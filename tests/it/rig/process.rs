@@ -1,12 +1,30 @@
 //! Child processes that end with the test, and whose output explains a failure.
 
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Once;
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid};
 
 use super::{Folder, eventually};
+
+thread_local! {
+    /// Repeated after each log, so that the end of a failure's output says what failed.
+    static FAILURE: RefCell<String> = const { RefCell::new(String::new()) };
+}
+
+fn remember_failures() {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |failure| {
+            FAILURE.set(failure.to_string().chars().take(1000).collect());
+            report(failure);
+        }));
+    });
+}
 
 /// One program's place in a test. It can be started many times, and keeps one log.
 pub struct Process {
@@ -18,6 +36,7 @@ pub struct Process {
 
 impl Process {
     pub fn named(folder: &Folder, name: &str) -> Self {
+        remember_failures();
         Self { folder: folder.clone(), name: name.to_owned(), child: None, leads_group: false }
     }
 
@@ -84,6 +103,7 @@ impl Drop for Process {
             let lines: Vec<_> = log.lines().collect();
             let tail = &lines[lines.len().saturating_sub(60)..];
             eprintln!("----- {} -----\n{}", self.name, tail.join("\n"));
+            FAILURE.with_borrow(|failure| eprintln!("----- the test {failure}"));
         }
     }
 }
