@@ -24,6 +24,9 @@ const PUSH_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// A server becomes absent by the passing of time alone, which no event announces.
 const TICK: Duration = Duration::from_millis(25);
 
+/// Each overlap that is suspected during an attempt calls for another signature.
+const MAX_SUSPICIONS: usize = 3;
+
 /// Who has to confirm.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Need {
@@ -186,6 +189,7 @@ impl Attempt<'_> {
     async fn deliver_to_present(&mut self, race: &mut Race<'_>) -> Result<(), Failure> {
         let (courier, account, deadline) = (self.courier, self.account, self.deadline);
         let (mut racing, mut drifts, mut first_loaded) = (race.lasts_until().is_some(), 0, None);
+        let mut suspicions = 0;
         loop {
             let session = courier.cluster.session(deadline).await?;
             courier.cluster.await_log(&session, deadline).await?;
@@ -211,6 +215,10 @@ impl Attempt<'_> {
                 continue;
             }
             if unfenced {
+                // A single node would hear that push as a direct one. Replicas pass over each other's.
+                if courier.cluster.replica.is_some() && courier.cluster.link.read(LinkState::has_directories) {
+                    courier.overlaps.suspect(account.key, None);
+                }
                 self.pause_until(Instant::now() + TICK, "an earlier connection of ours may yet deliver an older JWT")
                     .await?;
                 continue;
@@ -229,11 +237,16 @@ impl Attempt<'_> {
                 courier.overlaps.note_confirmed(&pushed, is_suspected);
                 return Ok(());
             };
+            if is_suspected && suspicions < MAX_SUSPICIONS {
+                (suspicions, drifts) = (suspicions + 1, 0);
+            }
             drifts = (drifts + 1).max(if in_doubt { 2 } else { 0 });
             let may_sign = !is_expired(&pushed) && !self.verdict.has(Outcome::Silent);
             match drifts {
                 1 => sleep(TICK).await,
                 2 if may_sign && self.sign_again(&pushed).await => first_loaded = None,
+                // It cannot be signed, so what the servers show is all that there is to go by.
+                2 if is_suspected && !courier.overlaps.suspects(&pushed) => drifts = 0,
                 _ => return Err(failure),
             }
         }

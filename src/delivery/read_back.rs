@@ -13,7 +13,7 @@ use super::{Courier, attempt::Attempt};
 use crate::{
     claims::{AccountClaims, AccountKey},
     clock,
-    model::{Account, Action, AuditEntry, Failure, Outcome},
+    model::{Account, Action, AuditEntry, Code, Failure, Outcome},
     nats::{Loaded, Member, NatsError, Revoking, Session, Wiring},
 };
 
@@ -96,7 +96,11 @@ impl Attempt<'_> {
             AuditEntry::own(clock::now(), Action::Repair).on(&cluster.name, Some(pushed.key)).detail("signed again");
         let signed = log.update_account(cluster.id(pushed.key), Some(entry), |stored| {
             let mut account = stored.unwrap_or_else(|| pushed.clone());
-            account.sign_again(&cluster.signing(&cluster.settings())).map(|()| account)
+            account.sign_again(&cluster.signing(&cluster.settings()))?;
+            match cluster.is_distrusted(&account) {
+                true => Err(Failure::new(Code::UntrustedIssuer, "not every server trusts the signing key")),
+                false => Ok(account),
+            }
         });
         match signed.await {
             Ok(updated) => {
@@ -110,7 +114,7 @@ impl Attempt<'_> {
             }
             Err(error) => {
                 // Or an account that cannot be signed could never be delivered again.
-                if !error.code.is_temporary() || cluster.settings().config.seed.is_none() {
+                if !error.code.is_temporary() {
                     overlaps.acquit(pushed.key);
                 }
                 warn!(cluster = cluster.name, account = %pushed.key, %error, "cannot sign an account again to repair it");

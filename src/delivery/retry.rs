@@ -185,6 +185,7 @@ impl Courier {
             if loaded.contains(&key) {
                 rest.push(key);
             } else {
+                self.overlaps.acquit(key);
                 self.note_delivered(key, generation).await;
             }
         }

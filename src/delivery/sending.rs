@@ -35,7 +35,7 @@ pub(super) struct Overlaps {
 struct Suspicion {
     /// The generation that signing again has made. The suspicion stays until that one is confirmed.
     remedy: Option<i64>,
-    /// The one JWT that somebody else has pushed. If we serve the same, an overlap with it does no harm.
+    /// What somebody else has pushed, if no other JWT was under way. Should we serve the same, no overlap does harm.
     pushed_directly: Option<TokenDigest>,
 }
 
@@ -101,8 +101,17 @@ impl Drop for Intent<'_> {
 
 impl Courier {
     /// Only for stored accounts, which bounds the set.
-    pub fn note_direct_push(&self, key: AccountKey, jwt: &[u8]) {
-        self.overlaps.suspect(key, Some(TokenDigest::of(jwt)));
+    pub fn note_direct_push(&self, key: AccountKey, jwt: &[u8]) -> Result<(), Failure> {
+        let owed = self.store.owed(&self.cluster.name, key);
+        let is_alone = matches!(owed, Ok(None));
+        self.overlaps.suspect(key, is_alone.then(|| TokenDigest::of(jwt)));
+        Ok(owed.map(drop)?)
+    }
+
+    /// For a direct push that another replica has taken in, so that no delivery here ends the suspicion.
+    pub fn note_served_as_pushed(&self, key: AccountKey) -> Result<(), Failure> {
+        self.overlaps.note_confirmed(&self.current(key)?, false);
+        Ok(())
     }
 
     /// Sends nothing that a server distrusts: a `full` resolver would write it over its good file, and say 200.

@@ -75,7 +75,7 @@ impl Direct {
             return Ok(());
         };
         if account.served.jwt.as_bytes() != message.payload {
-            courier.note_direct_push(key, &message.payload);
+            courier.note_direct_push(key, &message.payload)?;
         }
         let has_overlay = account.state() != State::Active || !account.overlay.revocations.is_empty();
         if has_overlay && message.subject.as_str() == NSC_PUSHES {
@@ -133,7 +133,8 @@ impl Direct {
         self.log.catch_up().await?;
         match self.store.served_jwt(&courier.cluster.name, key)? {
             Some(served) if served.as_bytes() != message.payload => courier.repair(session, key, "a direct push").await,
-            _ => Ok(()),
+            Some(_) => courier.note_served_as_pushed(key),
+            None => Ok(()),
         }
     }
 }

@@ -85,12 +85,12 @@ async fn an_older_jwt_pushed_straight_to_the_servers_is_found_and_replaced(setup
     // With a time, so that the servers can show what they hold.
     rig.api.revoke_before(&account.id, &user.id, json!(now())).await.delivered();
     let idle = rig.api.tenant("idle").await;
-    let stored = rig.stored(&account.id).await;
 
     rig.nats.push_directly(&account.id, &rig.sign(&account)).await;
 
     for server in &rig.nats.servers {
-        eventually("the drift is repaired", async || server.loaded(&account.id).await.unwrap() == stored).await;
+        let is_repaired = async || server.loaded(&account.id).await.unwrap() == rig.stored(&account.id).await;
+        eventually("the drift is repaired", is_repaired).await;
         assert_eq!(server.loaded(&idle.id).await, None, "the audit made a server load an account");
     }
     rig.nats.assert_refuses(&user).await;
@@ -189,7 +189,6 @@ async fn accounts_whose_issuer_is_no_longer_trusted_are_warned_of() {
     rig.ward.wait_for_metric("claimward_untrusted_accounts", &[], 1.0).await;
 }
 
-/// The account is loaded on every server. Its own JWT still admits the user.
 /// claimward does not hear the direct push, as if it had been away.
 fn leave_it_to_the_audit(rig: &mut Rig) {
     let user = rig.nats.operator.system.user_deaf_to(&["$SYS.REQ.ACCOUNT.*.CLAIMS.UPDATE"]);
@@ -197,6 +196,7 @@ fn leave_it_to_the_audit(rig: &mut Rig) {
     rig.set("audit_interval", "2s");
 }
 
+/// The account is loaded on every server. Its own JWT still admits the user.
 async fn account_with_revoked_user(rig: &Rig) -> (Account, User) {
     let account = rig.account("orders").await;
     let user = account.user();

@@ -38,6 +38,7 @@ async fn a_direct_push_that_is_served_as_it_came_is_not_signed_again(setup: Setu
     let rig = Rig::start(setup).await;
     let mut account = rig.account("orders").await;
     rig.nats.assert_admits(&account.user()).await;
+    rig.api.wait_until_delivered(&account.id).await;
     let newer = rig.sign(account.revise());
 
     rig.nats[0].connect(&rig.nats.operator.system.user()).await.publish(UPDATE, &newer).await;
@@ -45,6 +46,35 @@ async fn a_direct_push_that_is_served_as_it_came_is_not_signed_again(setup: Setu
     eventually("it is stored", async || rig.stored(&account.id).await == newer).await;
     rig.api.wait_until_delivered(&account.id).await;
     assert_eq!(rig.stored(&account.id).await, newer);
+}
+
+on!(without_a_key_that_servers_trust_a_direct_push_is_undone_unsigned: one_cache);
+async fn without_a_key_that_servers_trust_a_direct_push_is_undone_unsigned(setup: Setup) {
+    for has_untrusted_seed in [false, true] {
+        let mut rig = Rig::prepare(setup);
+        let with_seed = rig.ward.config.clone();
+        rig.ward.unset("/clusters/main", "operator_seed_file");
+        rig.up().await;
+        let mut account = rig.account("orders").await;
+        let (user, older) = (account.user(), rig.sign(&account));
+        rig.nats.assert_admits(&user).await;
+        rig.push(account.revise_revoking(&user)).await.delivered();
+        let served = rig.stored(&account.id).await;
+        if has_untrusted_seed {
+            rig.nats.operator.rotate();
+            rig.nats.write_files();
+            rig.ward.config = with_seed;
+            rig.restart_ward().await;
+        }
+
+        rig.nats.push_directly(&account.id, &older).await;
+
+        let repair = async || rig.api.trail(&account.id).await.into_iter().find(|entry| entry.starts_with("repair"));
+        eventually("it is noticed", async || repair().await.is_some()).await;
+        assert_eq!(repair().await.unwrap(), "repair delivered");
+        assert_eq!(rig.stored(&account.id).await, served);
+        rig.nats.assert_refuses(&user).await;
+    }
 }
 
 #[tokio::test]
