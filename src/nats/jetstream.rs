@@ -4,11 +4,15 @@
 
 use std::time::Duration;
 
-use async_nats::{HeaderMap, Message, StatusCode, Subscriber, header::NATS_EXPECTED_LAST_SUBJECT_SEQUENCE};
+use async_nats::{
+    HeaderMap, Message, StatusCode, Subscriber,
+    header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_ID},
+};
 use bytes::Bytes;
-use data_encoding::BASE64;
+use data_encoding::{BASE64, HEXLOWER};
 use futures_util::{FutureExt, StreamExt};
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{NatsError, Session};
@@ -35,7 +39,7 @@ pub enum JetStreamError {
 impl JetStreamError {
     /// The subject's last sequence is another, or is about to be.
     pub fn is_conflict(&self) -> bool {
-        matches!(self, Self::Api { code: 10071 | 10164, .. })
+        matches!(self, Self::Api { code: 10071 | 10158 | 10164, .. })
     }
 
     pub fn is_taken(&self) -> bool {
@@ -92,6 +96,9 @@ pub struct Stream {
 }
 
 impl Stream {
+    /// The stream's `duplicate_window`. A write that the leader took and then lost keeps its rivals out for this long.
+    pub const RIVALS_REFUSED_FOR: Duration = Duration::from_secs(2);
+
     /// `None` if there is no such stream. Only a leader's answer counts.
     pub async fn info(&self) -> Outcome<Option<StreamInfo>> {
         let Some(mut info) = found(self.call("STREAM.INFO", Value::Null, self.patience).await)? else {
@@ -121,14 +128,18 @@ impl Stream {
     }
 
     /// Returns the message's sequence. `expected` is that of the subject's last message, or 0 for none.
+    ///
+    /// Rivals for one sequence share a message id, so the leader refuses all but the first before it replicates them.
+    /// 2.10 would replicate them and let each copy refuse. A server that restarts can lose count of such refusals, and
+    /// its copy then has other sequences than the rest.
     pub async fn publish(&self, subject: String, expected: Option<i64>, payload: Bytes) -> Outcome<i64> {
         let (mut headers, mut replies) = (HeaderMap::new(), self.session.inbox());
         if let Some(sequence) = expected {
             headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, sequence.to_string());
+            headers.insert(NATS_MESSAGE_ID, HEXLOWER.encode(&Sha256::digest(format!("{subject} {sequence}"))[..16]));
         }
         replies.ask_with(subject, headers, payload).await?;
-        let ack = read(&timeout(self.patience, replies.next()).await.map_err(|_| NatsError::Timeout)??)?;
-        ack["seq"].as_i64().ok_or_else(|| unreadable("an acknowledgement"))
+        stored_at(&timeout(self.patience, replies.next()).await.map_err(|_| NatsError::Timeout)??)
     }
 
     pub async fn last_on(&self, subject: &str) -> Outcome<Option<Stored>> {
@@ -255,6 +266,17 @@ fn counts(ack_subject: &str) -> Option<(i64, i64, i64)> {
     Some((number(5)?, number(6)?, number(8)?))
 }
 
+/// A duplicate is acknowledged, though it was not stored. It gets the error that it would have got without its id.
+fn stored_at(ack: &[u8]) -> Outcome<i64> {
+    let ack = read(ack)?;
+    let conflict = |code, description| Err(JetStreamError::Api { code, description });
+    match (ack["seq"].as_i64().ok_or_else(|| unreadable("an acknowledgement"))?, ack["duplicate"] == true) {
+        (0, true) => conflict(10164, "another write to the subject is under way".into()),
+        (rival, true) => conflict(10071, format!("wrong last sequence: {rival}")),
+        (sequence, false) => Ok(sequence),
+    }
+}
+
 fn read(reply: &[u8]) -> Outcome<Value> {
     let reply: Value = serde_json::from_slice(reply).map_err(|_| unreadable("a reply"))?;
     let Some(error) = reply.get("error") else { return Ok(reply) };
@@ -275,4 +297,23 @@ fn unreadable(what: &str) -> JetStreamError {
 
 fn nanoseconds(duration: Duration) -> u64 {
     duration.as_nanos() as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_duplicate_is_a_conflict_and_never_a_stored_write() {
+        assert_eq!(stored_at(br#"{"seq":7}"#), Ok(7));
+        for (ack, is_taken) in [
+            (r#"{"seq":7,"duplicate":true}"#, true),
+            (r#"{"seq":0,"duplicate":true}"#, false),
+            (r#"{"seq":0,"error":{"err_code":10158}}"#, false),
+        ] {
+            let error = stored_at(ack.as_bytes()).unwrap_err();
+            assert!(error.is_conflict() && !error.is_conflict_with_nothing(), "{ack}");
+            assert_eq!(error.is_taken(), is_taken, "{ack}");
+        }
+    }
 }

@@ -73,6 +73,7 @@ impl Replica {
             "max_msgs_per_subject": 1,
             "max_bytes": settings.max_bytes,
             "discard": "new",
+            "duplicate_window": Stream::RIVALS_REFUSED_FOR.as_nanos() as u64,
             "metadata": {HEADER: json!(header).to_string()},
         });
         stream.create(config).await.map_err(|error| Obstacle::Unready(format!("its stream cannot be created: {error}")))

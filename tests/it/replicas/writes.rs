@@ -78,6 +78,28 @@ async fn what_must_be_unique_is_so_across_replicas() {
     }
 }
 
+/// Otherwise every copy of the stream refuses them, and one that restarts can go out of step.
+#[tokio::test]
+async fn the_oldest_servers_leader_refuses_rival_writes_before_it_replicates_them() {
+    let pods = Pods::start(Setup::three_url(Version::Oldest)).await;
+    let (account, mut watcher) = (pods.account(0, "contested").await, pods.log_client().await);
+    watcher.subscribe("_INBOX.>").await;
+    let mut revoked = Vec::new();
+
+    eventually("a rival is refused as a duplicate", async || {
+        let users = [(); 3].map(|()| account.user());
+        let rivals = pods.apis.iter().zip(&users).map(|(api, user)| api.revoke(&account.id, &user.id));
+        join_all(rivals).await.iter().for_each(|reply| drop(reply.delivered()));
+        revoked.extend(users);
+        watcher.drain().await.iter().any(|reply| reply.body.contains(r#""duplicate": true"#))
+    })
+    .await;
+
+    for user in &revoked {
+        pods.nats.assert_refuses(user).await;
+    }
+}
+
 on!(a_late_lookup_through_another_replica_cannot_undo_a_revocation: three_url);
 async fn a_late_lookup_through_another_replica_cannot_undo_a_revocation(setup: Setup) {
     let mut pods = Pods::prepare(setup);
