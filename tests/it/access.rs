@@ -60,6 +60,7 @@ async fn routes(rig: &Rig) -> Vec<(&'static str, &'static str, String, String, u
         ("revoke", "DELETE", format!("/v1/accounts/{}", doomed.id), none(), 200),
         ("purge", "DELETE", format!("/v1/accounts/{}?purge=true", purged.id), none(), 200),
         ("admin", "DELETE", "/v1/clusters/main/servers/main-0".into(), none(), 409),
+        ("admin", "POST", "/v1/replication/reseed".into(), "{}".into(), 409),
         (
             "admin",
             "POST",

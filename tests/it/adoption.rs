@@ -191,6 +191,21 @@ async fn a_direct_push_is_stored_and_undoes_no_revocation_or_deletion(setup: Set
     assert_eq!(rig.api.account(&deleted.id).await["state"], "deleted");
 }
 
+on!(a_direct_push_of_an_older_jwt_is_stale: one_url, one_full);
+async fn a_direct_push_of_an_older_jwt_is_stale(setup: Setup) {
+    let rig = Rig::start(setup).await;
+    let mut account = rig.account("orders").await;
+    let (user, older) = (account.user(), rig.sign(&account));
+    rig.push(account.revise_revoking(&user)).await.delivered();
+
+    answer(&mut rig.nats[0].connect(&rig.nats.operator.system.user()).await, &older).await;
+
+    eventually("it is refused", async || rig.api.trail(&account.id).await.contains(&"push stale".into())).await;
+    rig.api.wait_until_delivered(&account.id).await;
+    assert_eq!(substance_of(&rig.stored(&account.id).await), substance_of(&rig.sign(&account)));
+    rig.nats.assert_refuses(&user).await;
+}
+
 on!(an_older_jwt_on_an_accounts_own_subject_is_undone_without_waiting_for_the_audit: one_url, three_full);
 async fn an_older_jwt_on_an_accounts_own_subject_is_undone_without_waiting_for_the_audit(setup: Setup) {
     let rig = Rig::start(setup).await;

@@ -24,7 +24,9 @@ async fn each_cluster_has_its_own_operator_path_and_accounts(setup: Setup) {
     assert_eq!(rig.api.accounts("cluster=edge").await.len(), 3);
 
     assert_eq!(rig.api.push(&edge.operator.sign(away.revise())).await.delivered()["cluster"], "edge");
+    let stored = edge.operator.sign(&away);
     rig.api.push_with(&rig.sign(away.revise()), "?cluster=main").await.problem(409, "bound_elsewhere");
+    assert_eq!(rig.ward.lookup_in("edge", &away.id).await.text, stored);
     rig.ward.lookup(&away.id).await.has_status(404);
 }
 

@@ -14,6 +14,15 @@ async fn the_environment_alone_describes_a_working_cluster() {
 }
 
 #[tokio::test]
+async fn variables_are_read_with_a_byte_order_mark_and_windows_line_endings() {
+    let mut rig = Rig::prepare(Setup::plain());
+    let mut command = serve_from_environment(&rig);
+    command.envs(secrets(&rig).map(|(name, value)| (name, format!("\u{feff}{value}\r\n"))));
+
+    assert_default_cluster_works(&mut rig, command).await;
+}
+
+#[tokio::test]
 async fn each_secret_in_the_environment_can_name_a_file() {
     let mut rig = Rig::prepare(Setup::plain());
     let mut command = serve_from_environment(&rig);
@@ -52,7 +61,11 @@ async fn files_and_bodies_are_read_in_every_form_that_tools_give_them() {
         for file in ["main/operator.jwt", "main/operator.nk", "main/sys.jwt", "main/sys.creds", "admin.token"] {
             rig.folder.write(file, form(&rig.folder.read(file)));
         }
-        rig.up().await;
+        let mut serve = rig.ward.configured("serve");
+        rig.folder.write("claimward.toml", form(&rig.folder.read("claimward.toml")));
+        rig.ward.start_as(&mut serve).await;
+        rig.nats.start().await;
+        rig.settle().await;
         let account = Account::named("orders");
 
         rig.api.put(&format!("/v1/accounts/{}", account.id), form(&rig.sign(&account))).await.delivered();

@@ -135,11 +135,13 @@ async fn without_an_operator_seed_only_what_needs_a_signature_is_refused() {
 
     let mut account = rig.account("orders").await;
     rig.push(account.revise()).await.delivered();
+    let stored = rig.stored(&account.id).await;
 
     rig.api.suspend(&account.id).await.problem(409, "no_signing_key");
     rig.api.create(json!({"name": "new"})).await.problem(409, "no_signing_key");
     account.claims["name"] = json!("renamed within the same second");
     rig.push(&account).await.problem(409, "no_signing_key");
+    assert_eq!(rig.stored(&account.id).await, stored);
     rig.nats.assert_admits(&account.user()).await;
 }
 

@@ -52,6 +52,20 @@ async fn a_caller_that_never_finishes_its_headers_is_cut_off() {
 }
 
 #[tokio::test]
+async fn a_caller_that_never_finishes_its_body_gets_a_408() {
+    let mut rig = Rig::prepare(Setup::plain());
+    rig.ward.start().await;
+    let mut caller = TcpStream::connect(rig.ward.api_port.address()).await.unwrap();
+    let head = format!("POST /v1/accounts HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n");
+
+    caller.write_all(format!("{head}Content-Length: 2\r\n\r\n{{").as_bytes()).await.unwrap();
+
+    let mut status = [0; 12];
+    timeout(2 * PATIENCE, caller.read_exact(&mut status)).await.unwrap().unwrap();
+    assert_eq!(&status, b"HTTP/1.1 408");
+}
+
+#[tokio::test]
 async fn connections_beyond_the_limit_are_closed_and_other_listeners_go_on() {
     let mut rig = Rig::prepare(Setup::plain());
     rig.ward.config["listen"]["max_connections"] = json!(4);

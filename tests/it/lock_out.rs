@@ -97,6 +97,24 @@ async fn an_expired_account_can_be_suspended_but_not_resumed_or_issued_in() {
     rig.api.resume(&account.id).await.problem(422, "expired");
 }
 
+on!(a_revocation_in_an_expired_account_is_delivered_and_outlasts_its_renewal: one_url, one_full, one_cache);
+async fn a_revocation_in_an_expired_account_is_delivered_and_outlasts_its_renewal(setup: Setup) {
+    let rig = Rig::start(setup).await;
+    let mut account = rig.account("orders").await;
+    let (user, neighbour) = (account.user(), account.user());
+    let mut client = rig.nats[0].connect(&user).await;
+    account.revise().claims["exp"] = json!(now() + 6);
+    rig.push(&account).await.delivered();
+    client.assert_dropped().await;
+
+    rig.api.revoke(&account.id, &user.id).await.delivered();
+
+    account.revise().claims["exp"] = json!(now() + 3600);
+    rig.push(&account).await.delivered();
+    rig.nats.assert_refuses(&user).await;
+    rig.nats.assert_admits(&neighbour).await;
+}
+
 on!(after_a_delete_restarted_servers_are_healthy_and_admit_nobody: one_url, three_url, one_full, one_cache);
 async fn after_a_delete_restarted_servers_are_healthy_and_admit_nobody(setup: Setup) {
     let mut rig = Rig::start(setup.with_jetstream()).await;

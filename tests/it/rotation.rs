@@ -187,7 +187,7 @@ async fn while_a_rotation_waits_revocations_are_signed_with_the_old_key_if_there
 
 on!(a_key_swapped_without_overlap_while_all_was_down_comes_up_working: one_url, three_url);
 async fn a_key_swapped_without_overlap_while_all_was_down_comes_up_working(setup: Setup) {
-    assert_cold_swap_works(setup, |operator| {
+    assert_swap_works(setup, Change::WhileDown, |operator| {
         let old = operator.rotate();
         operator.unlist(&old);
     })
@@ -196,12 +196,12 @@ async fn a_key_swapped_without_overlap_while_all_was_down_comes_up_working(setup
 
 on!(an_operator_swapped_while_all_was_down_comes_up_working: one_url, three_url);
 async fn an_operator_swapped_while_all_was_down_comes_up_working(setup: Setup) {
-    assert_cold_swap_works(setup, |operator| *operator = Operator::generate()).await;
+    assert_swap_works(setup, Change::WhileDown, |operator| *operator = Operator::generate()).await;
 }
 
 on!(an_operator_swapped_around_the_same_system_account_comes_up_working: one_url);
 async fn an_operator_swapped_around_the_same_system_account_comes_up_working(setup: Setup) {
-    assert_cold_swap_works(setup, |operator| {
+    assert_swap_works(setup, Change::WhileDown, |operator| {
         let old = operator.rotate();
         operator.unlist(&old);
         operator.identity = Key::operator();
@@ -209,18 +209,35 @@ async fn an_operator_swapped_around_the_same_system_account_comes_up_working(set
     .await;
 }
 
-async fn assert_cold_swap_works(setup: Setup, swap: fn(&mut Operator)) {
+on!(a_key_swapped_by_reload_while_the_servers_are_down_comes_up_working: one_url);
+async fn a_key_swapped_by_reload_while_the_servers_are_down_comes_up_working(setup: Setup) {
+    assert_swap_works(setup, Change::ByReload, |operator| {
+        let old = operator.rotate();
+        operator.unlist(&old);
+    })
+    .await;
+}
+
+on!(an_operator_swapped_by_reload_while_the_servers_are_down_comes_up_working: one_url);
+async fn an_operator_swapped_by_reload_while_the_servers_are_down_comes_up_working(setup: Setup) {
+    assert_swap_works(setup, Change::ByReload, |operator| *operator = Operator::generate()).await;
+}
+
+async fn assert_swap_works(setup: Setup, change: Change, swap: fn(&mut Operator)) {
     let mut rig = Rig::start(setup).await;
     let (pushed, created) = (Account::named("pushed"), rig.api.tenant("created").await);
     rig.api.push_with(&rig.sign(&pushed), "?cluster=main").await.delivered();
     let (revoked, suspended) = (pushed.user(), rig.account("suspended").await);
     rig.api.revoke(&pushed.id, &revoked.id).await.delivered();
     rig.api.suspend(&suspended.id).await.delivered();
-    rig.down().await;
+    rig.nats.stop().await;
 
-    swap(&mut rig.nats.operator);
-    rig.nats.write_files();
-    rig.ward.start().await;
+    let edit = |rig: &mut Rig| {
+        swap(&mut rig.nats.operator);
+        rig.nats.write_files();
+    };
+    change.apply(&mut rig, edit).await;
+    rig.status_when(|status| status["rotation"]["to"] == rig.nats.operator.signer.public()).await;
     rig.nats.start().await;
 
     // Before the rotation has had time to finish.

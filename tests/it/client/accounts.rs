@@ -105,4 +105,7 @@ async fn a_name_cannot_garble_the_output() {
     }
     assert_eq!(rig.cli("accounts list").await.prints(&[r"a\u{1b}[2J\r\nb\u{202e}c\u{9b}é"]).lines().count(), 3);
     assert_eq!(rig.cli(&format!("accounts get {id} --json")).await.json()["name"], name);
+    rig.api.create(json!({name: 1})).await.problem(400, "malformed");
+    eventually("the refusal is logged", async || rig.ward.process.log().contains("[2J")).await;
+    assert!(!rig.ward.process.log().contains(['\u{1b}', '\r', '\u{202e}', '\u{9b}']));
 }

@@ -158,4 +158,8 @@ async fn doctor_and_status_name_a_server_that_does_not_sync(setup: Setup) {
     pods.settle().await;
     assert_eq!(failed(&pods).await, ["sync_interval \"main-1\""]);
     assert_mentions(&pods.apis[2].cluster("main").await["warnings"], "main-1 lacks `sync_interval: always`");
+
+    pods.wards[0].config["replication"]["server_name"] = json!("mistyped");
+    let output = Finished::run(&mut pods.wards[0].configured("doctor")).await.output;
+    assert!(output.contains("no running server is named mistyped"), "{output}");
 }

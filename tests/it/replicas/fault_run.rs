@@ -42,7 +42,7 @@ fn setting(name: &str, default: u64) -> u64 {
 
 on!(long no_200_is_lost_and_all_replicas_end_equal: three_url);
 async fn no_200_is_lost_and_all_replicas_end_equal(setup: Setup) {
-    let (seed, rounds) = (setting("FAULT_SEED", 7), setting("FAULT_ROUNDS", 5));
+    let (seed, rounds) = (setting("FAULT_SEED", 7), setting("FAULT_ROUNDS", 7));
     let mut pods = Pods::start(Setup { severable: true, ..setup.impatient() }).await;
     let mut first = Vec::new();
     for n in 0..CONTESTED {

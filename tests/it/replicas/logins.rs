@@ -47,6 +47,23 @@ async fn a_login_of_one_replica_works_and_ends_through_the_others(setup: Setup) 
     assert!(!pods.admits(&ended).await);
 }
 
+#[tokio::test]
+async fn another_replica_finishes_the_deletion_that_a_stopped_one_began() {
+    let mut pods = Pods::start(Setup::three_url(Version::Newest)).await;
+    pods.wait_for_responders().await;
+    let login = token_login(&pods, 0, "ended", &pods.apis[0].tenant("orders").await.id).await;
+    let mut guest = pods.enter_everywhere(&login).await.remove(2);
+    pods.nats[2].freeze();
+    pods.status_when(0, |status| status["absent"] == json!(["main-2"])).await;
+    let is_stored = async || pods.apis[0].delete("/v1/logins/ended").await.json["stored"] == true;
+    eventually("the deletion is stored", is_stored).await;
+    pods.stop_pod(0).await;
+
+    pods.nats[2].wake();
+
+    eventually("its client is closed", async || !guest.is_open().await).await;
+}
+
 on!(an_approval_on_its_way_from_another_replica_is_ended_too: three_url);
 async fn an_approval_on_its_way_from_another_replica_is_ended_too(setup: Setup) {
     let mut pods = Pods::prepare(setup);
