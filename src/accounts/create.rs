@@ -205,6 +205,7 @@ impl Accounts {
                 format!("account {key} was created, and no longer admits its first user ({reason}); issue another");
             return Err(Failure::new(Code::InvalidClaims, detail));
         }
+        self.confirm_if_owed(&self.aim_in(write, *key, Some(cluster))?, &account).await?;
         Ok(created)
     }
 

@@ -134,9 +134,7 @@ impl Accounts {
             return no_callout(format!("the callout account's allowed_accounts lack {}", aim.key));
         }
         let ready = self.with_own_key(write, aim).await?;
-        if self.store.owed(&cluster.name, callout.key)?.is_some() {
-            self.confirm_unchanged(aim, &callout).await.map_err(super::users::nothing_issued)?;
-        }
+        self.confirm_if_owed(aim, &callout).await.map_err(super::users::nothing_issued)?;
         cluster.link.wait(aim.deadline, |link| link.responder.clone().ok()).await;
         let responder = cluster.link.read(|link| link.responder.clone());
         responder.map(|()| ready).map_err(|reason| {

@@ -190,6 +190,14 @@ impl Accounts {
             .await
     }
 
+    /// For an answer that rests on the stored account, of which a server may lack a change.
+    async fn confirm_if_owed(&self, aim: &Aim, account: &Account) -> Result<(), Failure> {
+        if self.store.owed(&account.cluster, account.key)?.is_some() {
+            self.confirm_unchanged(aim, account).await?;
+        }
+        Ok(())
+    }
+
     fn stored(&self, cluster: &str, key: AccountKey) -> Result<Account, Failure> {
         Ok(self.store.account(cluster, key)?.ok_or_else(|| not_found(key))?.value)
     }

@@ -76,6 +76,29 @@ async fn a_replay_does_not_vouch_for_credentials_that_no_longer_work() {
     assert_mentions(&create().await.problem(422, "invalid_claims")["detail"], "revoked");
 }
 
+on!(a_replay_waits_for_a_change_that_a_server_lacks: three_url);
+async fn a_replay_waits_for_a_change_that_a_server_lacks(setup: Setup) {
+    let mut rig = Rig::prepare(setup.impatient());
+    // Keeps claimward's own connection off the server that will freeze.
+    rig.set("url", &rig.nats[0].url());
+    rig.up().await;
+    let create = async || Reply::to(rig.api.creation("once", &json!({"name": "orders", "user": {}}))).await;
+    let tenant = Tenant::of(&create().await);
+    rig.api.suspend(&tenant.id).await.delivered();
+    rig.nats[2].freeze();
+    rig.api.resume(&tenant.id).await.problem(503, "undelivered");
+
+    let problem = create().await.problem(503, "undelivered");
+
+    assert_mentions(&problem["detail"], "main-2");
+    assert_eq!(problem["user"], Value::Null);
+    rig.nats[2].wake();
+    rig.api.wait_until_delivered(&tenant.id).await;
+    let replayed = Tenant::of(&create().await);
+    assert_eq!([&replayed.id, &replayed.user.id], [&tenant.id, &tenant.user.id]);
+    rig.nats.assert_admits(&replayed.user).await;
+}
+
 #[tokio::test]
 async fn no_user_is_issued_that_a_server_would_turn_away() {
     let rig = Rig::start(Setup::plain()).await;
