@@ -1,6 +1,6 @@
 //! Guessing, floods, crowds, and providers that hang.
 
-use std::process::Command;
+use std::{process::Command, time::Instant};
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
@@ -108,11 +108,7 @@ on!(five_hundred_clients_with_one_password_get_in_at_once: one_url);
 async fn five_hundred_clients_with_one_password_get_in_at_once(setup: Setup) {
     let _room = room_for_a_crowd().await;
     let mut site = Site::start(setup).await;
-    let fleet = site.password_login("fleet", &site.account("orders").await.id).await;
-    site.enter(&fleet).await;
-    // A new process has verified no password yet.
-    site.restart_ward().await;
-    site.wait_for_responder().await;
+    let fleet = unverified_password_login(&mut site).await;
 
     let mut guests = join_all((0..500).map(|_| site.enter(&fleet))).await;
 
@@ -121,6 +117,36 @@ async fn five_hundred_clients_with_one_password_get_in_at_once(setup: Setup) {
     guests.extend(stream::iter(0..600).map(|_| site.enter(&fleet)).buffered(50).collect::<Vec<_>>().await);
     site.api.delete("/v1/logins/fleet").await.ok();
     assert_all_gone(&mut guests).await;
+}
+
+#[tokio::test]
+#[ignore = "a measurement; run it with --release"]
+async fn two_thousand_clients_get_in_within_a_servers_default_timeout() {
+    let _room = room_for_a_crowd().await;
+    for version in [Version::Oldest, Version::Newest] {
+        let mut site = Site::prepare(Setup::one_url(version));
+        site.nats.extra_config = "authorization { timeout: 2 }".into();
+        site.up().await;
+        let varz = site.nats[0].monitor("/varz").await;
+        assert_eq!(varz["auth_timeout"], 2);
+        let fleet = unverified_password_login(&mut site).await;
+        let start = Instant::now();
+
+        let attempts = join_all((0..2000).map(|_| fleet.attempt(&site.nats[0]))).await;
+
+        let admitted = attempts.iter().flatten().count();
+        println!("nats-server {}: {admitted} clients in {:.2?}", text(&varz["version"]), start.elapsed());
+        assert_eq!(admitted, attempts.len());
+    }
+}
+
+async fn unverified_password_login(site: &mut Site) -> Credential {
+    let fleet = site.password_login("fleet", &site.account("orders").await.id).await;
+    site.enter(&fleet).await;
+    // A new process has verified no password yet.
+    site.restart_ward().await;
+    site.wait_for_responder().await;
+    fleet
 }
 
 async fn assert_fast_paths_work(site: &Site, by_token: &Credential) {
