@@ -7,44 +7,93 @@ mod claims;
 
 use std::hint::black_box;
 
-use claims::{AccountKey, AccountSeed, AuthRequest, CurveSeed, Jwt, NewUser, Permissions, Presented, UserSeed};
-use criterion::{Criterion, criterion_group, criterion_main};
+use claims::{
+    AccountKey, AccountSeed, AuthRequest, CurveSeed, Jwt, NewUser, Permissions, Presented, UserKey, UserSeed,
+};
 use data_encoding::BASE64URL_NOPAD;
+use divan::Bencher;
 use serde_json::json;
 
 const NOW: i64 = 1_700_000_000;
 
-fn callout(criterion: &mut Criterion) {
-    let (issuer, tenant, permissions) = (AccountSeed::generate(), AccountSeed::generate(), &Permissions::default());
-    let user = |key, account| NewUser { key, account, name: "login/orders", permissions, expires_at: None };
-    let sentinel = user(UserSeed::generate().public(), issuer.public()).sign_as_bearer(&issuer, NOW);
-    let token = request(issuer.public(), &sentinel);
+fn main() {
+    divan::main();
+}
 
-    let read = || AuthRequest::read(black_box(&token), issuer.public()).expect("a good request");
-    let request = read();
-    assert!(matches!(&request.presented, Presented::Token(token) if token.as_str() == "secret"));
-    criterion.bench_function("callout/read_request", |bencher| bencher.iter(read));
+#[divan::bench]
+fn read_request(bencher: Bencher) {
+    let login = Login::new();
+    bencher.bench_local(|| login.read());
+}
 
-    let answer =
-        || request.answer(Ok(&user(request.user, tenant.public()).sign(&tenant, NOW)), issuer.public(), &issuer, NOW);
-    Jwt::verify(&answer()).expect("a good answer");
-    criterion.bench_function("callout/sign_user_and_answer", |bencher| bencher.iter(answer));
+#[divan::bench]
+fn sign_user_and_answer(bencher: Bencher) {
+    let login = Login::new();
+    let request = login.read();
+    bencher.bench_local(|| login.answer(&request));
+}
 
+#[divan::bench]
+fn open_and_seal(bencher: Bencher) {
+    let login = Login::new();
     let [ours, theirs] = [(); 2].map(|()| CurveSeed::read(&CurveSeed::generate()).expect("a new seed"));
-    let (envelope, sealed, answer) =
-        (ours.envelope(theirs.public()), theirs.envelope(ours.public()).seal(&token), answer());
-    criterion.bench_function("callout/open_and_seal", |bencher| {
-        bencher.iter(|| (envelope.open(black_box(&sealed)).expect("it is sealed for us"), envelope.seal(&answer)))
-    });
+    let (shared_key, sealed) =
+        (ours.shared_key(theirs.public()), theirs.shared_key(ours.public()).seal(&login.request));
+    let answer = login.answer(&login.read());
+    bencher
+        .bench_local(|| (shared_key.open(black_box(&sealed)).expect("it is sealed for us"), shared_key.seal(&answer)));
+}
 
-    let seed = tenant.expose();
-    criterion.bench_function("callout/read_seed", |bencher| bencher.iter(|| AccountSeed::read(&seed).expect("a seed")));
+#[divan::bench]
+fn read_seed(bencher: Bencher) {
+    let seed = AccountSeed::generate().expose();
+    bencher.bench_local(|| AccountSeed::read(&seed).expect("a seed"));
+}
 
-    let signature = issuer.sign(token.as_bytes());
-    criterion.bench_function("bare/sign", |bencher| bencher.iter(|| issuer.sign(black_box(sentinel.as_bytes()))));
-    criterion.bench_function("bare/verify", |bencher| {
-        bencher.iter(|| assert!(issuer.public().has_signed_nonce(black_box(&token), &signature)))
-    });
+#[divan::bench]
+fn bare_sign(bencher: Bencher) {
+    let Login { issuer, sentinel, .. } = Login::new();
+    bencher.bench_local(|| issuer.sign(black_box(sentinel.as_bytes())));
+}
+
+#[divan::bench]
+fn bare_verify(bencher: Bencher) {
+    let Login { issuer, request, .. } = Login::new();
+    let signature = issuer.sign(request.as_bytes());
+    bencher.bench_local(|| assert!(issuer.public().has_signed_nonce(black_box(&request), &signature)));
+}
+
+struct Login {
+    issuer: AccountSeed,
+    tenant: AccountSeed,
+    permissions: Permissions,
+    sentinel: String,
+    request: String,
+}
+
+impl Login {
+    fn new() -> Self {
+        let (issuer, tenant, permissions) = (AccountSeed::generate(), AccountSeed::generate(), Permissions::default());
+        let sentinel = user(UserSeed::generate().public(), issuer.public(), &permissions).sign_as_bearer(&issuer, NOW);
+        let login = Self { request: request(issuer.public(), &sentinel), issuer, tenant, permissions, sentinel };
+        let request = login.read();
+        assert!(matches!(&request.presented, Presented::Token(token) if token.as_str() == "secret"));
+        Jwt::verify(&login.answer(&request)).expect("a good answer");
+        login
+    }
+
+    fn read(&self) -> AuthRequest {
+        AuthRequest::read(black_box(&self.request), self.issuer.public()).expect("a good request")
+    }
+
+    fn answer(&self, request: &AuthRequest) -> String {
+        let jwt = user(request.user, self.tenant.public(), &self.permissions).sign(&self.tenant, NOW);
+        request.answer(Ok(&jwt), self.issuer.public(), &self.issuer, NOW)
+    }
+}
+
+fn user(key: UserKey, account: AccountKey, permissions: &Permissions) -> NewUser<'_> {
+    NewUser { key, account, name: "login/orders", permissions, expires_at: None }
 }
 
 /// With the fields that nats-server 2.15 sends.
@@ -65,6 +114,3 @@ fn request(account: AccountKey, sentinel: &str) -> String {
     let signed = parts.map(|part| BASE64URL_NOPAD.encode(part.to_string().as_bytes())).join(".");
     format!("{signed}.{}", BASE64URL_NOPAD.encode(&server.sign(signed.as_bytes()).expect("it has a seed")))
 }
-
-criterion_group!(benches, callout);
-criterion_main!(benches);

@@ -8,23 +8,28 @@ mod claims;
 use std::hint::black_box;
 
 use claims::{AccountClaims, AccountSeed, FOREVER, Jwt, OperatorSeed, Target, UserSeed};
-use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
+use divan::Bencher;
 
-fn codec(criterion: &mut Criterion) {
-    let operator = OperatorSeed::generate();
-    for revocations in [0, 100, 5_000] {
-        let mut claims = AccountClaims::unlimited(AccountSeed::generate().public(), "orders");
-        claims.revoke(&(0..revocations).map(|_| (Target::User(UserSeed::generate().public()), FOREVER)).collect());
-        let token = claims.sign(&operator, 1);
+const REVOCATIONS: [usize; 3] = [0, 100, 5_000];
 
-        criterion.bench_function(&format!("sign/{revocations}"), |bencher| {
-            bencher.iter(|| claims.sign(&operator, black_box(2)))
-        });
-        criterion.bench_with_input(BenchmarkId::new("verify_and_validate", revocations), &token, |bencher, token| {
-            bencher.iter(|| Jwt::verify(token).and_then(|jwt| AccountClaims::validate(&jwt)).expect("a valid JWT"));
-        });
-    }
+fn main() {
+    divan::main();
 }
 
-criterion_group!(benches, codec);
-criterion_main!(benches);
+#[divan::bench(args = REVOCATIONS)]
+fn sign(bencher: Bencher, revocations: usize) {
+    let (operator, claims) = (OperatorSeed::generate(), account(revocations));
+    bencher.bench_local(|| claims.sign(&operator, black_box(2)));
+}
+
+#[divan::bench(args = REVOCATIONS)]
+fn verify_and_validate(bencher: Bencher, revocations: usize) {
+    let token = account(revocations).sign(&OperatorSeed::generate(), 1);
+    bencher.bench_local(|| Jwt::verify(&token).and_then(|jwt| AccountClaims::validate(&jwt)).expect("a valid JWT"));
+}
+
+fn account(revocations: usize) -> AccountClaims {
+    let mut claims = AccountClaims::unlimited(AccountSeed::generate().public(), "orders");
+    claims.revoke(&(0..revocations).map(|_| (Target::User(UserSeed::generate().public()), FOREVER)).collect());
+    claims
+}

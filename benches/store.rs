@@ -15,48 +15,80 @@ mod model;
 mod store;
 
 use claims::{AccountClaims, AccountSeed, OperatorSeed};
-use criterion::{BatchSize, Criterion, Throughput, criterion_group, criterion_main};
+use divan::Bencher;
 use futures_util::future::try_join_all;
 use model::{Account, Source};
 use store::Store;
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
 
 const CLUSTER: &str = "main";
 
 /// Many times what a connection's page cache holds.
 const ACCOUNTS: usize = 50_000;
 
-fn reads_and_commits(criterion: &mut Criterion) {
-    // Not in /tmp, where a sync may cost nothing.
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).expect("a folder");
-    let store = Store::open(folder.path()).expect("a new store");
-    let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime");
-    let operator = OperatorSeed::generate();
-    let accounts = |count| (0..count).map(|_| new_account(&operator)).collect::<Vec<_>>();
-    let commit = |accounts: Vec<Account>| {
-        let commits = accounts.into_iter().map(|account| store.put_account(account, None, false, None));
-        runtime.block_on(try_join_all(commits)).expect("the commits succeed")
-    };
+fn main() {
+    divan::main();
+}
 
-    let stored = accounts(ACCOUNTS);
-    for group in stored.chunks(1000) {
-        commit(group.to_vec());
-    }
-    let (mut group, mut turns) = (criterion.benchmark_group("store"), stored.iter().cycle().step_by(7919));
-    let mut next = || turns.next().expect("a cycle has no end");
-    group.bench_function("served_jwt", |bencher| {
-        bencher.iter(|| {
-            let account = next();
-            assert_eq!(store.served_jwt(CLUSTER, account.key).expect("a read").as_ref(), Some(&account.served.jwt));
-        })
+#[divan::bench(min_time = 3)]
+fn served_jwt(bencher: Bencher) {
+    let filled = Filled::new();
+    let mut accounts = filled.scattered();
+    bencher.bench_local(|| {
+        let account = accounts.next().expect("a cycle has no end");
+        assert_eq!(filled.store.served_jwt(CLUSTER, account.key).expect("a read").as_ref(), Some(&account.served.jwt));
     });
-    group.bench_function("account", |bencher| {
-        bencher.iter(|| store.account(CLUSTER, next().key).expect("a read").expect("it is stored"))
+}
+
+#[divan::bench(min_time = 3)]
+fn account(bencher: Bencher) {
+    let filled = Filled::new();
+    let mut accounts = filled.scattered();
+    bencher.bench_local(|| {
+        let key = accounts.next().expect("a cycle has no end").key;
+        filled.store.account(CLUSTER, key).expect("a read").expect("it is stored")
     });
-    for size in [1, 32] {
-        group.throughput(Throughput::Elements(size as u64)).bench_function(format!("commit/{size}"), |bencher| {
-            bencher.iter_batched(|| accounts(size), commit, BatchSize::PerIteration)
-        });
+}
+
+#[divan::bench(args = [1, 32], min_time = 3)]
+fn commit(bencher: Bencher, size: usize) {
+    let filled = Filled::new();
+    bencher.counter(size).with_inputs(|| new_accounts(size)).bench_local_values(|accounts| filled.commit(accounts));
+}
+
+/// A store with [`ACCOUNTS`] accounts.
+struct Filled {
+    store: Store,
+    accounts: Vec<Account>,
+    runtime: Runtime,
+    _folder: TempDir,
+}
+
+impl Filled {
+    fn new() -> Self {
+        // Not in /tmp, where a sync may cost nothing.
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).expect("a folder");
+        let store = Store::open(folder.path()).expect("a new store");
+        let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime");
+        let filled = Self { store, accounts: new_accounts(ACCOUNTS), runtime, _folder: folder };
+        filled.accounts.chunks(1000).for_each(|group| filled.commit(group.to_vec()));
+        filled
     }
+
+    fn commit(&self, accounts: Vec<Account>) {
+        let commits = accounts.into_iter().map(|account| self.store.put_account(account, None, false, None));
+        self.runtime.block_on(try_join_all(commits)).expect("the commits succeed");
+    }
+
+    fn scattered(&self) -> impl Iterator<Item = &Account> {
+        self.accounts.iter().cycle().step_by(7919)
+    }
+}
+
+fn new_accounts(count: usize) -> Vec<Account> {
+    let operator = OperatorSeed::generate();
+    (0..count).map(|_| new_account(&operator)).collect()
 }
 
 fn new_account(operator: &OperatorSeed) -> Account {
@@ -66,6 +98,3 @@ fn new_account(operator: &OperatorSeed) -> Account {
     (account.generation, account.served.jwt, account.served.issuer) = (1, jwt, Some(operator.public()));
     account
 }
-
-criterion_group!(benches, reads_and_commits);
-criterion_main!(benches);

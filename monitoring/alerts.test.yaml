@@ -180,6 +180,19 @@ tests:
             exp_annotations:
               summary: Accounts in main have expired, or will within 14 days.
               runbook: docs/alerts.md#claimwardaccountsexpiring
+  - name: an account's JWT fills up
+    interval: 1m
+    input_series:
+      - {series: 'claimward_nearly_full_accounts{cluster="main", instance="a"}', values: 0x9 1x20}
+    alert_rule_test:
+      - {alertname: ClaimwardAccountsNearlyFull, eval_time: 15m}
+      - alertname: ClaimwardAccountsNearlyFull
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: main}
+            exp_annotations:
+              summary: Account JWTs in main are nearly too large for another revocation.
+              runbook: docs/alerts.md#claimwardaccountsnearlyfull
   - name: the operator JWT expires 14 days and 70 minutes from the start
     interval: 1m
     input_series:
@@ -208,6 +221,19 @@ tests:
             exp_annotations:
               summary: Accounts in main are signed by a key that the operator JWT does not list.
               runbook: docs/alerts.md#claimwarduntrustedaccounts
+  - name: damage that a replica repairs at once is no alert
+    interval: 1m
+    input_series:
+      - {series: 'claimward_damaged_records{cluster="main", instance="a"}', values: 0 1 0 0 1 1 1}
+    alert_rule_test:
+      - {alertname: ClaimwardDamagedRecords, eval_time: 2m}
+      - alertname: ClaimwardDamagedRecords
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, cluster: main, instance: a}
+            exp_annotations:
+              summary: The store of a has damaged records.
+              runbook: docs/alerts.md#claimwarddamagedrecords
   - name: a replica that catches up now and then is not behind
     interval: 1m
     input_series:

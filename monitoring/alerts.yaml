@@ -86,6 +86,13 @@ groups:
         annotations:
           summary: Accounts in {{ $labels.cluster }} have expired, or will within 14 days.
           runbook: docs/alerts.md#claimwardaccountsexpiring
+      - alert: ClaimwardAccountsNearlyFull
+        expr: max without (instance, pod) (claimward_nearly_full_accounts) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Account JWTs in {{ $labels.cluster }} are nearly too large for another revocation.
+          runbook: docs/alerts.md#claimwardaccountsnearlyfull
       - alert: ClaimwardOperatorExpiring
         expr: min without (instance, pod) (claimward_operator_expiry_timestamp_seconds) - time() < 14 * 86400
         for: 1h
@@ -100,6 +107,13 @@ groups:
         annotations:
           summary: Accounts in {{ $labels.cluster }} are signed by a key that the operator JWT does not list.
           runbook: docs/alerts.md#claimwarduntrustedaccounts
+      - alert: ClaimwardDamagedRecords
+        expr: claimward_damaged_records > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The store of {{ $labels.instance }} has damaged records.
+          runbook: docs/alerts.md#claimwarddamagedrecords
       - alert: ClaimwardReplicaLagging
         expr: max without (instance, pod) (claimward_replica_lag) > 0
         for: 5m

@@ -15,6 +15,12 @@ mod metrics;
 mod nats;
 mod store;
 
+mod protocol;
+
+#[cfg(test)]
+mod simulator;
+
+mod link;
 mod log;
 
 mod lookup;
@@ -22,6 +28,7 @@ mod lookup;
 mod delivery;
 
 mod logins;
+mod nsc;
 
 mod accounts;
 

@@ -21,8 +21,8 @@ jobs:
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
         shell: bash -el {0}
-      - name: Run the long stories on the oldest server too
-        run: scripts/test --test it -- --ignored ::oldest
+      - name: Run the long stories, and the oldest server
+        run: scripts/test --all
 
   install:
     runs-on: ubuntu-24.04

@@ -5,18 +5,18 @@
 use std::sync::LazyLock;
 
 use claimward_fuzz::{
-    claims::{AccountSeed, AuthRequest, CurveSeed, Envelope, Jwt, Presented, UserKey},
+    claims::{AccountSeed, AuthRequest, CurveSeed, Jwt, Presented, SharedKey, UserKey},
     *,
 };
 
 static ISSUER: LazyLock<AccountSeed> = LazyLock::new(|| AccountSeed::read(&seed(&ACCOUNT)).unwrap());
-static ENVELOPE: LazyLock<Envelope> = LazyLock::new(|| {
+static SHARED_KEY: LazyLock<SharedKey> = LazyLock::new(|| {
     let xkey = CurveSeed::read(&nkeys::XKey::new_from_raw([5; 32]).seed().unwrap()).unwrap();
-    xkey.envelope(xkey.public())
+    xkey.shared_key(xkey.public())
 });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    assert!(ENVELOPE.open(input).is_none(), "it opened what nobody sealed");
+    assert!(SHARED_KEY.open(input).is_none(), "it opened what nobody sealed");
     let Ok(claims) = str::from_utf8(input) else { return };
     let token = signed(&with_keys(claims), &SERVER);
     let request = match AuthRequest::read(&token, ISSUER.public()) {

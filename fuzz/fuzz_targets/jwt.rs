@@ -7,8 +7,8 @@
 use std::sync::LazyLock;
 
 use claimward_fuzz::{
-    claims::{AccountClaims, FOREVER, Jwt, Operator, OperatorSeed, Target},
-    model::{Account, Failure, Push, PushOptions, Room, Signing},
+    claims::{AccountClaims, FOREVER, Jwt, Operator, OperatorSeed, Release, Target},
+    model::{Account, ClaimsEdit, Failure, Push, PushOptions, Signing, SizeLimit},
     *,
 };
 
@@ -36,6 +36,12 @@ fn push_and_edit(input: &str) -> Result<(), Failure> {
     let activation = lines.next().map(|claims| signed(claims, &ACCOUNT)).unwrap_or_default();
     let push = Push::read(&signed(&claims.replace("@T", &activation), &OPERATOR))?;
     push.claims.service_imports_overlap();
+    let mut warnings = push.claims.dead_imports(|_| Ok::<_, Failure>(Some(push.claims.clone())), |_| false, NOW)?;
+    for release in [Release::V2_10, Release::V2_15_1] {
+        warnings.extend(push.claims.dropped_mappings(None, release));
+        warnings.extend(push.claims.ignored_settings(release));
+    }
+    warnings.iter().for_each(|warning| assert_fit_to_show(warning));
     let signing = Signing {
         operator: &TRUST,
         seed: Some(SEED.clone()),
@@ -45,10 +51,10 @@ fn push_and_edit(input: &str) -> Result<(), Failure> {
         now: NOW,
     };
     let mut account = push.apply(Account::new(push.key, "main", false, push.source()), PushOptions::default(), NOW)?;
-    account.render(&signing, Room::Ordinary)?;
+    account.render(&signing, SizeLimit::KeepReserve)?;
 
     if let Ok(patch) = serde_json::from_str(patch) {
-        account.replace_claims(push.claims.patched(&patch)?, NOW)?;
+        account.edit_claims(&ClaimsEdit::Patch(patch), NOW)?;
     }
     let stored = serde_json::to_string(&account).unwrap();
     assert_eq!(serde_json::from_str::<Account>(&stored).expect("the record can be read"), account);
@@ -58,7 +64,7 @@ fn push_and_edit(input: &str) -> Result<(), Failure> {
     }
     account.revoke(Target::User(USER.public_key().parse().unwrap()), FOREVER).unwrap();
     account.suspend().unwrap();
-    account.render(&signing, Room::All).expect("every account can be locked out");
+    account.render(&signing, SizeLimit::Full).expect("every account can be locked out");
     let served = AccountClaims::validate(&Jwt::verify(&account.served.jwt).unwrap());
     assert!(served.expect("a server loads the lock-out").is_locked_out());
     Ok(())

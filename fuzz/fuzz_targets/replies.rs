@@ -5,7 +5,7 @@
 use claimward_fuzz::{
     loaded::Loaded,
     model::Outcome,
-    replies::{Ack, Facts, Presence},
+    replies::{Ack, Facts, PingReply},
     *,
 };
 use serde_json::Value;
@@ -23,7 +23,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     ack.reason.iter().for_each(|reason| assert_one_short_line(reason));
 
-    let presence = Presence::read(&reply);
+    let presence = PingReply::read(&reply);
     for id in presence.iter().map(|presence| &presence.id).chain(&ack.server) {
         assert!(!id.is_empty() && !id.contains(['.', '*', '>', ' ', '\t', '\r', '\n']), "{id:?} is no subject token");
     }
@@ -35,10 +35,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             facts.allows_overlapping_service_imports();
             assert_one_short_line(&format!("{} {}", facts.version, facts.address));
         }
-        Err(NatsError::Answered(error)) => assert_one_short_line(&error),
+        Err(error) => assert_one_short_line(error.text()),
     }
     match Loaded::read(&reply) {
         Ok(loaded) => assert_eq!(loaded == Some(Loaded::Opaque), reply.is_empty()),
-        Err(NatsError::Answered(error)) => assert_one_short_line(&error),
+        Err(error) => assert_one_short_line(error.text()),
     }
 });

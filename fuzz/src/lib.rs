@@ -17,10 +17,19 @@ use std::sync::LazyLock;
 use data_encoding::BASE64URL_NOPAD;
 use nkeys::{KeyPair, KeyPairType};
 
-/// The one variant that `replies` and `loaded` make. The real type comes with the NATS client.
+/// The variants that `replies` and `loaded` make. The real type comes with the NATS client.
 #[derive(Debug)]
 pub enum NatsError {
-    Answered(String),
+    NoSuchClient(String),
+    NoSuchAccount(String),
+    BadReply(String),
+}
+
+impl NatsError {
+    pub fn text(&self) -> &str {
+        let (Self::NoSuchClient(text) | Self::NoSuchAccount(text) | Self::BadReply(text)) = self;
+        text
+    }
 }
 
 /// Fixed, so that an input does the same in every run.

@@ -68,6 +68,10 @@ podTemplate:
           image: {$tplYaml: '{{ .Values.claimward.image | quote }}'}
           restartPolicy: Always
           args: [serve, --config, /etc/claimward/claimward.toml, --log-format, json]
+          # For commands that are run in this container.
+          env:
+            - {name: CLAIMWARD_URL, value: "https://127.0.0.1:4291"}
+            - {name: CLAIMWARD_CA_FILE, value: /etc/claimward/api.crt}
           ports:
             - {name: claimward-api, containerPort: 4291}
             - {name: claimward-ops, containerPort: 4292}

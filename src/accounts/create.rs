@@ -1,33 +1,44 @@
 //! Creating a tenant: claim what must be unique, store it as pending, deliver it, and only then make it active.
 //!
-//! A crash leaves a pending account whose credentials nobody has. It is torn down at its deadline.
+//! A crash leaves a pending account whose credentials nobody has. It is torn down at its deadline. The
+//! activation is the last step that can fail, so that no active account is left whose credentials nobody got.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tracing::error;
+use tokio::time::sleep;
+use tracing::{debug, error, info};
 use utoipa::ToSchema;
 
 use super::{
-    Accounts, Aim, UserAnswer, UserRequest, Write, check_label,
-    claims::AUTHORITY,
-    push::check_against_versions,
-    unique::{Claim, Names},
-    users::{Applicant, check_length, check_open},
+    admit::{AUTHORITY, check_against_versions, check_label},
+    capacity::Capacity,
+    claiming::GRACE,
+    commit::Committer,
+    confirm::Confirmer,
+    locate::Locator,
+    names::AccountNames,
+    operation::Operation,
+    tear_down::Cleanup,
+    unique::{Claim, CreationIds, UniqueIds},
+    users::{Applicant, UserAnswer, UserRequest, Users, await_replicas, check_length, check_open},
+    warnings::Warnings,
+    write::Write,
 };
 use crate::{
     claims::{AccountClaims, AccountSeed, Reservation, User, text::Secret},
     clock,
+    delivery::Clusters,
+    log::{Log, MasterKeyProvider},
     model::{
-        Account, Action, AuditEntry, Code, Creation, Failure, Idempotency, Purge, Receipt, Room, Scope, Source,
-        Standing, State,
+        Account, Action, AuditEntry, Code, Creation, Failure, Idempotency, IssuedUser, Lifecycle, Purge, Receipt,
+        Scope, SizeLimit, Source, State, rfc3339,
     },
-    store::Vault,
+    store::{Store, Vault},
 };
 
-/// A creation has this long past its deadline for its last commits.
-const GRACE: Duration = Duration::from_secs(2);
+const WITHDRAW_AGAIN_AFTER: Duration = Duration::from_millis(500);
 
 pub struct NewTenant {
     pub name: String,
@@ -52,15 +63,31 @@ pub struct Created {
     pub user: Option<UserAnswer>,
 }
 
-impl Accounts {
-    pub async fn create(&self, write: &Write, tenant: NewTenant) -> Result<Created, Failure> {
+pub struct Tenants {
+    pub(super) store: Store,
+    pub(super) log: Log,
+    pub(super) clusters: Arc<Clusters>,
+    pub(super) master_keys: Arc<MasterKeyProvider>,
+    pub(super) locator: Arc<Locator>,
+    pub(super) committer: Arc<Committer>,
+    pub(super) confirmer: Arc<Confirmer>,
+    pub(super) capacity: Arc<Capacity>,
+    pub(super) warnings: Arc<Warnings>,
+    pub(super) names: Arc<AccountNames>,
+    pub(super) cleanup: Arc<Cleanup>,
+    pub(super) unique_ids: Arc<UniqueIds>,
+    pub(super) users: Arc<Users>,
+}
+
+impl Tenants {
+    pub async fn create(self: &Arc<Self>, write: &Write, tenant: NewTenant) -> Result<Created, Failure> {
         check_label("name", &tenant.name, 1)?;
         tenant.external_id.as_deref().map(|id| check_label("external_id", id, 1)).transpose()?;
         tenant.idempotency.as_ref().map(|(key, _)| check_label("Idempotency-Key", key, 1)).transpose()?;
         let named = tenant.cluster.as_deref().or(write.named_cluster.as_deref());
         // The identity seed is dropped here: the signing key does all that is needed, also in strict mode.
         let key = AccountSeed::generate().public();
-        let courier = self.aim_in(write, key, named)?.courier;
+        let deliverer = self.locator.begin_in(write, key, named)?.deliverer;
 
         let unlimited = AccountClaims::unlimited(key, &tenant.name);
         let claims = unlimited.patched(&tenant.claims.unwrap_or_else(|| json!({})))?;
@@ -68,71 +95,96 @@ impl Accounts {
             write.caller.require(Scope::Admin, AUTHORITY)?;
         }
         let applicant = tenant.user.map(Applicant::new).transpose()?;
-        let vault = self.keeper.vault().await?;
+        let vault = self.master_keys.vault().await?;
 
         let idempotency =
             tenant.idempotency.map(|(key, request)| (Idempotency::id(write.caller.digest, &key), request));
-        let names = Names { idempotency, external_id: tenant.external_id };
-        let lifetime = courier.cluster.settings().config.deadline + GRACE;
-        let creation = match self.claim(&names, key, &courier.cluster.name, lifetime).await? {
+        let names = CreationIds { idempotency, external_id: tenant.external_id };
+        let lifetime = deliverer.cluster.settings().config.deadline + GRACE;
+        let creation = match self.unique_ids.claim(&names, key, &deliverer.cluster.name, lifetime).await? {
             Claim::Ours(creation) => creation,
             Claim::Replay(id, record) => return self.replay(write, &vault, &id, record).await,
             Claim::Exists(creation) => return self.existing(write, &creation, named).await,
         };
 
         write.concerns(key);
-        let aim = Aim::new(courier, key);
+        let op = Operation::new(deliverer, key);
         let mut account =
             Account::new(key, &creation.cluster, named.is_some(), Source::Claims { claims: unlimited, edited_at: 0 });
         account.external_id.clone_from(&names.external_id);
-        account.overlay.standing = Standing::Pending { until: creation.until };
-        let mut failure = match self.build(write, &aim, &vault, &names, (account, claims, applicant)).await {
-            Ok(created) => return Ok(created),
-            Err(failure) => failure,
+        account.overlay.lifecycle = Lifecycle::Pending { until: creation.until };
+        let (created, failure) = match self.build(write, &op, &vault, &names, (account, claims, applicant)).await {
+            Err(failure) => (None, failure),
+            Ok(created) => match self.activate(&op).await {
+                Ok(()) => return Ok(created),
+                Err(failure) => (Some(created), failure),
+            },
         };
-        if let Err(error) = self.tear_down(&aim).await.and(self.release(&names, key).await) {
-            error!(account = %key, %error, "a failed creation will be torn down only at its deadline");
+        // An activation whose commit timed out may still be stored. The tear-down is a compare-and-set of the same
+        // record, so only one of the two succeeds.
+        let fate = match (self.cleanup.tear_down(&op).await, created) {
+            (Ok(Some(State::Active)), Some(created)) => return Ok(created),
+            (Ok(_), _) => {
+                if let Err(error) = self.unique_ids.release(&names, key).await {
+                    error!(account = %key, %error, "a failed creation's names will be free only at its deadline");
+                }
+                "the account was torn down"
+            }
+            (Err(error), None) => {
+                error!(account = %key, %error, "a failed creation will be torn down only at its deadline");
+                "the account will be torn down"
+            }
+            (Err(error), Some(created)) => {
+                error!(account = %key, %error, "a failed creation may be active; it will be deleted when the log answers");
+                tokio::spawn(self.clone().keep_withdrawing(op, names, created));
+                "the account will be deleted unless a repeat finds it first"
+            }
+        };
+        // A 4xx needs no advice to repeat the request.
+        if !failure.code.is_temporary() {
+            return Err(failure);
         }
-        if let Some(receipt) = &mut failure.receipt {
-            (receipt.stored, receipt.generation) = (false, None);
-            failure.detail = format!("{}; the account was torn down, and the request can be repeated", failure.detail);
-        }
-        Err(failure)
+        let receipt = failure.receipt.map(|receipt| Receipt { stored: false, generation: None, ..*receipt }.into());
+        let detail = format!("{}; {fate}, and the request can be repeated", failure.detail);
+        Err(Failure { detail, receipt, ..failure })
     }
 
+    /// Stores the account as pending, delivers it, and signs its first user.
     async fn build(
         &self,
         write: &Write,
-        aim: &Aim,
+        op: &Operation,
         vault: &Vault,
-        names: &Names,
+        names: &CreationIds,
         (mut account, claims, applicant): (Account, AccountClaims, Option<Applicant>),
     ) -> Result<Created, Failure> {
-        let (cluster, signing_key) = (&aim.courier.cluster, AccountSeed::generate());
+        let (cluster, signing_key) = (&op.deliverer.cluster, AccountSeed::generate());
+        self.names.check_name(op, claims.name())?;
         account.replace_claims(claims.clone(), clock::now())?;
         account.check_validity(clock::now())?;
-        account.add_own_key(signing_key.public(), vault.seal(&account.seal_context(), &signing_key.expose()));
+        account.add_own_key(signing_key.public(), vault.seal(&account.seal_context(), &signing_key.expose()), None)?;
         let held = [account.unlocked_claims(claims.clone())];
-        let user = applicant
-            .as_ref()
-            .map(|applicant| applicant.sign(aim.key, &signing_key, &held, clock::now()))
-            .transpose()?;
+        let sign = || applicant.as_ref().map(|user| user.sign(&account, &signing_key, &held, clock::now())).transpose();
+        let trial = sign()?;
 
-        account.clone().render(&cluster.signing(&cluster.settings()), Room::Ordinary)?;
-        cluster.session(aim.deadline).await?;
+        account.clone().render(&cluster.signing(&cluster.settings()), SizeLimit::KeepReserve)?;
+        cluster.session(op.deadline).await?;
         check_against_versions(cluster, &claims)?;
-        applicant.iter().try_for_each(|applicant| applicant.check_clocks(cluster))?;
-        user.iter().try_for_each(|(user, _)| check_length(cluster, user))?;
-        let budget = if claims.uses_jetstream() { self.budget(aim).await? } else { None };
+        applicant.iter().try_for_each(|applicant| applicant.check(cluster, &claims))?;
+        trial.iter().try_for_each(|(user, _)| check_length(cluster, user))?;
+        let budget = if claims.uses_jetstream() { self.capacity.budget(op).await? } else { None };
         budget.as_ref().map(|budget| budget.check(Reservation::default(), claims.reservation())).transpose()?;
-        let account = self.commit(aim, Some(write.entry()), Room::Ordinary, |_| Ok(account.clone())).await?;
+        let commit = self.committer.commit(op, Some(write.entry()), SizeLimit::KeepReserve, |_| Ok(account.clone()));
+        let account = self.names.commit_as(write, op, Some(claims.name()), Box::pin(commit)).await?;
         drop(budget);
 
-        let mut receipt = aim.deliver(&account).await?;
-        receipt.warnings = self.warnings(aim, &account, &claims).await?;
-        let (user, record) = user.unzip();
+        let mut receipt = self.confirmer.deliver(op, &account).await?;
+        receipt.warnings.extend(self.warnings.warnings(op, &account, &claims).await?);
+        await_replicas(cluster).await.map_err(|failure| failure.with_receipt(Receipt::stored(&account)))?;
+        // The user is signed last, or the waits above would use up its lifetime.
+        let (user, record) = sign()?.unzip();
         if let Some(record) = record {
-            self.record_user(write, record).await?;
+            self.users.record_user(write, record).await?;
         }
         let created = Created {
             receipt,
@@ -146,39 +198,68 @@ impl Accounts {
             let answer = Secret::new(serde_json::to_string(&created).map_err(crate::store::StoreError::from)?);
             let answer = vault.seal(&Idempotency::seal_context(id), &answer);
             let keep_answer = |stored: Option<Idempotency>| match stored {
-                Some(record) if record.creation.account == aim.key => {
+                Some(record) if record.creation.account == op.key => {
                     Ok(Idempotency { answer: Some(answer.clone()), ..record })
                 }
                 _ => Err(too_late()),
             };
             self.log.update(id, None, keep_answer).await?;
         }
-        let activated = self.edit(aim, None, Room::All, |account| match account.overlay.standing {
-            Standing::Pending { until } if clock::now() < until => {
-                account.overlay.standing = Standing::Active;
+        Ok(created)
+    }
+
+    async fn activate(&self, op: &Operation) -> Result<(), Failure> {
+        let activated = self.committer.edit(op, None, SizeLimit::Full, |account| match account.overlay.lifecycle {
+            Lifecycle::Pending { until } if clock::now() < until => {
+                account.overlay.lifecycle = Lifecycle::Active;
                 Ok(())
             }
             _ => Err(too_late()),
         });
-        activated.await.map(|_| created)
+        activated.await.map(drop)
     }
 
-    /// Locks out a pending account and erases its seeds. Nobody has connected, so it has no streams to purge.
-    pub(super) async fn tear_down(&self, aim: &Aim) -> Result<(), Failure> {
-        let torn_down = self.edit(aim, Some(AuditEntry::own(clock::now(), Action::TearDown)), Room::All, |account| {
-            if account.state() == State::Pending {
-                account.delete(Purge::Done);
-            }
-            Ok(())
-        });
-        match torn_down.await {
-            Ok(account) if account.state() == State::Deleted => {
-                aim.courier.retry_soon();
-                self.erase_answers(aim.key).await
-            }
-            Err(failure) if failure.code != Code::NotFound => Err(failure),
-            _ => Ok(()),
+    /// For a creation that was answered with a 503 while its activation was in doubt. No creation starts while the log
+    /// does not answer, so there are no more of these than there were writes under way.
+    async fn keep_withdrawing(self: Arc<Self>, op: Operation, names: CreationIds, created: Created) {
+        let unused = (created.receipt.generation, usize::from(created.user.is_some()));
+        // The answer holds a user's seed, which must not stay in memory while this retries.
+        drop(created);
+        while let Err(error) = self.withdraw(&op, &names, unused).await {
+            debug!(account = %op.key, %error, "a failed creation is not withdrawn yet");
+            sleep(WITHDRAW_AGAIN_AFTER).await;
         }
+    }
+
+    /// Deletes the account, unless somebody has been told of it or has used it since.
+    async fn withdraw(
+        &self,
+        op: &Operation,
+        names: &CreationIds,
+        (generation, first_users): (Option<i64>, usize),
+    ) -> Result<(), Failure> {
+        self.log.catch_up().await?;
+        if self.cleanup.tear_down(op).await? != Some(State::Active) {
+            return self.unique_ids.release(names, op.key).await;
+        }
+        let is_unchanged = |account: &Account| Some(account.generation) == generation;
+        if is_unchanged(&self.locator.stored(&op.deliverer.cluster.name, op.key)?)
+            && self.store.owned_by::<IssuedUser>(op.key, "", 2)?.len() <= first_users
+            && self.unique_ids.take_back(names, op.key).await?
+        {
+            let entry = AuditEntry::own(clock::now(), Action::TearDown).detail("its creation was answered with a 503");
+            let deleted = self.committer.edit(op, Some(entry), SizeLimit::Full, |account| {
+                if is_unchanged(account) {
+                    account.delete(Purge::NotAsked);
+                }
+                Ok(())
+            });
+            deleted.await?;
+            op.deliverer.retry_soon();
+        } else {
+            info!(account = %op.key, "an account whose creation was answered with a 503 has been found since, and stays");
+        }
+        Ok(())
     }
 
     async fn replay(&self, write: &Write, vault: &Vault, id: &str, record: Idempotency) -> Result<Created, Failure> {
@@ -186,7 +267,12 @@ impl Accounts {
         let Creation { account: key, cluster, .. } = &record.creation;
         write.concerns(*key);
         write.caller.require_cluster(cluster)?;
-        let account = self.stored(cluster, *key)?;
+        let account = self.locator.stored(cluster, *key)?;
+        if account.state() == State::Deleted {
+            // This request's `mark_reported` may have made the deletion's compare-and-set fail, which would leave the
+            // seed stored.
+            self.cleanup.erase_answers(*key).await?;
+        }
         check_open(&account)?;
         let lost = || {
             Failure::new(
@@ -198,14 +284,22 @@ impl Accounts {
         // The parser's message could quote a seed.
         let created: Created = serde_json::from_str(&answer)
             .map_err(|_| Failure::new(Code::StoreUnavailable, "the stored answer is damaged"))?;
-        if let Some(user) = &created.user
-            && let Some(reason) = account.served_claims()?.refusal_of(&User::read(&user.jwt)?, true)
-        {
+        self.confirmer.confirm_unless_settled(&self.locator.begin_in(write, *key, Some(cluster))?, &account).await?;
+        let Some(user) = created.user.as_ref().map(|user| User::read(&user.jwt)).transpose()? else {
+            return Ok(created);
+        };
+        if let Some(reason) = account.served_claims()?.refusal_of(&user, true) {
             let detail =
                 format!("account {key} was created, and no longer admits its first user ({reason}); issue another");
             return Err(Failure::new(Code::InvalidClaims, detail));
         }
-        self.confirm_if_owed(&self.aim_in(write, *key, Some(cluster))?, &account).await?;
+        // The servers enforce the expiry, by their own clocks.
+        let by_servers = self.clusters.get(Some(cluster))?.cluster.server_clocks().into_iter().map(|(_, time)| time);
+        let now = by_servers.fold(clock::now(), i64::max);
+        if let Some(time) = user.jwt.claims()["exp"].as_i64().filter(|&time| time <= now).and_then(rfc3339) {
+            let detail = format!("account {key} was created, and its first user expired at {time}; issue another");
+            return Err(Failure::new(Code::Expired, detail));
+        }
         Ok(created)
     }
 
@@ -215,9 +309,9 @@ impl Accounts {
         }
         write.concerns(creation.account);
         write.describe("its external_id was known".into());
-        let aim = self.aim_in(write, creation.account, Some(&creation.cluster))?;
-        let account = self.stored(&creation.cluster, creation.account)?;
-        let receipt = self.confirm_unchanged(&aim, &account).await?;
+        let op = self.locator.begin_in(write, creation.account, Some(&creation.cluster))?;
+        let account = self.locator.stored(&creation.cluster, creation.account)?;
+        let receipt = self.confirmer.confirm_unchanged(&op, &account).await?;
         Ok(Created {
             receipt,
             state: account.state(),

@@ -1,216 +1,235 @@
-//! The use cases on accounts: push, create, edit, issue, revoke, and read.
+//! The use cases on accounts: push, create, edit, issue, share, revoke, and read.
 
+mod admit;
+mod background;
 mod capacity;
+mod claiming;
 mod claims;
+mod commit;
+mod compaction;
+mod confirm;
 mod create;
-mod gates;
-mod import;
-mod purge;
+mod enforcement;
+mod far_dated;
+mod keys;
+mod locate;
+mod lock_out;
+mod logins;
+mod names;
+mod operation;
 mod push;
 mod read;
 mod revoke;
+mod roles;
+mod share_settling;
+mod shares;
+mod tear_down;
 mod unique;
-mod upkeep;
 mod users;
+mod warnings;
 mod write;
 
 use std::sync::Arc;
 
-use tokio::time::Instant;
-
-pub use claims::ClaimsEdit;
-pub use create::{Created, NewTenant};
-pub use gates::{LoginRequest, RuleRequest};
-pub use read::{AccountView, RevocationView, UserView};
-pub use users::{UserAnswer, UserRequest};
-pub use write::Write;
-
+use self::{
+    background::Background, capacity::Capacity, claims::ClaimEdits, commit::Committer, compaction::Compactor,
+    confirm::Confirmer, create::Tenants, enforcement::Enforcer, far_dated::FarDatedUsers, keys::SigningKeys,
+    locate::Locator, lock_out::LockOuts, logins::LoginEdits, names::AccountNames, push::Pushes, read::Reads,
+    revoke::Revoker, roles::Roles, share_settling::ShareSettler, shares::Shares, tear_down::Cleanup, unique::UniqueIds,
+    users::Users, warnings::Warnings,
+};
 use crate::{
-    claims::AccountKey,
-    delivery::{Clusters, Courier, Need},
-    log::{Keeper, Log, Turns},
+    delivery::Clusters,
+    log::{Log, MasterKeyProvider},
     logins::Logins,
-    model::{Account, AuditEntry, Caller, Code, Failure, Receipt, Room, Scope},
     store::Store,
 };
 
+pub use create::{Created, NewTenant};
+pub use keys::{KeyView, Rotated};
+pub use logins::{LoginRequest, RuleRequest, SetLogin};
+pub use read::{AccountView, RevocationView, UserDetails, UserView};
+pub use roles::RoleView;
+pub use shares::ShareView;
+pub use users::{UserAnswer, UserRequest};
+pub use write::Write;
+
 pub struct Accounts {
-    store: Store,
-    log: Log,
-    clusters: Arc<Clusters>,
-    keeper: Arc<Keeper>,
-    logins: Arc<Logins>,
-    /// Held from checking a single server's free storage until the reservation is committed.
-    reserving: tokio::sync::Mutex<()>,
-    /// Marks the accounts whose lock-out or purge somebody is finishing.
-    finishing: Turns,
-}
-
-/// One account that a write is aimed at, and by when the write has to be answered.
-struct Aim {
-    courier: Arc<Courier>,
-    key: AccountKey,
-    deadline: Instant,
-}
-
-impl Aim {
-    fn new(courier: Arc<Courier>, key: AccountKey) -> Self {
-        Self { deadline: courier.cluster.deadline(), courier, key }
-    }
-
-    /// Gives a connection that is just being made half the time, so that checks can go by the running servers.
-    /// Without one they go by the servers last seen, and the delivery reports why there is none.
-    async fn await_servers(&self) {
-        let half = self.deadline - self.deadline.saturating_duration_since(Instant::now()) / 2;
-        if self.courier.cluster.session(half).await.is_ok() {
-            let all_known = |link: &crate::nats::LinkState| {
-                link.roster.present(Instant::now()).all(|member| member.facts.is_some()).then_some(())
-            };
-            self.courier
-                .cluster
-                .link
-                .wait(half.min(Instant::now() + std::time::Duration::from_millis(500)), all_known)
-                .await;
-        }
-    }
-
-    fn refuse_if_protected(&self, what: &str) -> Result<(), Failure> {
-        if !self.courier.cluster.is_protected(self.key) {
-            return Ok(());
-        }
-        Err(Failure::new(
-            Code::ProtectedAccount,
-            format!("{} is the system, callout or replication account, so {what}", self.key),
-        ))
-    }
-
-    async fn deliver(&self, account: &Account) -> Result<Receipt, Failure> {
-        self.courier.deliver(account, Need::of(account), self.deadline).await
-    }
+    pub pushes: Arc<Pushes>,
+    pub tenants: Arc<Tenants>,
+    pub users: Arc<Users>,
+    pub roles: Roles,
+    pub signing_keys: Arc<SigningKeys>,
+    pub shares: Shares,
+    pub claims: Arc<ClaimEdits>,
+    pub revocations: Arc<Revoker>,
+    pub lock_outs: Arc<LockOuts>,
+    pub login_edits: Arc<LoginEdits>,
+    pub reads: Arc<Reads>,
+    pub background: Arc<Background>,
 }
 
 impl Accounts {
-    pub fn new(store: Store, log: Log, clusters: Arc<Clusters>, keeper: Arc<Keeper>, logins: Arc<Logins>) -> Self {
+    pub fn new(
+        store: Store,
+        log: Log,
+        clusters: Arc<Clusters>,
+        master_keys: Arc<MasterKeyProvider>,
+        logins: Arc<Logins>,
+    ) -> Self {
+        let enforcer = Arc::new(Enforcer::new(store.clone(), log.clone(), logins.clone()));
+        let locator = Arc::new(Locator { store: store.clone(), clusters: clusters.clone() });
+        let committer = Arc::new(Committer { store: store.clone(), log: log.clone() });
+        let confirmer = Arc::new(Confirmer { store: store.clone(), enforcer: enforcer.clone() });
+        let capacity = Arc::new(Capacity { store: store.clone(), reserving: Default::default() });
+        let warnings = Arc::new(Warnings { store: store.clone(), capacity: capacity.clone() });
+        let names = Arc::new(AccountNames { store: store.clone(), log: log.clone() });
+        let cleanup = Arc::new(Cleanup { store: store.clone(), log: log.clone(), committer: committer.clone() });
+        let unique_ids = Arc::new(UniqueIds {
+            store: store.clone(),
+            log: log.clone(),
+            clusters: clusters.clone(),
+            cleanup: cleanup.clone(),
+        });
+        let users = Arc::new(Users {
+            store: store.clone(),
+            log: log.clone(),
+            master_keys: master_keys.clone(),
+            locator: locator.clone(),
+            committer: committer.clone(),
+            confirmer: confirmer.clone(),
+        });
+        let pushes = Arc::new(Pushes {
+            store: store.clone(),
+            clusters: clusters.clone(),
+            locator: locator.clone(),
+            committer: committer.clone(),
+            confirmer: confirmer.clone(),
+            warnings: warnings.clone(),
+            names: names.clone(),
+            unique_ids: unique_ids.clone(),
+        });
+        let tenants = Arc::new(Tenants {
+            store: store.clone(),
+            log: log.clone(),
+            clusters: clusters.clone(),
+            master_keys: master_keys.clone(),
+            locator: locator.clone(),
+            committer: committer.clone(),
+            confirmer: confirmer.clone(),
+            capacity: capacity.clone(),
+            warnings: warnings.clone(),
+            names: names.clone(),
+            cleanup: cleanup.clone(),
+            unique_ids: unique_ids.clone(),
+            users: users.clone(),
+        });
+        let claims = Arc::new(ClaimEdits {
+            master_keys: master_keys.clone(),
+            locator: locator.clone(),
+            committer: committer.clone(),
+            confirmer: confirmer.clone(),
+            capacity: capacity.clone(),
+            warnings: warnings.clone(),
+            names: names.clone(),
+        });
+        let roles = Roles {
+            store: store.clone(),
+            log: log.clone(),
+            master_keys: master_keys.clone(),
+            locator: locator.clone(),
+            committer: committer.clone(),
+            confirmer: confirmer.clone(),
+        };
+        let signing_keys = Arc::new(SigningKeys {
+            store: store.clone(),
+            log: log.clone(),
+            master_keys: master_keys.clone(),
+            locator: locator.clone(),
+            committer: committer.clone(),
+            confirmer: confirmer.clone(),
+        });
+        let settler = Arc::new(ShareSettler {
+            store: store.clone(),
+            log: log.clone(),
+            clusters: clusters.clone(),
+            committer: committer.clone(),
+            confirmer: confirmer.clone(),
+        });
+        let shares = Shares {
+            store: store.clone(),
+            log: log.clone(),
+            records: logins.records.clone(),
+            locator: locator.clone(),
+            committer: committer.clone(),
+            settler: settler.clone(),
+            adding: Default::default(),
+        };
+        let compactor = Arc::new(Compactor {
+            store: store.clone(),
+            log: log.clone(),
+            locator: locator.clone(),
+            committer: committer.clone(),
+            turns: Default::default(),
+        });
+        let revocations = Arc::new(Revoker {
+            compactor: compactor.clone(),
+            store: store.clone(),
+            logins: logins.clone(),
+            locator: locator.clone(),
+            committer: committer.clone(),
+            confirmer: confirmer.clone(),
+        });
+        let lock_outs = Arc::new(LockOuts {
+            log: log.clone(),
+            logins: logins.clone(),
+            locator: locator.clone(),
+            committer: committer.clone(),
+            confirmer: confirmer.clone(),
+            cleanup: cleanup.clone(),
+            shares: settler.clone(),
+            finishing: Default::default(),
+        });
+        let login_edits = Arc::new(LoginEdits {
+            store: store.clone(),
+            logins: logins.clone(),
+            locator: locator.clone(),
+            confirmer: confirmer.clone(),
+            warnings: warnings.clone(),
+            users: users.clone(),
+        });
+        let reads = Arc::new(Reads { store: store.clone(), clusters: clusters.clone(), locator: locator.clone() });
+        let far_dated = Arc::new(FarDatedUsers {
+            store: store.clone(),
+            log: log.clone(),
+            committer: committer.clone(),
+            confirmer: confirmer.clone(),
+        });
+        let background = Arc::new(Background {
+            store: store.clone(),
+            log: log.clone(),
+            enforcer: enforcer.clone(),
+            locator: locator.clone(),
+            cleanup: cleanup.clone(),
+            lock_outs: lock_outs.clone(),
+            far_dated,
+            shares: settler,
+            signing_keys: signing_keys.clone(),
+            compactor,
+        });
         Self {
-            store,
-            log,
-            clusters,
-            keeper,
-            logins,
-            reserving: tokio::sync::Mutex::default(),
-            finishing: Turns::default(),
+            pushes,
+            tenants,
+            users,
+            roles,
+            signing_keys,
+            shares,
+            claims,
+            revocations,
+            lock_outs,
+            login_edits,
+            reads,
+            background,
         }
     }
-
-    /// The cluster in which the caller may see a stored account.
-    fn cluster_of(&self, caller: &Caller, key: AccountKey, named: Option<&str>) -> Result<String, Failure> {
-        let mut bound = self.store.clusters_of(key)?;
-        if let Some(name) = named {
-            caller.require_cluster(name)?;
-            if !bound.iter().any(|cluster| cluster == name) {
-                self.clusters.get(named)?;
-                return Err(not_found(key));
-            }
-            return Ok(name.to_owned());
-        }
-        if bound.len() > 1 {
-            // A system account of several clusters.
-            bound.retain(|cluster| caller.reaches(cluster));
-            let default = self.clusters.get(None).ok().map(|courier| courier.cluster.name.clone());
-            match default.filter(|default| bound.contains(default)) {
-                Some(default) => return Ok(default),
-                None if bound.len() > 1 => {
-                    return Err(Failure::new(Code::Malformed, "several clusters have this account; add ?cluster="));
-                }
-                None => {}
-            }
-        }
-        let cluster = bound.pop().ok_or_else(|| not_found(key))?;
-        caller.require_cluster(&cluster).map(|()| cluster)
-    }
-
-    /// Finds the stored account that a write is for, and checks that the caller may write to it.
-    fn aim(&self, write: &Write, key: AccountKey) -> Result<Aim, Failure> {
-        write.concerns(key);
-        let cluster = self.cluster_of(&write.caller, key, write.named_cluster.as_deref())?;
-        self.aim_in(write, key, Some(&cluster))
-    }
-
-    fn aim_in(&self, write: &Write, key: AccountKey, cluster: Option<&str>) -> Result<Aim, Failure> {
-        cluster.map(|name| write.caller.require_cluster(name)).transpose()?;
-        let courier = self.clusters.get(cluster)?;
-        write.caller.require_cluster(&courier.cluster.name)?;
-        write.is_in(&courier);
-        if courier.cluster.is_protected(key) {
-            write.caller.require(Scope::Admin, "a write to the system, callout or replication account")?;
-        }
-        Ok(Aim::new(courier, key))
-    }
-
-    /// Commits an edit of a stored account, with the JWT that follows from it.
-    async fn edit(
-        &self,
-        aim: &Aim,
-        entry: Option<AuditEntry>,
-        room: Room,
-        mut edit: impl FnMut(&mut Account) -> Result<(), Failure>,
-    ) -> Result<Account, Failure> {
-        self.commit(aim, entry, room, |stored| {
-            let mut account = stored.ok_or_else(|| not_found(aim.key))?;
-            edit(&mut account).map(|()| account)
-        })
-        .await
-    }
-
-    async fn commit(
-        &self,
-        aim: &Aim,
-        entry: Option<AuditEntry>,
-        room: Room,
-        mut edit: impl FnMut(Option<Account>) -> Result<Account, Failure>,
-    ) -> Result<Account, Failure> {
-        let cluster = &aim.courier.cluster;
-        let entry = entry.map(|entry| entry.on(&cluster.name, Some(aim.key)));
-        let updated =
-            self.log.update_account(cluster.id(aim.key), entry, |stored| cluster.render(edit(stored)?, room)).await?;
-        if updated.account.generation != updated.replaced && updated.account.is_signed_again() {
-            cluster.metrics.resigned.inc();
-        }
-        Ok(updated.account)
-    }
-
-    /// Delivers an account that the request has not changed. An absent server has confirmed one that is not owed.
-    async fn confirm_unchanged(&self, aim: &Aim, account: &Account) -> Result<Receipt, Failure> {
-        let is_owed = || Ok::<_, Failure>(self.store.owed(&account.cluster, account.key)?.is_some());
-        if is_owed()? {
-            self.store.settle().await?;
-        }
-        aim.courier
-            .deliver(account, if is_owed()? { Need::of(account) } else { Need::Acknowledgement }, aim.deadline)
-            .await
-    }
-
-    /// For an answer that rests on the stored account, of which a server may lack a change.
-    async fn confirm_if_owed(&self, aim: &Aim, account: &Account) -> Result<(), Failure> {
-        if self.store.owed(&account.cluster, account.key)?.is_some() {
-            self.confirm_unchanged(aim, account).await?;
-        }
-        Ok(())
-    }
-
-    fn stored(&self, cluster: &str, key: AccountKey) -> Result<Account, Failure> {
-        Ok(self.store.account(cluster, key)?.ok_or_else(|| not_found(key))?.value)
-    }
-}
-
-fn not_found(key: AccountKey) -> Failure {
-    Failure::new(Code::NotFound, format!("there is no account {key}"))
-}
-
-/// Names go into JWTs, lists and servers' logs.
-fn check_label(field: &str, label: &str, shortest: usize) -> Result<(), Failure> {
-    if (shortest..=256).contains(&label.len()) && !label.contains(char::is_control) {
-        return Ok(());
-    }
-    Err(Failure::new(Code::Malformed, format!("{field} must have {shortest} to 256 bytes, and no control characters")))
 }

@@ -1,17 +1,32 @@
-//! Taking a signed account JWT.
+//! Taking a signed account JWT: from a request, the configuration or an import.
 
 use std::sync::Arc;
 
-use super::{Accounts, Aim, Write};
+use super::{
+    admit::check_against_versions, commit::Committer, confirm::Confirmer, locate::Locator, names::AccountNames,
+    operation::Operation, unique::UniqueIds, warnings::Warnings, write::Write,
+};
 use crate::{
-    claims::{AccountClaims, AccountKey},
+    claims::AccountKey,
     clock,
-    delivery::{Cluster, Courier},
+    delivery::{Clusters, Deliverer},
     log::Log,
-    model::{Account, Action, AuditEntry, Code, Failure, Push, PushOptions, Receipt, Room, Scope, check_validity},
+    model::{Account, Action, AuditEntry, Code, Failure, Push, PushOptions, Receipt, Scope, SizeLimit, State},
+    store::Store,
 };
 
-impl Accounts {
+pub struct Pushes {
+    pub(super) store: Store,
+    pub(super) clusters: Arc<Clusters>,
+    pub(super) locator: Arc<Locator>,
+    pub(super) committer: Arc<Committer>,
+    pub(super) confirmer: Arc<Confirmer>,
+    pub(super) warnings: Arc<Warnings>,
+    pub(super) names: Arc<AccountNames>,
+    pub(super) unique_ids: Arc<UniqueIds>,
+}
+
+impl Pushes {
     pub async fn push(
         &self,
         write: &Write,
@@ -20,12 +35,13 @@ impl Accounts {
         options: PushOptions,
     ) -> Result<Receipt, Failure> {
         write.concerns(key);
-        let bound = match write.named_cluster.clone().map_or_else(|| self.cluster_of(&write.caller, key, None), Ok) {
-            Err(failure) if failure.code == Code::NotFound => None,
-            cluster => Some(cluster?),
-        };
-        let aim = self.aim_in(write, key, bound.as_deref())?;
-        let cluster = &aim.courier.cluster;
+        let bound =
+            match write.named_cluster.clone().map_or_else(|| self.locator.cluster_of(&write.caller, key, None), Ok) {
+                Err(failure) if failure.code == Code::NotFound => None,
+                cluster => Some(cluster?),
+            };
+        let op = self.locator.begin_in(write, key, bound.as_deref())?;
+        let cluster = &op.deliverer.cluster;
         if options.force || options.restore {
             write.caller.require(Scope::Admin, "force or restore")?;
             write.describe(
@@ -46,7 +62,10 @@ impl Accounts {
         }
         let issuer = push.trusted_issuer(&cluster.settings().config.operator)?;
 
-        aim.await_servers().await;
+        if push.claims.role_keys().next().is_some() || !push.claims.shares().is_empty() {
+            cluster.log.require_current_format().await?;
+        }
+        op.await_servers().await;
         check_against_versions(cluster, &push.claims)?;
         let distrusting = cluster.link.read(|link| link.roster.distrusting(issuer));
         if !distrusting.is_empty() {
@@ -57,20 +76,32 @@ impl Accounts {
             return Err(Failure::new(Code::SigningKeyUntrusted, detail));
         }
 
-        let explicit = write.named_cluster.is_some();
-        let account = self.commit(&aim, Some(write.entry()), Room::Ordinary, |stored| {
-            push.apply(stored.map_or_else(|| self.new_account(&aim, &push, explicit), Ok)?, options, clock::now())
+        let (explicit, name) = (write.named_cluster.is_some(), push.claims.name());
+        // A deleted account has given up its name.
+        let is_restored = options.restore
+            && self.locator.stored(&cluster.name, key).is_ok_and(|account| account.state() == State::Deleted);
+        let name = self.names.new_name(&op, name)?.or(is_restored.then_some(name));
+        let account = self.committer.commit(&op, Some(write.entry()), SizeLimit::KeepReserve, |stored| {
+            push.apply(stored.map_or_else(|| self.new_account(&op, &push, explicit), Ok)?, options, clock::now())
         });
-        let account = account.await?;
-        let mut receipt = aim.deliver(&account).await?;
-        receipt.warnings = self.warnings(&aim, &account, &push.claims).await?;
+        let account = self.names.commit_as(write, &op, name, Box::pin(account)).await?;
+        let mut receipt = self.confirmer.deliver(&op, &account).await?;
+        receipt.warnings.extend(self.warnings.warnings(&op, &account, &push.claims).await?);
+        let ignored =
+            |role| format!("role {role} is not as in this JWT, and a push does not change it; edit or delete the role");
+        receipt.warnings.extend(account.roles_differing_in(&push.claims)?.into_iter().map(ignored));
+        if options.restore {
+            let reclaimed = self.unique_ids.reclaim_external_id(&account).await;
+            let warning = reclaimed.map_err(|failure| failure.with_receipt(Receipt::stored(&account)))?;
+            receipt.warnings.extend(warning);
+        }
         Ok(receipt)
     }
 
     /// Stores a JWT from the configuration, unless the cluster has its account. The retries deliver it.
-    pub async fn preload(&self, log: &Log, courier: &Arc<Courier>, push: &Push) -> Result<(), Failure> {
-        let aim = Aim::new(courier.clone(), push.key);
-        let cluster = &aim.courier.cluster;
+    pub async fn preload(&self, log: &Log, deliverer: &Arc<Deliverer>, push: &Push) -> Result<(), Failure> {
+        let op = Operation::new(deliverer.clone(), push.key);
+        let cluster = &op.deliverer.cluster;
         // No guard of our own user here: lookups of the system account must work even if the credentials are wrong.
         let entry = AuditEntry::own(clock::now(), Action::Preload).on(&cluster.name, Some(push.key));
         let preloaded = log.update_account(cluster.id(push.key), Some(entry), |stored| {
@@ -78,43 +109,66 @@ impl Accounts {
                 let settings = cluster.settings();
                 push.trusted_issuer(&settings.config.operator)?;
                 let mut account =
-                    push.apply(self.new_account(&aim, push, true)?, PushOptions::default(), clock::now())?;
-                account.render(&cluster.signing(&settings), Room::Ordinary).map(|()| account)
+                    push.apply(self.new_account(&op, push, true)?, PushOptions::default(), clock::now())?;
+                account.render(&cluster.signing(&settings), SizeLimit::KeepReserve).map(|()| account)
             })
         });
-        preloaded.await.map(|_| courier.retry_soon())
+        preloaded.await.map(|_| deliverer.retry_soon())
     }
 
-    pub(super) fn new_account(&self, aim: &Aim, push: &Push, explicit: bool) -> Result<Account, Failure> {
-        let cluster = &aim.courier.cluster;
+    /// A push without its delivery, which the retries make after the next start. Says whether anything changed.
+    pub async fn import(&self, named_cluster: Option<&str>, push: &Push) -> Result<bool, Failure> {
+        let op =
+            Operation { is_offline: true, ..Operation::new(self.import_target(named_cluster, push.key)?, push.key) };
+        let cluster = &op.deliverer.cluster;
+        push.trusted_issuer(&cluster.settings().config.operator)?;
+        check_against_versions(cluster, &push.claims)?;
+
+        let mut before = None;
+        let entry = AuditEntry::own(clock::now(), Action::Push).detail("import");
+        let account = self.committer.commit(&op, Some(entry), SizeLimit::KeepReserve, |stored| {
+            before.clone_from(&stored);
+            let Some(stored) = stored else {
+                let new = self.new_account(&op, push, named_cluster.is_some())?;
+                return push.apply(new, PushOptions::default(), clock::now());
+            };
+            let account = push.apply(stored.clone(), PushOptions::default(), clock::now())?;
+            if push.claims.name() != stored.served.name {
+                self.names.check_name(&op, push.claims.name())?;
+            }
+            // A push says which of two JWTs of one second is the later. A file does not, and may lack a revocation.
+            if account.source != stored.source && push.claims.issued_at() == stored.source_issued_at()? {
+                return Err(Failure::new(Code::Stale, "the stored JWT is of the same second"));
+            }
+            Ok(account)
+        });
+        let account = account.await?;
+        Ok(before != Some(account))
+    }
+
+    /// Unless a cluster is named, a known account keeps its own.
+    fn import_target(&self, named_cluster: Option<&str>, key: AccountKey) -> Result<Arc<Deliverer>, Failure> {
+        match (named_cluster, self.store.clusters_of(key)?.as_slice()) {
+            (None, [bound]) => self.clusters.get(Some(bound)),
+            _ => self.clusters.get(named_cluster),
+        }
+    }
+
+    fn new_account(&self, op: &Operation, push: &Push, explicit: bool) -> Result<Account, Failure> {
+        let cluster = &op.deliverer.cluster;
         // A key that is a tenant elsewhere would become a way into this cluster's system account.
         let is_shared_with = |other: &String| {
-            cluster.is_system_account(aim.key)
-                && self.clusters.get(Some(other)).map_or(true, |other| other.cluster.is_system_account(aim.key))
+            cluster.is_system_account(op.key)
+                && self.clusters.get(Some(other)).map_or(true, |other| other.cluster.is_system_account(op.key))
         };
-        if self.store.clusters_of(aim.key)?.iter().any(|other| *other != cluster.name && !is_shared_with(other)) {
+        if self.store.clusters_of(op.key)?.iter().any(|other| *other != cluster.name && !is_shared_with(other)) {
             let detail =
-                format!("account {} is bound to another cluster than {}; do not name one", aim.key, cluster.name);
+                format!("account {} is bound to another cluster than {}; do not name one", op.key, cluster.name);
             return Err(Failure::new(Code::BoundElsewhere, detail));
         }
-        Ok(Account::new(aim.key, &cluster.name, explicit, push.source()))
+        self.names.check_name(op, push.claims.name())?;
+        let mut account = Account::new(op.key, &cluster.name, explicit, push.source());
+        account.take_roles_and_shares(&push.claims);
+        Ok(account)
     }
-}
-
-/// The rules that depend on the server: on its clock, and on its version.
-pub(super) fn check_against_versions(cluster: &Cluster, claims: &AccountClaims) -> Result<(), Failure> {
-    // Readings of a server's clock lag by a second or so, which must not refuse an `nbf` of now.
-    for (server, time) in cluster.server_clocks().into_iter().filter(|(_, time)| time.abs_diff(clock::now()) > 2) {
-        check_validity(claims, time)
-            .map_err(|failure| Failure { detail: format!("by the clock of server {server}, {failure}"), ..failure })?;
-    }
-    let all_allow_it = cluster.link.read(|link| {
-        let mut servers = link.roster.members().filter_map(|member| member.facts.as_ref()).peekable();
-        servers.peek().is_some() && servers.all(|facts| facts.allows_overlapping_service_imports())
-    });
-    if !all_allow_it && claims.service_imports_overlap() {
-        let detail = "nats.imports: service imports from different accounts overlap, and not every server is known to allow that";
-        return Err(Failure::new(Code::InvalidClaims, detail));
-    }
-    Ok(())
 }

@@ -1,14 +1,19 @@
 //! Accounts, their revocations and their users, as the API shows them.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::Accounts;
+use super::{locate::Locator, users::issued_user};
 use crate::{
-    claims::{AccountKey, OperatorKey, UserKey},
-    model::{Account, Caller, Failure, IssuedUser, State, rfc3339},
-    store::AccountFilter,
+    claims::{AccountClaims, AccountKey, Inbox, OperatorKey, Privileges, UserKey},
+    clock,
+    delivery::Clusters,
+    model::{Account, Caller, ExternalId, Failure, IssuedUser, Login, State, rfc3339},
+    nsc::NameIndex,
+    store::{AccountFilter, Store},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -52,16 +57,65 @@ pub struct UserView {
     #[schema(value_type = String)]
     pub key: UserKey,
     pub name: String,
+    /// When its latest JWT was issued.
     pub issued_at: Option<String>,
+    /// When the last of its JWTs expires, not counting revoked ones. Null is never.
     pub expires_at: Option<String>,
-    /// A suspension alone does not make this true.
+    /// Every JWT of it is revoked, or has lost its signing key. A suspension alone does not make this true.
     pub revoked: bool,
+    /// `active`, `expired`, `revoked`, or `key_retired` if only its signing key is gone, so that it can be reissued.
+    pub state: &'static str,
+    /// The key that signed its latest JWT.
+    #[schema(value_type = String)]
+    pub signing_key: AccountKey,
+    pub role: Option<String>,
 }
 
-impl Accounts {
+impl UserView {
+    fn of(user: &IssuedUser, claims: &AccountClaims) -> Self {
+        let in_force = user.longest_lasting(|jwt| user.is_refused(jwt, claims));
+        Self {
+            revoked: in_force.is_none(),
+            state: match in_force {
+                Some(jwt) if jwt.expires_at.is_some_and(|time| time < clock::now()) => "expired",
+                Some(_) => "active",
+                None if user.revoked_in(claims) >= Some(user.issued_at) => "revoked",
+                None => "key_retired",
+            },
+            key: user.key,
+            issued_at: rfc3339(user.issued_at),
+            expires_at: in_force.map_or(user.expires_at, |jwt| jwt.expires_at).and_then(rfc3339),
+            name: user.name.clone(),
+            signing_key: user.issuer,
+            role: user.access.as_ref().and_then(|access| access.role.clone()),
+        }
+    }
+}
+
+/// A user, and what its latest JWT was given. One from an earlier release shows nothing of that.
+#[derive(Serialize, ToSchema)]
+pub struct UserDetails {
+    #[serde(flatten)]
+    pub user: UserView,
+    pub tags: Vec<String>,
+    #[serde(flatten)]
+    pub privileges: Option<Privileges>,
+    /// `pub`, `sub` and `resp` as servers get them: its own, or its role's.
+    #[schema(value_type = Option<Object>)]
+    pub effective_permissions: Option<Value>,
+    pub inbox_prefix: Option<String>,
+}
+
+pub struct Reads {
+    pub(super) store: Store,
+    pub(super) clusters: Arc<Clusters>,
+    pub(super) locator: Arc<Locator>,
+}
+
+impl Reads {
     pub async fn get(&self, caller: &Caller, key: AccountKey, cluster: Option<&str>) -> Result<AccountView, Failure> {
-        self.store.settle().await?;
-        self.view(self.visible(caller, key, cluster)?)
+        self.store.flush_lazy_writes().await?;
+        self.view(self.locator.visible(caller, key, cluster)?)
     }
 
     /// A page, and whether more follow.
@@ -73,7 +127,7 @@ impl Accounts {
             }
         }
         filter.clusters = filter.clusters.or_else(|| caller.clusters.clone());
-        self.store.settle().await?;
+        self.store.flush_lazy_writes().await?;
         let (accounts, more) = self.store.list_accounts(filter).await?;
         Ok((accounts.into_iter().map(|account| self.view(account)).collect::<Result<_, _>>()?, more))
     }
@@ -84,7 +138,7 @@ impl Accounts {
         key: AccountKey,
         cluster: Option<&str>,
     ) -> Result<Vec<RevocationView>, Failure> {
-        let account = self.visible(caller, key, cluster)?;
+        let account = self.locator.visible(caller, key, cluster)?;
         let in_force = account.unlocked_claims(account.source_claims()?).revocations();
         let view = |(target, time)| RevocationView {
             origin: if account.overlay.revocations.get(&target) == Some(&time) { "overlay" } else { "source" },
@@ -103,46 +157,90 @@ impl Accounts {
         after: Option<UserKey>,
         limit: u32,
     ) -> Result<(Vec<UserView>, bool), Failure> {
-        let account = self.visible(caller, key, cluster)?;
+        let account = self.locator.visible(caller, key, cluster)?;
         let claims = account.unlocked_claims(account.source_claims()?);
         let after = after.map(|user| IssuedUser::id(key, user)).unwrap_or_default();
         let users = self.store.owned_by::<IssuedUser>(key, &after, limit + 1)?;
-        let view = |user: IssuedUser| UserView {
-            revoked: claims.revoked_until(user.key) >= Some(user.issued_at)
-                || account.overlay.own_keys.iter().any(|own| own.key == user.issuer && own.withdrawn),
-            key: user.key,
-            name: user.name,
-            issued_at: rfc3339(user.issued_at),
-            expires_at: user.expires_at.and_then(rfc3339),
-        };
         let more = users.len() > limit as usize;
-        Ok((users.into_iter().take(limit as usize).map(|(_, user)| view(user.value)).collect(), more))
+        Ok((users.into_iter().take(limit as usize).map(|(_, user)| UserView::of(&user.value, &claims)).collect(), more))
+    }
+
+    pub fn user(
+        &self,
+        caller: &Caller,
+        key: AccountKey,
+        cluster: Option<&str>,
+        user: UserKey,
+    ) -> Result<UserDetails, Failure> {
+        let (account, inbox) = (self.locator.visible(caller, key, cluster)?, Inbox::of(user.as_str()));
+        let record = issued_user(&self.store, key, user)?;
+        let user = UserView::of(&record, &account.unlocked_claims(account.source_claims()?));
+        let own = record.access.as_ref().map(|access| &access.privileges);
+        let (in_force, own_inbox) = match &user.role {
+            Some(role) => (account.overlay.roles.get(role), None),
+            None => (own, Some(&inbox)),
+        };
+        Ok(UserDetails {
+            tags: record.access.iter().flat_map(|access| access.tags.clone()).collect(),
+            privileges: own.cloned(),
+            effective_permissions: in_force.map(|it| it.effective_permissions(own_inbox)).transpose()?,
+            inbox_prefix: in_force.and_then(|it| it.inbox_prefix(&inbox)),
+            user,
+        })
+    }
+
+    pub fn inbox_prefix(&self, login: &Login, name: &str) -> Result<Option<String>, Failure> {
+        if login.access.role.is_none() {
+            return Ok(login.access.privileges.inbox_prefix(&Inbox::of(name)));
+        }
+        Ok(self.store.account(&login.cluster, login.account)?.and_then(|it| it.value.inbox_prefix(&login.access, name)))
+    }
+
+    /// The served JWT, for nsc to store under its name.
+    pub async fn pull(
+        &self,
+        caller: &Caller,
+        key: AccountKey,
+        cluster: Option<&str>,
+        names: &NameIndex,
+    ) -> Result<String, Failure> {
+        let account = self.locator.visible(caller, key, cluster)?;
+        let deliverer = self.clusters.get(Some(&account.cluster))?;
+        names.refresh(&account.cluster).await?;
+        names.check_pull(&deliverer.cluster, &account).await.map(|()| account.served.jwt)
     }
 
     pub fn operator_jwt(&self, caller: &Caller, cluster: Option<&str>) -> Result<String, Failure> {
-        let courier = self.clusters.get(cluster)?;
-        caller.require_cluster(&courier.cluster.name).map(|()| courier.cluster.desk.operator_jwt())
-    }
-
-    fn visible(&self, caller: &Caller, key: AccountKey, cluster: Option<&str>) -> Result<Account, Failure> {
-        self.stored(&self.cluster_of(caller, key, cluster)?, key)
+        let deliverer = self.clusters.get(cluster)?;
+        caller.require_cluster(&deliverer.cluster.name).map(|()| deliverer.cluster.lookup.operator_jwt())
     }
 
     fn view(&self, account: Account) -> Result<AccountView, Failure> {
-        let owed = self.store.owed(&account.cluster, account.key)?;
+        let pending = self.store.pending_delivery(&account.cluster, account.key)?;
+        let external_id = self.external_id_of(&account)?;
         Ok(AccountView {
             account: account.key,
             cluster_source: if account.explicit_cluster { "explicit" } else { "default" },
             state: account.state(),
             generation: account.generation,
-            observed_generation: owed.as_ref().map_or(account.generation, |owed| owed.observed.min(account.generation)),
-            delivery_error: owed.and_then(|owed| owed.error),
+            observed_generation: pending
+                .as_ref()
+                .map_or(account.generation, |pending| pending.observed.min(account.generation)),
+            delivery_error: pending.and_then(|pending| pending.error),
             issuer: account.served.issuer,
             claims: account.served_claims()?.json().clone(),
             name: account.served.name,
-            external_id: account.external_id,
+            external_id,
             cluster: account.cluster,
             jwt: account.served.jwt,
         })
+    }
+
+    /// A deleted account shows the id that it had. Any other has it only while the id's record says so.
+    fn external_id_of(&self, account: &Account) -> Result<Option<String>, Failure> {
+        let Some(id) = &account.external_id else { return Ok(None) };
+        let has_it = account.state() == State::Deleted
+            || self.store.record::<ExternalId>(id)?.is_none_or(|record| record.value.creation.account == account.key);
+        Ok(has_it.then(|| id.clone()))
     }
 }

@@ -1,18 +1,38 @@
-//! Taking access away, and giving it back. None of it waits for the servers before it is stored.
+//! Revoking users, and lifting that. A revocation is stored also while no server can be reached.
 
-use super::{Accounts, Aim, Write};
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use tokio::time::timeout_at;
+
+use super::{
+    commit::Committer,
+    compaction::Compactor,
+    confirm::{Confirmer, also},
+    locate::Locator,
+    operation::Operation,
+    users::each_user,
+    write::Write,
+};
 use crate::{
-    claims::{AccountKey, FOREVER, Target, UnixTime, User},
+    claims::{AccountKey, FAR_FUTURE, FOREVER, Target, UnixTime, User, UserKey},
     clock,
-    model::{
-        Account, Action, AuditEntry, Code, Failure, Idempotency, IssuedUser, Purge, Receipt, Room, State, Versioned,
-        rfc3339,
-    },
+    logins::Logins,
+    model::{Account, Code, Failure, IssuedUser, Outcome, Receipt, SizeLimit, rfc3339},
+    nats::NatsError,
+    store::Store,
 };
 
-const PAGE: u32 = 256;
+pub struct Revoker {
+    pub(super) store: Store,
+    pub(super) logins: Arc<Logins>,
+    pub(super) locator: Arc<Locator>,
+    pub(super) committer: Arc<Committer>,
+    pub(super) confirmer: Arc<Confirmer>,
+    pub(super) compactor: Arc<Compactor>,
+}
 
-impl Accounts {
+impl Revoker {
     /// Without `before`, a user is revoked for all time, and `*` until now.
     pub async fn revoke(
         &self,
@@ -24,33 +44,63 @@ impl Accounts {
         write.describe(
             before.and_then(rfc3339).map_or_else(|| target.to_string(), |time| format!("{target} before {time}")),
         );
-        let aim = self.aim(write, key)?;
-        let (until, room) = match (target, before) {
-            (Target::User(_), _) => (before.unwrap_or(FOREVER), Room::Ordinary),
+        let op = self.locator.begin(write, key)?;
+        let (until, size_limit) = match (target, before) {
+            (Target::User(_), _) => (before.unwrap_or(FAR_FUTURE), SizeLimit::KeepReserve),
             (Target::Everyone, Some(time)) if time > clock::now() => {
                 let detail = "\"*\" with a future time would also revoke users that are yet to be issued; suspend the account instead";
                 return Err(Failure::new(Code::Malformed, detail));
             }
-            (Target::Everyone, Some(time)) => (time, Room::All),
-            (Target::Everyone, None) => (self.latest_issue(&aim).await?, Room::All),
+            (Target::Everyone, Some(time)) => (time, SizeLimit::Full),
+            (Target::Everyone, None) => (self.latest_issue(&op).await?, SizeLimit::Full),
         };
         let mut is_new = false;
-        let account = self.edit(&aim, Some(write.entry()), room, |account| {
+        let mut revoke = |account: &mut Account| {
             is_new = account.overlay.revocations.get(&target) < Some(&until);
-            account.revoke(target, until)
-        });
-        let account = account.await?;
+            account.revoke(target, until)?;
+            if let (Target::User(user), true) = (target, is_new) {
+                self.compactor.schedule(account, user)
+            } else {
+                Ok(())
+            }
+        };
+        let account = match self.committer.edit(&op, Some(write.entry()), size_limit, &mut revoke).await {
+            Err(failure) if failure.code == Code::TooLarge => {
+                Box::pin(self.compactor.compact(&op)).await?;
+                self.committer.edit(&op, Some(write.entry()), size_limit, revoke).await?
+            }
+            account => account?,
+        };
         if is_new {
-            aim.courier.cluster.metrics.revocations.inc();
+            op.deliverer.cluster.metrics.revocations.inc();
         }
         let end_login = async {
             match target {
-                Target::User(user) => self.logins.end_nkey(key, user).await,
+                Target::User(user) => self.logins.finisher.end_nkey(key, user).await,
                 Target::Everyone => Ok(()),
             }
         };
-        let (delivered, ended) = tokio::join!(aim.deliver(&account), end_login);
+        let (delivered, ended) = tokio::join!(self.confirmer.deliver(&op, &account), end_login);
         let mut receipt = also(delivered?, ended)?;
+        if let (Target::User(user), None) = (target, before) {
+            match is_far_dated(&op, &account, user).await {
+                Ok(true) => return Box::pin(self.revoke(write, key, target, Some(FOREVER))).await,
+                looked => receipt = also(receipt, looked.map(drop))?,
+            }
+        }
+        if (target, before) == (Target::Everyone, None) {
+            match Box::pin(self.revoke_postdated(write, &op, &account, until, &receipt)).await {
+                Ok(Some(later)) => receipt = later,
+                outcome => receipt = also(receipt, outcome.map(drop))?,
+            }
+            // What could be read is revoked by now. The user of a damaged record may be dated later.
+            let checked = self.store.check_owned_by::<IssuedUser>(key).await.map_err(|error| {
+                let detail =
+                    format!("a user may be dated later than the revocation, as {error}; or name a time in `before`");
+                Failure { detail, ..error.into() }
+            });
+            receipt = also(receipt, checked)?;
+        }
         if let Some(time) = rfc3339(until).filter(|_| target == Target::Everyone && until > clock::now() + 2) {
             receipt.warnings.push(format!(
                 "a clock is or was wrong, so \"*\" has to reach until {time}; users issued elsewhere before then are revoked too"
@@ -59,33 +109,73 @@ impl Accounts {
         Ok(receipt)
     }
 
-    /// The latest `iat` that a user may have by now. After a step back of the clock, that lies ahead.
-    async fn latest_issue(&self, aim: &Aim) -> Result<UnixTime, Failure> {
-        // The slowest, so that one server with a wrong clock cannot revoke the users of the year to come.
-        let by_servers = aim.courier.cluster.server_clocks().into_iter().map(|(_, time)| time).min();
-        let (mut latest, mut after) = (by_servers.unwrap_or(0), String::new());
-        loop {
-            let page = self.store.owned_by::<IssuedUser>(aim.key, &after, PAGE)?;
-            let Some((last, _)) = page.last() else { return Ok(latest.max(clock::now())) };
-            after.clone_from(last);
-            latest = page.iter().map(|(_, user)| user.value.issued_at).fold(latest, UnixTime::max);
-            tokio::task::yield_now().await;
+    /// A server compares only `iat` with a revocation of `*`, so it keeps a connected user whose JWT is dated ahead.
+    /// Revokes the key of each, and returns the receipt of that if there were any.
+    async fn revoke_postdated(
+        &self,
+        write: &Write,
+        op: &Operation,
+        account: &Account,
+        until: UnixTime,
+        receipt: &Receipt,
+    ) -> Result<Option<Receipt>, Failure> {
+        let cluster = &op.deliverer.cluster;
+        if account.only_claimward_signs(&account.source_claims()?, &cluster.settings().config.operator) {
+            return Ok(None);
         }
+        let postdated = async || {
+            let session = cluster.session(op.deadline).await?;
+            let confirmed = receipt.servers.iter().filter(|server| server.outcome == Outcome::Confirmed);
+            let lists = try_join_all(confirmed.map(|server| session.connections(&server.id, op.key)));
+            let open = timeout_at(op.deadline, lists).await.unwrap_or(Err(NatsError::Timeout))?;
+            Ok::<_, Failure>(account.users_missed_by(until, open.iter().flatten()))
+        };
+        let missed = postdated().await?;
+        if missed.is_empty() {
+            return Ok(None);
+        }
+        let entry = write.entry().detail(format!("{} connected users whose JWTs are dated ahead", missed.len()));
+        let revoked = self.committer.edit(op, Some(entry), SizeLimit::Full, |account| {
+            missed.iter().try_for_each(|(&user, &time)| account.revoke(Target::User(user), time))
+        });
+        let receipt = self.confirmer.deliver(op, &revoked.await?).await?;
+        // Where a server hides a bearer's JWT, the key that it shows is whatever name the client has sent.
+        match postdated().await?.keys().find(|user| missed.contains_key(user)) {
+            None => Ok(Some(receipt)),
+            Some(user) => Err(Failure::new(
+                Code::Undelivered,
+                format!("a client that shows as {user} is still connected; remove its signing key from the account"),
+            )),
+        }
+    }
+
+    /// The latest `iat` that a user may have by now. After a step back of the clock, that lies ahead.
+    async fn latest_issue(&self, op: &Operation) -> Result<UnixTime, Failure> {
+        // The slowest, so that one server with a wrong clock cannot revoke the users of the year to come.
+        let by_servers = op.deliverer.cluster.server_clocks().into_iter().map(|(_, time)| time).min();
+        let mut latest = by_servers.unwrap_or(0);
+        each_user(&self.store, op.key, |user| latest = latest.max(user.issued_at)).await?;
+        Ok(latest.max(clock::now()))
     }
 
     pub async fn revoke_jwt(&self, write: &Write, text: &str) -> Result<Receipt, Failure> {
         let user = User::read(text)?;
-        self.revoke(write, user.account, Target::User(user.key), None).await
+        self.revoke(write, user.account, Target::User(user.key), (user.jwt.issued_at() > FAR_FUTURE).then_some(FOREVER))
+            .await
     }
 
     pub async fn lift(&self, write: &Write, key: AccountKey, target: Target) -> Result<Receipt, Failure> {
         write.describe(target.to_string());
-        let aim = self.aim(write, key)?;
+        let op = self.locator.begin(write, key)?;
         let mut lifted = false;
         let account = self
-            .edit(&aim, Some(write.entry()), Room::All, |account| account.lift(target).map(|found| lifted = found))
+            .committer
+            .edit(&op, Some(write.entry()), SizeLimit::Full, |account| account.lift(target).map(|found| lifted = found))
             .await?;
-        let mut receipt = aim.deliver(&account).await?;
+        if let Target::User(user) = target {
+            lifted |= self.compactor.unmark(&op, user).await?;
+        }
+        let mut receipt = self.confirmer.deliver(&op, &account).await?;
         if !lifted {
             receipt.warnings.push(format!("{target} had no revocation to lift"));
         }
@@ -96,84 +186,16 @@ impl Accounts {
         }
         Ok(receipt)
     }
-
-    pub async fn suspend(&self, write: &Write, key: AccountKey) -> Result<Receipt, Failure> {
-        let aim = self.aim(write, key)?;
-        aim.refuse_if_protected("it cannot be suspended")?;
-        let _finishing = self.finishing.mark(key);
-        let account = self.edit(&aim, Some(write.entry()), Room::All, |account| account.suspend()).await?;
-        self.finish_lock_out(&aim, &account).await
-    }
-
-    pub async fn resume(&self, write: &Write, key: AccountKey) -> Result<Receipt, Failure> {
-        let aim = self.aim(write, key)?;
-        aim.deliver(&self.edit(&aim, Some(write.entry()), Room::All, |account| account.resume(clock::now())).await?)
-            .await
-    }
-
-    pub async fn delete(&self, write: &Write, key: AccountKey, purge: bool) -> Result<Receipt, Failure> {
-        let aim = self.aim(write, key)?;
-        aim.refuse_if_protected("it cannot be deleted")?;
-        let _finishing = self.finishing.mark(key);
-        let step = if purge { Purge::Asked } else { Purge::NotAsked };
-        let account = self.edit(&aim, Some(write.entry()), Room::All, |account| {
-            account.delete(step);
-            Ok(())
-        });
-        let account = account.await?;
-        let receipt = self.finish_lock_out(&aim, &account).await?;
-        if purge { self.purge(aim, receipt).await } else { Ok(receipt) }
-    }
-
-    /// Delivers a lock-out, and closes the connections that it misses: a server does not check a login that the
-    /// callout has already approved. A deleted account's logins and kept answers go too.
-    pub(super) async fn finish_lock_out(&self, aim: &Aim, account: &Account) -> Result<Receipt, Failure> {
-        if !account.overlay.ending {
-            return aim.deliver(account).await;
-        }
-        let cluster = &aim.courier.cluster;
-        let end_callout_connections = async {
-            let has_callout = cluster.settings().config.callout.is_some();
-            if has_callout { self.logins.end_account(cluster, aim.key).await } else { Ok(()) }
-        };
-        let erase = async {
-            if account.state() == State::Deleted {
-                let entry = AuditEntry::own(clock::now(), Action::Delete).on(&cluster.name, Some(aim.key));
-                self.erase_answers(aim.key).await.and(self.logins.erase_account(aim.key, &entry).await)?;
-            }
-            Ok(())
-        };
-        let (delivered, ended, erased) = tokio::join!(aim.deliver(account), end_callout_connections, erase);
-        // Without a callout nothing of this waits for the servers, and the retries see to the delivery.
-        let mut finished = ended.and(erased);
-        if finished.is_ok() {
-            let done = self.edit(aim, None, Room::All, |current| {
-                // Otherwise it may have been resumed and locked again, which needs a sweep of its own.
-                current.overlay.ending &=
-                    (current.generation, current.state()) != (account.generation, account.state());
-                Ok(())
-            });
-            finished = done.await.map(drop);
-        }
-        also(delivered?, finished)
-    }
-
-    /// An answer that is kept for a replay holds a user's seed.
-    pub(super) async fn erase_answers(&self, key: AccountKey) -> Result<(), Failure> {
-        for (id, Versioned { version, value }) in self.store.owned_by::<Idempotency>(key, "", 1)? {
-            if value.answer.is_some() {
-                // A conflict means that the key was taken over, which replaced the answer.
-                self.log.compare_and_set(&id, Some(version), Idempotency { answer: None, ..value }, None).await?;
-            }
-        }
-        Ok(())
-    }
 }
 
-/// A delivery counts only together with the step that goes with it.
-fn also(receipt: Receipt, step: Result<(), Failure>) -> Result<Receipt, Failure> {
-    match step {
-        Ok(()) => Ok(receipt),
-        Err(failure) => Err(failure.with_receipt(Receipt { delivered: false, ..receipt })),
+/// A revocation ends with the year 9999, so that servers can show the account. That misses a JWT with a later date.
+async fn is_far_dated(op: &Operation, account: &Account, user: UserKey) -> Result<bool, Failure> {
+    let cluster = &op.deliverer.cluster;
+    let only_we_sign = account.only_claimward_signs(&account.source_claims()?, &cluster.settings().config.operator);
+    if only_we_sign || account.served_claims()?.revoked_until(user) > Some(FAR_FUTURE) {
+        return Ok(false);
     }
+    let (session, servers) = (cluster.session(op.deadline).await?, cluster.link.read(|link| link.reachable()));
+    let seen = try_join_all(servers.iter().map(|server| session.has_far_dated(&server.id, op.key, user)));
+    Ok(timeout_at(op.deadline, seen).await.unwrap_or(Err(NatsError::Timeout))?.contains(&true))
 }

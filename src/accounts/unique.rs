@@ -1,20 +1,26 @@
-//! Idempotency keys and external ids. Each is a record that one creation claims before it stores its account.
+//! Gives each idempotency key and each external id to one creation.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use super::{Accounts, Aim};
+use super::{
+    claiming::{GRACE, end_claim, keep_claiming},
+    operation::Operation,
+    tear_down::Cleanup,
+};
 use crate::{
-    claims::{AccountKey, UnixTime},
+    claims::{AccountKey, AccountSeed, UnixTime, text::quote},
     clock,
-    model::{Code, Creation, ExternalId, Failure, Idempotency, Progress, Record, State, Versioned},
+    delivery::Clusters,
+    log::Log,
+    model::{Account, Claiming, Code, Creation, ExternalId, Failure, Idempotency, Progress, Record, State, Versioned},
+    store::Store,
 };
 
-const POLL: Duration = Duration::from_millis(25);
-
 /// What a creation has to be the only one with.
-pub(super) struct Names {
+#[derive(Clone)]
+pub(super) struct CreationIds {
     /// The record's id, and the request's digest.
     pub idempotency: Option<(String, String)>,
     pub external_id: Option<String>,
@@ -28,33 +34,37 @@ pub(super) enum Claim {
     Exists(Creation),
 }
 
-impl Accounts {
-    /// Waits for any running creation with one of these names, and claims them unless one has finished.
-    pub(super) async fn claim(
+pub(super) struct UniqueIds {
+    pub store: Store,
+    pub log: Log,
+    pub clusters: Arc<Clusters>,
+    pub cleanup: Arc<Cleanup>,
+}
+
+impl UniqueIds {
+    /// Waits for any running creation with one of these ids, and claims them unless one has finished.
+    pub async fn claim(
         &self,
-        names: &Names,
+        names: &CreationIds,
         key: AccountKey,
         cluster: &str,
         lifetime: Duration,
     ) -> Result<Claim, Failure> {
-        let give_up = Instant::now() + lifetime + Duration::from_secs(2);
-        while Instant::now() < give_up {
-            let now = clock::now();
-            let creation =
-                Creation { account: key, cluster: cluster.to_owned(), until: now + lifetime.as_secs() as UnixTime + 1 };
-            if let Some(claim) = self.try_claim(names, creation, now).await? {
-                return Ok(claim);
-            }
-            sleep(POLL).await;
-        }
-        Err(Failure::new(
-            Code::Overloaded,
-            "another request with this Idempotency-Key or external_id is still running; try again",
-        ))
+        let what = "this Idempotency-Key or external_id";
+        let give_up = Instant::now() + lifetime + GRACE;
+        keep_claiming(&self.log, what, (key, cluster), lifetime, give_up, |creation, now| {
+            self.try_claim(names, creation, now)
+        })
+        .await
     }
 
-    /// `None` means "not yet".
-    async fn try_claim(&self, names: &Names, creation: Creation, now: UnixTime) -> Result<Option<Claim>, Failure> {
+    /// `None` if another creation holds one of the ids, or changed it at the same time.
+    async fn try_claim(
+        &self,
+        names: &CreationIds,
+        creation: Creation,
+        now: UnixTime,
+    ) -> Result<Option<Claim>, Failure> {
         let (mut key_version, mut id_version) = (None, None);
         if let Some((id, request)) = &names.idempotency
             && let Some(Versioned { version, value: earlier }) = self.store.record::<Idempotency>(id)?
@@ -72,10 +82,13 @@ impl Accounts {
                 Progress::Running => return Ok(None),
                 // Read again: the answer was stored after the record that we hold, and before the activation.
                 Progress::Finished | Progress::Deleted => {
-                    return Ok(self
-                        .store
-                        .record::<Idempotency>(id)?
-                        .map(|record| Claim::Replay(id.clone(), record.value)));
+                    let record = self.store.record::<Idempotency>(id)?;
+                    let Some(record) = record.filter(|found| found.value.creation.account == earlier.creation.account)
+                    else {
+                        return Ok(None);
+                    };
+                    let is_marked = self.mark_reported(id, record.clone()).await?;
+                    return Ok(is_marked.then(|| Claim::Replay(id.clone(), record.value)));
                 }
             }
         }
@@ -86,7 +99,11 @@ impl Accounts {
             match self.progress(&earlier.creation, now).await? {
                 Progress::Failed | Progress::Deleted => {}
                 Progress::Running => return Ok(None),
-                Progress::Finished => return Ok(Some(Claim::Exists(earlier.creation))),
+                Progress::Finished => {
+                    let record = Versioned { version, value: earlier.clone() };
+                    let is_marked = self.mark_reported(id, record).await?;
+                    return Ok(is_marked.then_some(Claim::Exists(earlier.creation)));
+                }
             }
         }
 
@@ -104,34 +121,90 @@ impl Accounts {
         Ok(Some(Claim::Ours(creation)))
     }
 
+    /// Records that a repeated request has returned the account, so that `take_back` no longer deletes it. Both are a
+    /// compare-and-set of this record, so only one succeeds. A single node never takes a creation back.
+    async fn mark_reported<R: Claiming>(
+        &self,
+        id: &str,
+        Versioned { version, mut value }: Versioned<R>,
+    ) -> Result<bool, Failure> {
+        if !self.log.is_replicated() || std::mem::replace(&mut value.creation().reported, true) {
+            return Ok(true);
+        }
+        self.log.compare_and_set(id, Some(version), value, None).await
+    }
+
+    /// Frees the names of a creation that may have finished. False if a later request has been told of the account.
+    pub async fn take_back(&self, names: &CreationIds, key: AccountKey) -> Result<bool, Failure> {
+        // Other requests treat an expired claim for an unknown account as free.
+        let freed = |creation| Creation { account: AccountSeed::generate().public(), until: clock::now(), ..creation };
+        while let Some((id, _)) = &names.idempotency
+            && let Some(Versioned { version, value }) =
+                self.store.record::<Idempotency>(id)?.filter(|found| found.value.creation.account == key)
+        {
+            if value.creation.reported {
+                return Ok(false);
+            }
+            let record = Idempotency { creation: freed(value.creation), answer: None, ..value };
+            self.log.compare_and_set(id, Some(version), record, None).await?;
+        }
+        while let Some(id) = &names.external_id
+            && let Some(Versioned { version, value }) =
+                self.store.record::<ExternalId>(id)?.filter(|found| found.value.creation.account == key)
+        {
+            if value.creation.reported {
+                return Ok(false);
+            }
+            self.log.compare_and_set(id, Some(version), ExternalId { creation: freed(value.creation) }, None).await?;
+        }
+        Ok(true)
+    }
+
     /// A creation past its deadline is torn down first, so that it cannot finish after its names were taken.
     async fn progress(&self, creation: &Creation, now: UnixTime) -> Result<Progress, Failure> {
         let account = self.store.account(&creation.cluster, creation.account)?.map(|found| found.value);
         let progress = creation.progress(account.as_ref(), now);
         if progress == Progress::Failed && account.is_some_and(|account| account.state() == State::Pending) {
-            self.tear_down(&Aim::new(self.clusters.get(Some(&creation.cluster))?, creation.account)).await?;
+            self.cleanup
+                .tear_down(&Operation::new(self.clusters.get(Some(&creation.cluster))?, creation.account))
+                .await?;
             return Ok(Progress::Running);
         }
         Ok(progress)
     }
 
     /// Ends a failed creation's claims now, so that its retry need not wait.
-    pub(super) async fn release(&self, names: &Names, key: AccountKey) -> Result<(), Failure> {
-        let ended = |creation: Creation| Creation { until: clock::now(), ..creation };
-        if let Some((id, _)) = &names.idempotency
-            && let Some(Versioned { version, value }) =
-                self.store.record::<Idempotency>(id)?.filter(|found| found.value.creation.account == key)
-        {
-            self.log
-                .compare_and_set(id, Some(version), Idempotency { creation: ended(value.creation), ..value }, None)
-                .await?;
+    pub async fn release(&self, names: &CreationIds, key: AccountKey) -> Result<(), Failure> {
+        if let Some((id, _)) = &names.idempotency {
+            end_claim::<Idempotency>(&self.store, &self.log, id, key).await?;
         }
-        if let Some(id) = &names.external_id
-            && let Some(Versioned { version, value }) =
-                self.store.record::<ExternalId>(id)?.filter(|found| found.value.creation.account == key)
-        {
-            self.log.compare_and_set(id, Some(version), ExternalId { creation: ended(value.creation) }, None).await?;
+        if let Some(id) = &names.external_id {
+            end_claim::<ExternalId>(&self.store, &self.log, id, key).await?;
         }
         Ok(())
+    }
+
+    /// Gives a restored account its external id back, or returns a warning if another has taken it.
+    pub async fn reclaim_external_id(&self, account: &Account) -> Result<Option<String>, Failure> {
+        let Some(id) = &account.external_id else { return Ok(None) };
+        while let Some(Versioned { version, value }) =
+            self.store.record::<ExternalId>(id)?.filter(|found| found.value.creation.account != account.key)
+        {
+            if matches!(self.progress(&value.creation, clock::now()).await?, Progress::Running | Progress::Finished) {
+                let holder = value.creation.account;
+                return Ok(Some(format!(
+                    "external_id {} belongs to account {holder} now, so this one has none",
+                    quote(id)
+                )));
+            }
+            let creation = Creation {
+                account: account.key,
+                cluster: account.cluster.clone(),
+                until: clock::now(),
+                reported: true,
+            };
+            self.log.compare_and_set(id, Some(version), ExternalId { creation }, None).await?;
+        }
+        Ok(None)
     }
 }

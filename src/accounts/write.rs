@@ -8,15 +8,18 @@ use tracing::{info, warn};
 use crate::{
     claims::AccountKey,
     clock,
-    delivery::Courier,
+    delivery::Deliverer,
     log::Log,
     model::{Action, AuditEntry, Caller, Failure, Receipt},
+    nsc::NameIndex,
 };
 
 pub struct Write {
     pub caller: Caller,
     /// The request's `?cluster=`.
     pub named_cluster: Option<String>,
+    /// A push over NATS has none: beside a `full` resolver the servers have taken it already.
+    pub(super) names: Option<Arc<NameIndex>>,
     action: Action,
     known: Mutex<Known>,
 }
@@ -24,21 +27,25 @@ pub struct Write {
 #[derive(Default)]
 struct Known {
     account: Option<AccountKey>,
-    courier: Option<Arc<Courier>>,
+    deliverer: Option<Arc<Deliverer>>,
     detail: String,
 }
 
 impl Write {
     pub fn new(caller: Caller, action: Action, named_cluster: Option<String>) -> Self {
-        Self { caller, named_cluster, action, known: Mutex::default() }
+        Self { caller, named_cluster, names: None, action, known: Mutex::default() }
+    }
+
+    pub fn with_names(self, names: Arc<NameIndex>) -> Self {
+        Self { names: Some(names), ..self }
     }
 
     pub fn concerns(&self, account: AccountKey) {
         self.known.lock().account = Some(account);
     }
 
-    pub fn is_in(&self, courier: &Arc<Courier>) {
-        self.known.lock().courier = Some(courier.clone());
+    pub fn is_in(&self, deliverer: &Arc<Deliverer>) {
+        self.known.lock().deliverer = Some(deliverer.clone());
     }
 
     pub fn describe(&self, detail: String) {
@@ -50,19 +57,29 @@ impl Write {
         let known = self.known.lock();
         AuditEntry {
             account: known.account,
-            cluster: known.courier.as_ref().map(|courier| courier.cluster.name.clone()),
+            cluster: known.deliverer.as_ref().map(|deliverer| deliverer.cluster.name.clone()),
             ..AuditEntry::new(clock::now(), &self.caller.name, self.action).detail(&known.detail)
         }
     }
 
     /// Puts the outcome into the audit trail, the log and the metrics, and gives a temporary failure its receipt.
     pub fn finish<T>(&self, log: &Log, outcome: Result<T, Failure>) -> Result<T, Failure> {
+        self.finish_with(log, |refusal| log.note(refusal), outcome)
+    }
+
+    /// The same, but a refusal's entry goes to `note_refusal`.
+    pub fn finish_with<T>(
+        &self,
+        log: &Log,
+        note_refusal: impl FnOnce(AuditEntry),
+        outcome: Result<T, Failure>,
+    ) -> Result<T, Failure> {
         let entry = self.entry();
         let AuditEntry { actor, action, cluster, .. } = &entry;
         let account = entry.account.map(tracing::field::display);
         let known = self.known.lock();
-        if let Some(courier) = known.courier.as_ref().filter(|_| self.action.is_on_an_account()) {
-            let metrics = &courier.cluster.metrics;
+        if let Some(deliverer) = known.deliverer.as_ref().filter(|_| self.action.is_on_an_account()) {
+            let metrics = &deliverer.cluster.metrics;
             match &outcome {
                 Ok(_) => metrics.pushes_delivered.inc(),
                 Err(failure) if failure.code.is_temporary() => metrics.pushes_undelivered.inc(),
@@ -103,7 +120,11 @@ impl Write {
             .filter(|part| !part.is_empty())
             .collect::<Vec<_>>()
             .join(": ");
-        log.note(entry.outcome(failure.code.name()).detail(detail));
+        let entry = entry.outcome(failure.code.name()).detail(detail);
+        match failure.code.is_temporary() {
+            true => log.note(entry),
+            false => note_refusal(entry),
+        }
         Err(failure)
     }
 }

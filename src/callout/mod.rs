@@ -9,108 +9,77 @@ use tokio::{
     sync::Semaphore,
     time::{Instant, interval, sleep},
 };
-use tracing::{error, info};
+use tracing::info;
 
 use crate::{
-    delivery::{Cluster, Courier},
+    delivery::{Deliverer, Ended, Replicas, stay_connected},
     logins::Logins,
-    model::ClusterUrl,
-    nats::{Endpoint, NatsError, Session},
+    nats::{NatsError, Role, Session},
 };
 use respond::Responder;
 
 const POLL: Duration = Duration::from_millis(100);
-const REMINDER: Duration = Duration::from_secs(60);
 
 const BEHIND: &str = "this replica has not caught up, and leaves logins to the others";
 
 /// Requests of one cluster that are being decided. More are denied at once.
-const MAX_UNDER_WAY: usize = 8192;
+const MAX_IN_FLIGHT: usize = 8192;
 
 /// Never returns. The responder has a connection of its own, since requests come in the callout account.
-pub async fn serve(courier: Arc<Courier>, logins: Arc<Logins>) {
-    let (cluster, mut reported) = (&courier.cluster, None::<(String, Instant)>);
-    loop {
-        if let Some(target) = target(cluster) {
-            let reason = match cluster.connect(&target.0, &target.1, cluster.advertised_servers()).await {
-                Ok(session) => respond(&courier, &logins, &session, &target).await,
-                Err(error) => error.to_string(),
-            };
-            cluster.link.update(|link| link.responder = Err(reason.clone()));
-            if reported.as_ref().is_none_or(|(earlier, at)| *earlier != reason || at.elapsed() > REMINDER) {
-                error!(cluster = cluster.name, reason, "no callout connection: nobody can log in through it");
-                reported = Some((reason, Instant::now()));
-            }
-        }
-        sleep(POLL * 2).await;
-    }
+pub async fn serve(deliverer: Arc<Deliverer>, logins: Arc<Logins>) {
+    let (deliverer, logins, cluster) = (&deliverer, &logins, &deliverer.cluster);
+    let serve = |session, _| async move { Ended::Because(respond(deliverer, logins, &session).await) };
+    let on_loss = |reason: &str| cluster.responder.send_modify(|responder| responder.state = Err(reason.to_owned()));
+    stay_connected(cluster, Role::Callout, serve, on_loss).await;
 }
 
 /// Returns why it has stopped.
-async fn respond(
-    courier: &Arc<Courier>,
-    logins: &Arc<Logins>,
-    session: &Session,
-    connected_to: &(ClusterUrl, Endpoint),
-) -> String {
-    let cluster = &courier.cluster;
-    cluster.link.update(|link| link.responder_connection = Some(session.connection()));
-    while !cluster.may_answer_callouts(session.opened_at()) {
-        if session.is_closed() || target(cluster).as_ref() != Some(connected_to) {
+async fn respond(deliverer: &Arc<Deliverer>, logins: &Arc<Logins>, session: &Session) -> String {
+    let cluster = &deliverer.cluster;
+    cluster.responder.send_modify(|responder| responder.connection = Some(session.connection()));
+    while !Replicas::of(cluster).may_answer_callouts(session.opened_at()) {
+        if session.is_closed() {
             return NatsError::Closed.to_string();
         }
-        cluster.link.update(|link| link.responder = Err(BEHIND.into()));
+        cluster.responder.send_modify(|responder| responder.state = Err(BEHIND.into()));
         sleep(POLL).await;
     }
     let Ok(mut requests) = session.auth_requests().await else { return NatsError::Closed.to_string() };
-    let responder = Arc::new(Responder::new(courier.clone(), logins.clone(), session.clone()));
-    let (places, mut looks, server) =
-        (Arc::new(Semaphore::new(MAX_UNDER_WAY)), interval(POLL), session.server().server_id);
-    // The first look comes a moment later. By then the subscription has reached the other servers, or been denied.
-    looks.reset();
+    let responder = Arc::new(Responder::new(deliverer.clone(), logins.clone(), session.clone()));
+    let (permits, mut checks, server) =
+        (Arc::new(Semaphore::new(MAX_IN_FLIGHT)), interval(POLL), session.server().server_id);
+    // Skip the immediate tick. By the next one the subscription has reached the other servers or been denied, so the
+    // responder is not reported as ready too early.
+    checks.reset();
     let mut announced = false;
-    let reason = loop {
+    loop {
         tokio::select! {
             biased;
             () = session.closed() => break NatsError::Closed.to_string(),
-            _ = looks.tick() => {
-                if let Some(denial) = session.denial() {
+            _ = checks.tick() => {
+                if let Some(denial) = session.permission_violation() {
                     break format!("the callout credentials lack a permission: {denial}");
                 }
-                if target(cluster).as_ref() != Some(connected_to) {
-                    break "connecting again, as the configuration has changed".into();
-                }
-                if !cluster.may_answer_callouts(session.opened_at()) {
+                if !Replicas::of(cluster).may_answer_callouts(session.opened_at()) {
                     break BEHIND.into();
                 }
-                // The client's own pings would take much longer to notice.
+                // The roster notices a frozen server long before async-nats's pings do.
                 if cluster.link.read(|link| link.usable().is_ok() && link.roster.members().any(|member| member.id == server && link.roster.is_absent(member, Instant::now()))) {
                     break "the server that it was connected to is absent".into();
                 }
                 if !std::mem::replace(&mut announced, true) {
                     info!(cluster = cluster.name, "answering auth callouts");
-                    cluster.link.update(|link| link.responder = Ok(()));
+                    cluster.responder.send_modify(|responder| responder.state = Ok(()));
                 }
             }
             request = requests.next() => {
                 let Some(request) = request else { break NatsError::Closed.to_string() };
                 let (responder, received) = (responder.clone(), Instant::now());
-                match places.clone().try_acquire_owned() {
-                    Ok(place) => drop(tokio::spawn(async move { (responder.answer(request, received).await, drop(place)) })),
+                match permits.clone().try_acquire_owned() {
+                    Ok(permit) => drop(tokio::spawn(async move { (responder.answer(request, received).await, drop(permit)) })),
                     Err(_) => responder.shed(request, received).await,
                 }
             }
         }
-    };
-    session.close();
-    reason
-}
-
-fn target(cluster: &Cluster) -> Option<(ClusterUrl, Endpoint)> {
-    let settings = cluster.settings();
-    let credentials = settings.config.callout.as_ref()?.credentials.clone();
-    Some((
-        settings.record.url.clone(),
-        Endpoint { credentials, tls: settings.config.tls.clone(), role: crate::nats::Role::Callout },
-    ))
+    }
 }

@@ -1,46 +1,62 @@
 //! One request: open it, have it decided, and answer. What cannot be verified is denied at once, never by silence.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
 use async_nats::Message;
 use bytes::Bytes;
+use hashlink::LruCache;
 use parking_lot::Mutex;
+use ratelimit::Ratelimiter;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::{
-    claims::{AuthRequest, CurveKey, Envelope, text::Secret},
+    claims::{AuthRequest, CurveKey, CurveSeed, SharedKey, text::Secret},
     clock,
     config::Callout,
-    delivery::Courier,
+    delivery::Deliverer,
     logins::{Admission, Logins, method_of},
     model::{Denial, Method, Reason},
     nats::Session,
 };
 
-/// A server has a new key after each restart.
-const MAX_ENVELOPES: usize = 512;
-const LOG_LINES_PER_SECOND: u32 = 50;
+/// A server makes a new xkey at each restart, so old shared keys have to be evicted.
+const MAX_SHARED_KEYS: usize = 512;
+const LOG_LINES_PER_SECOND: u64 = 50;
 
 pub struct Responder {
-    courier: Arc<Courier>,
+    deliverer: Arc<Deliverer>,
     logins: Arc<Logins>,
     session: Session,
     /// By our key and the server's.
-    envelopes: Mutex<HashMap<(CurveKey, CurveKey), Arc<Envelope>>>,
-    /// A second, and how many lines were wanted in it: for admissions, and for denials.
-    logged: Mutex<[(i64, u32); 2]>,
+    shared_keys: Mutex<LruCache<(CurveKey, CurveKey), Arc<SharedKey>>>,
+    admission_log: LogLimit,
+    denial_log: LogLimit,
 }
 
 impl Responder {
-    pub fn new(courier: Arc<Courier>, logins: Arc<Logins>, session: Session) -> Self {
-        Self { courier, logins, session, envelopes: Mutex::default(), logged: Mutex::default() }
+    pub fn new(deliverer: Arc<Deliverer>, logins: Arc<Logins>, session: Session) -> Self {
+        let shared_keys = Mutex::new(LruCache::new(MAX_SHARED_KEYS));
+        Self {
+            deliverer,
+            logins,
+            session,
+            shared_keys,
+            admission_log: LogLimit::default(),
+            denial_log: LogLimit::default(),
+        }
     }
 
     pub async fn answer(&self, message: Message, received: Instant) {
-        let config = self.courier.cluster.settings().config.clone();
+        let config = self.deliverer.cluster.settings().config.clone();
         let Some(callout) = &config.callout else { return };
-        let (request, envelope) = match self.open(&message, callout) {
+        let (request, shared_key) = match self.open(&message, callout) {
             Ok(opened) => opened,
             Err(denial) => return self.refuse(&message, denial, received).await,
         };
@@ -50,53 +66,63 @@ impl Responder {
         if left.is_zero() {
             let denial = Reason::Late.because("its deadline had passed; if this is constant, compare the clocks");
             self.record(Some(&request), &Err(denial), received);
-            // If our clock is ahead, the server is still waiting.
+            // Refuse all the same: if our clock is ahead, the server is still waiting for an answer.
             return self.send(&message, Bytes::new()).await;
         }
         // A denial has to reach the server before it gives up, or clients take it for an outage.
         let deadline =
             (received + request.timeout).min(Instant::now() + left.min(request.timeout)) - request.timeout / 4;
-        let verdict = self.logins.admit(&self.courier.cluster, &request, deadline).await;
+        let verdict = self.logins.authenticator.admit(&self.deliverer.cluster, &request, deadline).await;
 
         let reason = verdict.as_ref().err().map(|denial| denial.reason.name()).unwrap_or_default();
         let outcome = verdict.as_ref().map(|admission| admission.jwt.as_str()).map_err(|_| reason.as_str());
         let answer = request.answer(outcome, callout.account(), &callout.issuer, clock::now());
         self.record(Some(&request), &verdict, received);
-        let answer = match envelope {
-            Some(envelope) => envelope.seal(&answer).into(),
+        let answer = match shared_key {
+            Some(shared_key) => shared_key.seal(&answer).into(),
             None => answer.into(),
         };
         self.send(&message, answer).await;
+        if let Ok(admission) = &verdict
+            && let Err(error) = self.logins.authenticator.follow_up(&self.deliverer.cluster, &request, admission).await
+        {
+            let (cluster, login) = (&self.deliverer.cluster.name, &admission.connection_name);
+            warn!(cluster, login, %error, "a leaf node may have missed its account's new default permissions");
+        }
     }
 
     pub async fn shed(&self, message: Message, received: Instant) {
         self.refuse(&message, Reason::Overloaded.because("too many logins are being decided"), received).await;
     }
 
-    fn open(&self, message: &Message, callout: &Callout) -> Result<(AuthRequest, Option<Arc<Envelope>>), Denial> {
+    fn open(&self, message: &Message, callout: &Callout) -> Result<(AuthRequest, Option<Arc<SharedKey>>), Denial> {
         let invalid = |problem| Reason::InvalidRequest.because(problem);
         let sender = message.headers.as_ref().and_then(|headers| headers.get("Nats-Server-Xkey"));
         let opened: Secret;
-        let (token, envelope) = match (&callout.xkey, sender) {
+        let (token, shared_key) = match (&callout.xkey, sender) {
             (None, None) => (str::from_utf8(&message.payload).map_err(|_| invalid("it is not text"))?, None),
             (None, Some(_)) => return Err(invalid("it is sealed, and there is no xkey_seed_file")),
             (Some(_), None) => return Err(invalid("it is not sealed, although an xkey is configured")),
             (Some(ours), Some(sender)) => {
                 let theirs: CurveKey = sender.as_str().parse().map_err(|_| invalid("its sender's xkey is not one"))?;
-                let envelope = {
-                    let mut envelopes = self.envelopes.lock();
-                    if envelopes.len() >= MAX_ENVELOPES {
-                        envelopes.clear();
-                    }
-                    envelopes.entry((ours.public(), theirs)).or_insert_with(|| Arc::new(ours.envelope(theirs))).clone()
-                };
-                opened = envelope.open(&message.payload).ok_or_else(|| invalid("it is sealed for another xkey"))?;
-                (opened.as_str(), Some(envelope))
+                let shared_key = self.shared_key(ours, theirs);
+                opened = shared_key.open(&message.payload).ok_or_else(|| invalid("it is sealed for another xkey"))?;
+                (opened.as_str(), Some(shared_key))
             }
         };
         let request =
             AuthRequest::read(token, callout.account()).map_err(|error| Reason::InvalidRequest.because(error))?;
-        Ok((request, envelope))
+        Ok((request, shared_key))
+    }
+
+    fn shared_key(&self, ours: &CurveSeed, theirs: CurveKey) -> Arc<SharedKey> {
+        let (mut shared_keys, keys) = (self.shared_keys.lock(), (ours.public(), theirs));
+        if let Some(shared_key) = shared_keys.get(&keys) {
+            return shared_key.clone();
+        }
+        let shared_key = Arc::new(ours.shared_key(theirs));
+        shared_keys.insert(keys, shared_key.clone());
+        shared_key
     }
 
     /// A server takes an empty answer as a refusal, so this needs nothing from the request.
@@ -107,12 +133,12 @@ impl Responder {
 
     async fn send(&self, request: &Message, answer: Bytes) {
         if let Err(error) = self.session.reply(request, answer).await {
-            warn!(cluster = self.courier.cluster.name, %error, "a callout could not be answered");
+            warn!(cluster = self.deliverer.cluster.name, %error, "a callout could not be answered");
         }
     }
 
     fn record(&self, request: Option<&AuthRequest>, verdict: &Result<Admission, Denial>, received: Instant) {
-        let (cluster, metrics) = (&self.courier.cluster.name, &self.courier.cluster.metrics);
+        let (cluster, metrics) = (&self.deliverer.cluster.name, &self.deliverer.cluster.metrics);
         let method = request.map_or(Method::None, |request| method_of(&request.presented));
         metrics.count_callout(method, verdict.as_ref().err().map(|denial| denial.reason), received.elapsed());
         if !self.may_log(verdict.is_err()) {
@@ -130,22 +156,45 @@ impl Responder {
         }
     }
 
-    /// Anybody who reaches a server can cause a line. The metrics count every request.
+    /// Anybody who can reach a server can cause a log line, so they are limited. The metrics count every request.
     fn may_log(&self, denied: bool) -> bool {
-        let (mut logged, now) = (self.logged.lock(), clock::now());
-        let (second, lines) = &mut logged[usize::from(denied)];
-        if *second != now {
-            if *lines > LOG_LINES_PER_SECOND {
-                warn!(
-                    cluster = self.courier.cluster.name,
-                    denied,
-                    lines = *lines - LOG_LINES_PER_SECOND,
-                    "left out lines about logins"
-                );
-            }
-            (*second, *lines) = (now, 0);
+        let LogLimit { lines, reports, left_out } = if denied { &self.denial_log } else { &self.admission_log };
+        if lines.try_wait().is_err() {
+            left_out.fetch_add(1, Ordering::Relaxed);
+            return false;
         }
-        *lines += 1;
-        *lines <= LOG_LINES_PER_SECOND
+        if left_out.load(Ordering::Relaxed) > 0 && reports.try_wait().is_ok() {
+            let lines = left_out.swap(0, Ordering::Relaxed);
+            warn!(cluster = self.deliverer.cluster.name, denied, lines, "left out lines about logins");
+        }
+        true
+    }
+}
+
+struct LogLimit {
+    lines: Ratelimiter,
+    /// For the line that says how many were left out.
+    reports: Ratelimiter,
+    left_out: AtomicU64,
+}
+
+impl Default for LogLimit {
+    fn default() -> Self {
+        let per_second = |rate| {
+            Ratelimiter::builder(rate).initial_available(rate).build().expect("a bucket holds a second's tokens")
+        };
+        Self { lines: per_second(LOG_LINES_PER_SECOND), reports: per_second(1), left_out: AtomicU64::new(0) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_log_limit_lets_a_seconds_lines_through_and_stops_a_flood() {
+        let limit = LogLimit::default();
+        assert!((0..LOG_LINES_PER_SECOND).all(|_| limit.lines.try_wait().is_ok()));
+        assert!((0..10_000).any(|_| limit.lines.try_wait().is_err()));
     }
 }

@@ -7,18 +7,19 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::{
-    AccountKey, ClaimError, FOREVER, Jwt, OperatorKey, OperatorSeed, UnixTime, User, UserKey,
+    AccountKey, ClaimError, Jwt, OperatorKey, OperatorSeed, UnixTime, User, UserKey,
     jwt::{self, entries, integer, list, string},
-    rules,
+    merge_patch, rules,
     shape::{self, Unknown},
+    values::{is_blank, remove},
 };
 
 /// A JSON object in which every known field has its type.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct AccountClaims(Value);
+pub struct AccountClaims(pub(super) Value);
 
 /// Whom a revocation covers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -77,6 +78,50 @@ impl AccountClaims {
             }
         }
         Ok(Self::checked(claims)?.unsigned())
+    }
+
+    /// Applies a merge patch to an unlimited account. Leaving a field out must neither let a revoked user in nor
+    /// take JetStream from under a stream, so those fields start from what they are here.
+    pub fn replaced(&self, key: AccountKey, patch: &Value) -> Result<Self, ClaimError> {
+        const STORAGE: [&str; 2] = ["mem_storage", "disk_storage"];
+        let (mut base, limits) = (Self::unlimited(key, self.name()), &self.0["nats"]["limits"]);
+        if let Some(revocations) = self.0["nats"].get("revocations") {
+            base.0["nats"]["revocations"] = revocations.clone();
+        }
+        // Limits are either flat or in tiers, and a patch that names the other kind starts afresh.
+        let (wanted, is_tiered) = (&patch["nats"]["limits"], self.tier_names().next().is_some());
+        let wants_tiers = entries(&wanted["tiered_limits"]).next().is_some();
+        let wants_flat = !wants_tiers && STORAGE.iter().any(|name| wanted.get(name).is_some());
+        let is_explicit =
+            wanted.get("tiered_limits").is_some() || STORAGE.iter().all(|name| wanted.get(name).is_some());
+        if wants_flat && is_tiered && !is_explicit {
+            let problem = "this would drop the tiers' storage; name both mem_storage and disk_storage, or set tiered_limits to null";
+            return Err(ClaimError::invalid("nats.limits", problem));
+        }
+        let is_kept = |name: &&str| match *name {
+            "tiered_limits" => !wants_flat,
+            _ => !wants_tiers && !is_tiered,
+        };
+        for name in shape::jetstream_limit_names().filter(is_kept).filter(|name| !limits[name].is_null()) {
+            base.0["nats"]["limits"][name] = limits[name].clone();
+        }
+        base.patched(patch)
+    }
+
+    /// Whether the two differ only in their signatures, or in how they write that they have no signing keys or
+    /// revocations.
+    pub fn says_the_same_as(&self, other: &Self) -> bool {
+        let substance = |claims: &Self| {
+            let mut claims = claims.clone().unsigned().0;
+            if let Some(Value::Object(nats)) = claims.get_mut("nats") {
+                let is_empty = |value: &Value| list(value).is_empty() && entries(value).next().is_none();
+                nats.retain(|name, value| {
+                    !(matches!(name.as_str(), "signing_keys" | "revocations") && is_empty(value))
+                });
+            }
+            claims
+        };
+        substance(self) == substance(other)
     }
 
     pub fn unsigned(mut self) -> Self {
@@ -153,14 +198,14 @@ impl AccountClaims {
         holders.flat_map(|holder| entries(&holder["revocations"])).any(|(_, time)| !CALENDAR.contains(&integer(time)))
     }
 
-    pub fn is_locked_out(&self) -> bool {
-        self.0["nats"]["revocations"]["*"] == FOREVER
-    }
-
     fn jetstream_tiers(&self) -> Vec<&Value> {
         let limits = &self.0["nats"]["limits"];
         let tiers: Vec<&Value> = entries(&limits["tiered_limits"]).map(|(_, tier)| tier).collect();
         if tiers.is_empty() { vec![limits] } else { tiers }
+    }
+
+    pub fn tier_names(&self) -> impl Iterator<Item = &str> {
+        entries(&self.0["nats"]["limits"]["tiered_limits"]).map(|(name, _)| name.as_str())
     }
 
     pub fn uses_jetstream(&self) -> bool {
@@ -187,7 +232,8 @@ impl AccountClaims {
             Some("it would be revoked")
         } else if self.closed_limits().next().is_some() {
             Some("the limit on connections, subscriptions or payload would be 0 or below -1, or overflow 32 bits")
-        } else if user.is_bearer() && nats["limits"]["disallow_bearer"] == true {
+        } else if self.refuses_bearers() && (user.is_bearer() || self.template_of(user.issuer)["bearer_token"] == true)
+        {
             Some("bearer users would be refused")
         } else if self.has_callout()
             && !list(&nats["authorization"]["auth_users"]).iter().any(|key| key == user.key.as_str())
@@ -236,6 +282,10 @@ impl AccountClaims {
         }
     }
 
+    pub(super) fn exports_mut(&mut self) -> &mut [Value] {
+        self.0.pointer_mut("/nats/exports").and_then(Value::as_array_mut).map_or(&mut [], Vec::as_mut_slice)
+    }
+
     pub fn add_signing_key(&mut self, key: AccountKey) {
         match &mut self.0["nats"]["signing_keys"] {
             Value::Array(keys) => keys.push(key.as_str().into()),
@@ -247,16 +297,6 @@ impl AccountClaims {
         if let Some(Value::Array(keys)) = self.0.pointer_mut("/nats/signing_keys") {
             keys.retain(|entry| rules::signing_key(entry) != key.as_str());
         }
-    }
-
-    /// Drops every connection and admits none.
-    ///
-    /// A connection limit of 0 would break the account's JetStream on 2.10.27. An expired account that owns streams
-    /// makes a server unhealthy, hence no `exp`. Imports and exports would go on feeding its streams.
-    pub fn lock_out(&mut self) {
-        self.revoke(&[(Target::Everyone, FOREVER)].into());
-        remove(&mut self.0, ["exp"]);
-        remove(&mut self.0["nats"], ["imports", "exports"]);
     }
 
     pub fn remove_jetstream(&mut self) {
@@ -271,41 +311,6 @@ impl AccountClaims {
             let (ours, theirs) = (&self.0["nats"][field], &other.0["nats"][field]);
             ours != theirs && !(is_blank(ours) && is_blank(theirs))
         })
-    }
-}
-
-/// RFC 7396.
-pub fn merge_patch(target: &mut Value, patch: &Value) {
-    let Value::Object(changes) = patch else {
-        *target = patch.clone();
-        return;
-    };
-    if !target.is_object() {
-        *target = Value::Object(Map::new());
-    }
-    // In one pass, since each removal alone would move all that follow it.
-    if let Value::Object(members) = target {
-        members.retain(|name, _| !changes.get(name).is_some_and(Value::is_null));
-    }
-    for (name, change) in changes.iter().filter(|(_, change)| !change.is_null()) {
-        merge_patch(&mut target[name], change);
-    }
-}
-
-fn remove<'a>(object: &mut Value, names: impl IntoIterator<Item = &'a str>) {
-    if let Value::Object(members) = object {
-        for name in names {
-            members.shift_remove(name);
-        }
-    }
-}
-
-/// Whether a server reads this as the zero value of its type.
-pub(super) fn is_blank(value: &Value) -> bool {
-    match value {
-        Value::Array(items) => items.is_empty(),
-        Value::Object(members) => members.values().all(is_blank),
-        other => other.is_null() || *other == false || *other == 0 || *other == "",
     }
 }
 

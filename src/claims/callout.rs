@@ -6,7 +6,7 @@ use data_encoding::{BASE64_NOPAD, BASE64URL_NOPAD};
 use serde_json::json;
 
 use super::{
-    AccountKey, AccountSeed, ClaimError, Jwt, UnixTime, UserKey,
+    AccountKey, AccountSeed, ClaimError, ConnectionType, Jwt, UnixTime, UserKey,
     jwt::{self, integer, string},
     text::Secret,
 };
@@ -14,8 +14,12 @@ use super::{
 /// A server's question whether a client may connect.
 pub struct AuthRequest {
     pub server: String,
+    pub server_version: String,
     /// The connection's id on that server.
     pub client: u64,
+    pub is_leaf_node: bool,
+    /// What the client may be. A server does not say whether MQTT or a leaf node comes over WebSocket.
+    pub connection_types: &'static [ConnectionType],
     pub address: String,
     /// The key that the answer's user JWT must be for. It is new for each request.
     pub user: UserKey,
@@ -83,6 +87,15 @@ impl AuthRequest {
         Ok(Self {
             server: jwt.issuer().to_owned(),
             client: nats["client_info"]["id"].as_u64().unwrap_or_default(),
+            server_version: string(&nats["server_id"]["version"]).to_owned(),
+            is_leaf_node: nats["client_info"]["kind"] == "Leafnode",
+            connection_types: match (string(&nats["client_info"]["kind"]), string(&nats["client_info"]["type"])) {
+                ("Leafnode", _) => &[ConnectionType::Leafnode, ConnectionType::LeafnodeWs],
+                (_, "nats") => &[ConnectionType::Standard],
+                (_, "websocket") => &[ConnectionType::Websocket],
+                (_, "mqtt") => &[ConnectionType::Mqtt, ConnectionType::MqttWs],
+                _ => &[],
+            },
             address: string(&nats["client_info"]["host"]).to_owned(),
             user: string(&nats["user_nkey"]).parse()?,
             issued_at: jwt.issued_at(),

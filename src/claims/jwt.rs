@@ -9,13 +9,10 @@ use serde_json::Value;
 use sha2::{Digest, Sha512_256};
 
 use super::{
-    ClaimError, UnixTime,
+    ClaimError, MAX_JWT_BYTES, UnixTime,
     keys::{Key, Seed, is_signature_of},
     shape, text,
 };
-
-/// nats-server decodes no longer token.
-pub const MAX_JWT_BYTES: usize = 1024 * 1024;
 
 /// `{"typ":"JWT","alg":"ed25519-nkey"}`
 const HEADER: &str = "eyJ0eXAiOiJKV1QiLCJhbGciOiJlZDI1NTE5LW5rZXkifQ";

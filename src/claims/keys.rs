@@ -2,8 +2,7 @@
 
 use std::{fmt, str::FromStr, sync::Arc};
 
-use aws_lc_rs::signature::Ed25519KeyPair;
-use ed25519_dalek::{Signature, Verifier, VerifyingKey};
+use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, UnparsedPublicKey};
 use nkeys::{KeyPair, KeyPairType};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use zeroize::Zeroizing;
@@ -140,10 +139,10 @@ impl<const ROLE: char> fmt::Debug for Seed<ROLE> {
     }
 }
 
+/// Agrees with Go's crypto/ed25519, which nats-server uses, except that it may refuse a key that is not encoded
+/// canonically. No seed gives such a key.
 pub(super) fn is_signature_of(key: &[u8; 32], message: &[u8], signature: &[u8]) -> bool {
-    Signature::from_slice(signature)
-        .and_then(|signature| VerifyingKey::from_bytes(key)?.verify(message, &signature))
-        .is_ok()
+    UnparsedPublicKey::new(&ED25519, key).verify(message, signature).is_ok()
 }
 
 pub(super) fn mismatch(expected: &'static str, text: &str) -> ClaimError {
@@ -162,5 +161,28 @@ mod tests {
         let seed = AccountSeed::generate();
         let pair = KeyPair::from_seed(&seed.expose()).unwrap();
         assert_eq!((pair.public_key(), pair.sign(b"text").unwrap()), (seed.public().to_string(), seed.sign(b"text")));
+    }
+
+    /// Go wants S below the group's order and R encoded canonically, takes keys of small order, and does not multiply
+    /// by the cofactor.
+    #[test]
+    fn edge_cases_are_verified_as_go_verifies_them() {
+        let hex =
+            |text: &str| -> [u8; 32] { data_encoding::HEXLOWER.decode(text.as_bytes()).unwrap().try_into().unwrap() };
+        let order = hex("edd3f55c1a631258d69cf7a2def9de1400000000000000000000000000000010");
+        let identity = hex("0100000000000000000000000000000000000000000000000000000000000000");
+        let identity_plus_p = hex("eeffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f");
+        let of_order_two = hex("ecffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f");
+        for (case, r, s, is_good) in [
+            ("a key of small order", identity, [0; 32], true),
+            ("S is not reduced", identity, order, false),
+            ("R is not canonical", identity_plus_p, [0; 32], false),
+            ("it holds only times the cofactor", of_order_two, [0; 32], false),
+        ] {
+            assert_eq!(is_signature_of(&identity, b"text", &[r, s].concat()), is_good, "{case}");
+        }
+        // With a key of order two, it depends on whether the hash is even.
+        let good = (0..64).filter(|&n| is_signature_of(&of_order_two, &[n], &[identity, [0; 32]].concat())).count();
+        assert!((1..64).contains(&good), "{good}");
     }
 }

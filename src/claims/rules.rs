@@ -75,7 +75,7 @@ pub fn service_imports_overlap(claims: &Value) -> bool {
     check_imports(&imports, "").is_err()
 }
 
-fn check_renaming(at: &str, local: &str, remote: &str) -> Checked {
+pub fn check_renaming(at: &str, local: &str, remote: &str) -> Checked {
     subject::check(at, local)?;
     let both_or_neither = subject::ends_open(local) == subject::ends_open(remote);
     require(both_or_neither, at, "subject and local_subject must both end in > or neither")?;
@@ -90,7 +90,7 @@ fn check_renaming(at: &str, local: &str, remote: &str) -> Checked {
     )
 }
 
-fn reference(token: &str) -> Option<i64> {
+pub fn reference(token: &str) -> Option<i64> {
     token.strip_prefix('$')?.parse().ok()
 }
 

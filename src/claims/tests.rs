@@ -34,12 +34,10 @@ fn without_signature(mut claims: Value) -> Value {
 }
 
 #[test]
+#[ignore = "needs a collection of public JWTs in ../shared/public-jwts/tokens.tsv"]
 fn every_public_jwt_decodes_and_verifies() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../shared/public-jwts/tokens.tsv");
-    let Ok(table) = std::fs::read_to_string(path) else {
-        eprintln!("skipped: there is no collection of public JWTs at {path}");
-        return;
-    };
+    let table = std::fs::read_to_string(path).unwrap_or_else(|error| panic!("{path}: {error}"));
     let rows: Vec<Vec<&str>> = table.lines().skip(1).map(|line| line.split('\t').collect()).collect();
     assert!(!rows.is_empty());
     for row in rows {
@@ -118,7 +116,7 @@ proptest! {
         for field in ["imports", "exports", "limits", "signing_keys", "mappings", "authorization", "trace", "revocations"] {
             if let Ok(mut claims) = validate(json!({field: nats})) {
                 claims.add_signing_key(AccountSeed::generate().public());
-                claims.lock_out();
+                claims.lock_out(FOREVER);
                 prop_assert!(claims.is_locked_out());
             }
         }
@@ -262,7 +260,7 @@ fn a_seed_reads_the_same_however_it_was_saved() {
         "Keep it safe.\r\n-----BEGIN OPERATOR NKEY SEED-----\r\n{bare}\r\n------END OPERATOR NKEY SEED------\r\n\r\n***\r\n"
     );
     for text in [format!("  {bare}\r\n\r\n"), format!("\u{FEFF}{bare}"), format!("\u{FEFF}{decorated}"), decorated] {
-        let units = || text.encode_utf16();
+        let units = || [0xFEFF].into_iter().chain(text.trim_start_matches('\u{FEFF}').encode_utf16());
         for bytes in [
             text.clone().into_bytes(),
             units().flat_map(u16::to_le_bytes).collect(),

@@ -1,4 +1,4 @@
-//! Reads JWTs, seeds and tokens as people save them: any line ending, a BOM, UTF-16, nsc's decoration.
+//! Reads JWTs, seeds and tokens as people save them: any line ending, a byte order mark, nsc's decoration.
 
 use zeroize::Zeroizing;
 
@@ -7,21 +7,24 @@ use super::ClaimError;
 /// Text that may hold a secret, and is wiped when dropped.
 pub type Secret = Zeroizing<String>;
 
-/// Decodes UTF-8 or UTF-16, and drops a byte order mark.
+/// Decodes UTF-8, or the UTF-16 that a byte order mark announces. The mark is dropped.
 pub fn decode(bytes: &[u8]) -> Result<Secret, ClaimError> {
-    let text = match bytes {
-        [0xFF, 0xFE, ..] | [1..=0x7F, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0xFE, 0xFF, ..] | [0, 1..=0x7F, ..] => utf16(bytes, u16::from_be_bytes),
-        _ => str::from_utf8(bytes).ok().map(str::to_owned),
-    };
-    let text =
-        Zeroizing::new(text.ok_or_else(|| ClaimError::Malformed("the text is neither UTF-8 nor UTF-16".into()))?);
-    Ok(Zeroizing::new(text.trim_start_matches('\u{FEFF}').to_owned()))
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    let text = Secret::new(text.into_owned());
+    // No text of ours has a NUL, and UTF-16 without its mark would pass for UTF-8 that is full of them.
+    if is_malformed || text.contains('\0') {
+        let problem = "the text is neither UTF-8 nor UTF-16 with a byte order mark; save it as UTF-8";
+        return Err(ClaimError::Malformed(problem.into()));
+    }
+    Ok(text)
 }
 
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, []) = bytes.as_chunks::<2>() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+/// Text as a shell reads it, for commands that are printed to be pasted.
+pub fn shell_word(text: &str) -> String {
+    match !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "/._-:".contains(c)) {
+        true => text.to_owned(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
 }
 
 /// The contents of each `-----BEGIN …-----` block, or else the whole text, without surrounding whitespace.
@@ -51,12 +54,17 @@ pub fn piece(text: &str, wanted: impl Fn(&str) -> bool) -> Secret {
     pieces.swap_remove(pieces.iter().position(|piece| wanted(piece)).unwrap_or(0))
 }
 
+/// Files that were joined into one have their byte order marks in the middle.
 fn trim(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || c == '\u{FEFF}')
 }
 
 pub(super) fn looks_like_jwt(text: &str) -> bool {
     text.starts_with("ey") && text.contains('.')
+}
+
+pub fn looks_like_seed(text: &str) -> bool {
+    matches!((text.len(), text.as_bytes()), (58, [b'S', b'O' | b'A' | b'U' | b'X', ..]))
 }
 
 /// Names what a text is without quoting it, since it may be a secret in the wrong place.

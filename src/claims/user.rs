@@ -3,11 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    AccountKey, AccountSeed, ClaimError, Jwt, Kind, UnixTime, UserKey, UserSeed,
-    account::is_blank,
-    jwt::{self, list, string},
-    merge_patch, rules, shape,
-    text::{self, Secret},
+    AccountKey, AccountSeed, ClaimError, Jwt, Kind, UnixTime, UserKey, UserSeed, access::Rights,
+    ignored::ignored_permissions, jwt, merge_patch, rules, shape, text::Secret, values::is_blank,
 };
 
 /// A user JWT with a good signature.
@@ -31,6 +28,11 @@ impl User {
         })
     }
 
+    /// Without any, the account's default permissions apply.
+    pub fn has_permissions(&self) -> bool {
+        !Rights::of(&self.jwt.claims()["nats"]).is_unrestricted()
+    }
+
     pub(super) fn is_bearer(&self) -> bool {
         self.jwt.claims()["nats"]["bearer_token"] == true
     }
@@ -40,32 +42,30 @@ impl User {
     }
 }
 
-/// `pub`, `sub` and `resp`, as a user JWT has them. The default allows everything.
-#[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+/// The fields of a user JWT that say what the user may do. The default allows everything.
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Permissions(Option<Value>);
 
 impl Permissions {
+    /// Takes `pub`, `sub` and `resp`.
     pub fn check(permissions: Value) -> Result<Self, ClaimError> {
         shape::check_permissions(&permissions)?;
         rules::check_permissions("permissions", &permissions)?;
-        for (action, rule) in [("pub", "allow"), ("pub", "deny"), ("sub", "allow"), ("sub", "deny")] {
-            let at = &format!("permissions.{action}.{rule}");
-            let subjects = &permissions[action][rule];
-            // A server skips an entry that it cannot parse, and a skipped `deny` would allow.
-            let mut words = list(subjects).iter().flat_map(|entry| string(entry).split(' '));
-            if let Some(word) = words.find(|word| {
-                word.contains(char::is_whitespace) || word.split('.').rev().skip(1).any(|token| token == ">")
-            }) {
-                return Err(ClaimError::invalid(at, format!("{} is not a subject", text::quote(word))));
-            }
-            if rule == "allow" && subjects.as_array().is_some_and(Vec::is_empty) {
-                return Err(ClaimError::invalid(
-                    at,
-                    "servers read an empty list as no restriction; to allow nothing, deny \">\"",
-                ));
-            }
+        if let Some(problem) = ignored_permissions("permissions", &permissions).into_iter().next() {
+            return Err(ClaimError::Invalid(problem));
         }
         Ok(Self(permissions.is_object().then_some(permissions)))
+    }
+
+    pub(super) fn unchecked(fields: Value) -> Self {
+        Self(Some(fields))
+    }
+
+    /// The same, with the right to publish spelled out.
+    pub fn allowing_all(self) -> Self {
+        let mut fields = self.0.unwrap_or_default();
+        fields["pub"]["allow"] = json!([">"]);
+        Self(Some(fields))
     }
 }
 

@@ -25,7 +25,7 @@ pub struct CurveSeed {
 }
 
 /// The key that two sides share. Deriving it costs far more than using it.
-pub struct Envelope(SalsaBox);
+pub struct SharedKey(SalsaBox);
 
 impl CurveSeed {
     /// A new seed, as text.
@@ -44,12 +44,12 @@ impl CurveSeed {
         self.public
     }
 
-    pub fn envelope(&self, peer: CurveKey) -> Envelope {
-        Envelope(SalsaBox::new(&PublicKey::from(peer.bytes()), &self.secret))
+    pub fn shared_key(&self, peer: CurveKey) -> SharedKey {
+        SharedKey(SalsaBox::new(&PublicKey::from(peer.bytes()), &self.secret))
     }
 }
 
-impl Envelope {
+impl SharedKey {
     pub fn open(&self, sealed: &[u8]) -> Option<Secret> {
         let (nonce, ciphertext) = sealed.strip_prefix(VERSION)?.split_first_chunk::<NONCE_BYTES>()?;
         String::from_utf8(self.0.decrypt(nonce.into(), ciphertext).ok()?).ok().map(Secret::new)

@@ -3,6 +3,7 @@
 use std::{cell::Cell, path::Path, sync::Arc, time::Duration};
 
 use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event};
+use backon::{BackoffBuilder, ConstantBuilder};
 use futures_util::StreamExt;
 use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
@@ -22,11 +23,10 @@ use crate::{
     config::{Config, read_text},
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A cluster that has just started may elect a leader again, and a 503 asks for the same request once more.
-const RETRIES: u32 = 3;
-const RETRY_AFTER: Duration = Duration::from_secs(1);
+const RETRIES: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_secs(1)).with_max_times(3);
 
 pub struct Demo {
     http: reqwest::Client,
@@ -106,7 +106,7 @@ Try next:
 
     async fn send(&self, method: Method, path: String, body: Value) -> Result<Value, Error> {
         let api = &self.apis[self.sent.replace(self.sent.get() + 1) % self.apis.len()];
-        let mut retries = RETRIES;
+        let mut delays = RETRIES.build();
         loop {
             let request = self.http.request(method.clone(), format!("{api}{path}")).bearer_auth(&*self.token);
             let response = request.json(&body).send().await?;
@@ -115,12 +115,11 @@ Try next:
                 return Ok(answer);
             }
             let failure = format!("{path} answered {status}: {}", answer["detail"]);
-            if status != StatusCode::SERVICE_UNAVAILABLE || retries == 0 {
+            let Some(delay) = delays.next().filter(|_| status == StatusCode::SERVICE_UNAVAILABLE) else {
                 return Err(failure.into());
-            }
-            retries -= 1;
+            };
             say(format!("{failure}. Repeating the request."))?;
-            sleep(RETRY_AFTER).await;
+            sleep(delay).await;
         }
     }
 
@@ -133,23 +132,25 @@ Try next:
     ) -> Result<String, Error> {
         let dropped = CancellationToken::new();
         // A busy machine may not hash a password within the server's timeout, and the login is then denied.
-        let mut retries = if password.is_some() { RETRIES } else { 0 };
+        let mut delays = RETRIES.build().filter(|_| password.is_some());
         let client = loop {
-            match self.connect(credentials.clone(), password.clone(), dropped.clone()).await {
-                Ok(client) => break client,
-                Err(error) if retries > 0 => say(format!("The login failed ({error}). Trying again."))?,
-                Err(error) => return Err(format!("the client could not connect with its new access: {error}").into()),
+            match (self.connect(credentials.clone(), password.clone(), dropped.clone()).await, delays.next()) {
+                (Ok(client), _) => break client,
+                (Err(error), Some(delay)) => {
+                    say(format!("The login failed ({error}). Trying again."))?;
+                    sleep(delay).await;
+                }
+                (Err(error), None) => {
+                    return Err(format!("the client could not connect with its new access: {error}").into());
+                }
             }
-            retries -= 1;
-            sleep(RETRY_AFTER).await;
         };
         let mut greetings = client.subscribe("greetings").await?;
         client.publish("greetings", "hello".into()).await?;
-        let message =
-            timeout(PATIENCE, greetings.next()).await.ok().flatten().ok_or("the message did not come back")?;
+        let message = timeout(TIMEOUT, greetings.next()).await.ok().flatten().ok_or("the message did not come back")?;
 
         take_away.await?;
-        timeout(PATIENCE, dropped.cancelled())
+        timeout(TIMEOUT, dropped.cancelled())
             .await
             .map_err(|_| "the connection stayed open after its access was taken away")?;
         match self.connect(credentials, password, CancellationToken::new()).await {
@@ -188,5 +189,5 @@ Try next:
 
 /// No roots, so that it also works where the system has none. The demonstration speaks plain HTTP.
 pub fn http() -> reqwest::Result<reqwest::Client> {
-    reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(2 * PATIENCE).build()
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(2 * TIMEOUT).build()
 }

@@ -22,7 +22,7 @@ use super::{
     init, logging, say,
     serve::{Service, Signals},
 };
-use crate::config::Origin;
+use crate::config::ConfigSource;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -55,7 +55,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     prepare(&dir, &setup)?;
     let mut pods = Vec::new();
     for folder in init::pod_folders(&dir, setup.replicas) {
-        let service = Service::start(Origin::File(folder.join(init::CONFIG))).await?;
+        let service = Service::start(ConfigSource::File(folder.join(init::CONFIG))).await?;
         pods.push(Pod { service, server: Server { program: setup.nats_server.clone(), folder, child: None } });
     }
     let outcome = tokio::select! {
@@ -70,7 +70,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
         },
         ended => ended.map(drop),
     };
-    // Every claimward first, since its last writes need all the servers.
+    // Stop every claimward before any server, since its last writes need all the servers.
     let (services, mut servers): (Vec<_>, Vec<_>) = pods.into_iter().map(|pod| (pod.service, pod.server)).unzip();
     let stopped = join_all(services.into_iter().map(Service::stop)).await;
     let servers_stopped = join_all(servers.iter_mut().map(Server::stop)).await;
@@ -97,15 +97,15 @@ async fn demonstrate(pods: &mut [Pod], dir: &Path) -> Result<(), Error> {
     }
     loop {
         try_join_all(pods.iter_mut().map(Pod::start_server)).await?;
-        let Some(obstacle) = wait_for_writes(pods).await? else { break };
+        let Some(reason) = wait_for_writes(pods).await? else { break };
         starts_left -= 1;
         if starts_left == 0 {
-            return Err(obstacle.into());
+            return Err(reason.into());
         }
-        say(format!("Restarting the servers, since writes are not possible yet: {obstacle}"))?;
+        say(format!("Restarting the servers, since writes are not possible yet: {reason}"))?;
         try_join_all(pods.iter_mut().map(|pod| pod.server.stop())).await?;
     }
-    // Only now, since until the servers are up the log has nothing but failed connections.
+    // Logging starts only now: until the servers are up it would show nothing but failed connections.
     logging::Options::text(Level::ERROR).install();
     let configs: Vec<_> = pods.iter().map(|pod| pod.service.reconciler.config()).collect();
     let demo = Demo::new(&configs, dir)?;
@@ -115,13 +115,13 @@ async fn demonstrate(pods: &mut [Pod], dir: &Path) -> Result<(), Error> {
     }
 }
 
-/// Returns what still stands in the way when the time is up. A server that ends is an error.
+/// Returns why writes are still not possible at the timeout. A server that ends is an error.
 async fn wait_for_writes(pods: &mut [Pod]) -> Result<Option<String>, Error> {
     let (deadline, count) = (Instant::now() + START_TIMEOUT, pods.len());
     let waits = pods.iter_mut().map(async |Pod { service, server }| {
-        while let Some(obstacle) = obstacle(service, count).await? {
+        while let Some(reason) = why_not_ready(service, count).await? {
             if Instant::now() > deadline {
-                return Ok(Some(format!("{obstacle}; see {}", server.log().display())));
+                return Ok(Some(format!("{reason}; see {}", server.log().display())));
             }
             if let Ok(ended) = timeout(POLL, server.ended()).await {
                 return Err(ended);
@@ -132,8 +132,8 @@ async fn wait_for_writes(pods: &mut [Pod]) -> Result<Option<String>, Error> {
     Ok(try_join_all(waits).await?.into_iter().flatten().next())
 }
 
-/// A quorum makes a replica writable, and the demonstration is to show every server.
-async fn obstacle(service: &Service, servers: usize) -> Result<Option<String>, Error> {
+/// A replica is writable with a quorum, but this waits for every server, so that the receipts shown name them all.
+async fn why_not_ready(service: &Service, servers: usize) -> Result<Option<String>, Error> {
     let name = service.reconciler.config().default_cluster.clone().ok_or("dev needs a default_cluster")?;
     if let Err(failure) = service.reconciler.writable(&name) {
         return Ok(Some(failure.to_string()));
@@ -205,7 +205,7 @@ impl Server {
         // In a group of its own, so that Ctrl-C does not stop it before claimward has finished its writes.
         let child = command.process_group(0).kill_on_drop(true).spawn().map_err(|error| {
             format!(
-                "cannot run {}: {error}; install nats-server 2.10 or later, or name it with --nats-server",
+                "cannot run {}: {error}; install nats-server 2.10.17 or later, or name it with --nats-server",
                 program.display()
             )
         })?;

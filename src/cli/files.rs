@@ -37,11 +37,6 @@ pub fn random_secret() -> Result<Secret, Error> {
     Ok(HEXLOWER.encode(&*bytes).into())
 }
 
-/// A path as a shell reads it, for commands that are printed to be pasted.
 pub fn shell_word(path: &Path) -> String {
-    let text = path.to_string_lossy();
-    match text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c)) {
-        true => text.into_owned(),
-        false => format!("'{}'", text.replace('\'', r"'\''")),
-    }
+    crate::claims::text::shell_word(&path.to_string_lossy())
 }

@@ -1,24 +1,26 @@
 //! The commands.
 
 mod client;
+mod config_arg;
 mod demo;
 mod dev;
 mod doctor;
 mod files;
 mod init;
 mod logging;
+mod output;
 mod rekey;
 mod serve;
 mod transfer;
 
-use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
-use crate::config::Origin;
-
-/// What a command fails with: a sentence for the person who ran it.
-type Error = Box<dyn std::error::Error + Send + Sync>;
+use self::{
+    config_arg::ConfigArg,
+    output::{Error, say},
+};
 
 /// A sidecar for nats-server that answers 200 only when every server enforces the change
 #[derive(Parser)]
@@ -56,25 +58,12 @@ enum Command {
     Client(client::Command),
 }
 
-#[derive(Args)]
-struct ConfigArg {
-    /// The TOML configuration. Without it, the environment describes one cluster
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-}
-
-impl ConfigArg {
-    fn origin(self) -> Origin {
-        self.config.map_or(Origin::Environment, Origin::File)
-    }
-}
-
 pub fn run() -> ExitCode {
     let command = Cli::parse().command;
     let outcome = tokio::runtime::Runtime::new().map_err(Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(async {
             match command {
-                Command::Serve { config, logging } => serve::run(config.origin(), logging).await,
+                Command::Serve { config, logging } => serve::run(config.source(), logging).await,
                 Command::Init { dir, options } => init::run(&dir, &options),
                 Command::Dev(options) => dev::run(options).await,
                 Command::Rekey(options) => rekey::run(options).await,
@@ -89,9 +78,4 @@ pub fn run() -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     logging::report(&error);
     ExitCode::FAILURE
-}
-
-/// Unlike `println!`, it does not panic when the reader has gone.
-fn say(text: impl std::fmt::Display) -> Result<(), Error> {
-    Ok(writeln!(std::io::stdout(), "{text}")?)
 }

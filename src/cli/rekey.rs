@@ -8,7 +8,7 @@ use super::{ConfigArg, Error, files, say};
 use crate::{
     clock,
     config::{MasterKey, read_text},
-    log::{Keeper, Log},
+    log::{Log, MasterKeyProvider},
     model::{Action, AuditEntry, MasterKeyRecord},
     store::{Store, Vault},
 };
@@ -26,10 +26,10 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<(), Error> {
-    let (config, path) = (options.config.origin().read().config?, &options.new_key_file);
+    let (config, path) = (options.config.source().read().config?, &options.new_key_file);
     let store = Store::open(&config.data_dir)?;
-    let keeper = Keeper::new(store.clone(), Log::local(store.clone()));
-    keeper.configure(&config);
+    let master_keys = MasterKeyProvider::new(store.clone(), Log::local(store.clone()));
+    master_keys.configure(&config);
     let read_new = || {
         read_text(path)
             .and_then(|text| MasterKey::read(&text))
@@ -43,7 +43,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     if path.exists() && in_force == Some(read_new()?.record()) {
         return say(format!("The secrets are sealed with this key already. {next}"));
     }
-    let old = match (keeper.opener(), options.old_key_lost) {
+    let old = match (master_keys.opener(), options.old_key_lost) {
         (Ok(_), true) => {
             return Err("the configured master key works, so nothing was erased; leave out --old-key-lost".into());
         }

@@ -23,7 +23,7 @@ use super::{Error, logging};
 use crate::{
     accounts::Accounts,
     callout,
-    config::{Origin, Reading},
+    config::{ConfigSource, LoadedConfig},
     delivery::Clusters,
     direct::Direct,
     http::{
@@ -32,10 +32,10 @@ use crate::{
         ops::{self, Ops},
         resolver,
     },
-    log::{Keeper, Log},
+    log::{Log, MasterKeyProvider},
     logins::Logins,
     metrics::Metrics,
-    reconcile::{Parts, Reconciler},
+    reconcile::{Reconciler, Services},
     store::Store,
 };
 
@@ -46,10 +46,10 @@ const TIDY_EVERY: Duration = Duration::from_secs(60);
 /// Three listeners with the most connections that can be configured, and some to spare.
 const MAX_FILES: u64 = 200_000;
 
-pub async fn run(origin: Origin, logging: logging::Options) -> Result<(), Error> {
+pub async fn run(source: ConfigSource, logging: logging::Options) -> Result<(), Error> {
     logging.install();
     let mut signals = Signals::listen()?;
-    let mut service = Service::start(origin).await?;
+    let mut service = Service::start(source).await?;
     let outcome = service.run_until_stopped(&mut signals).await;
     tokio::select! {
         stopped = service.stop() => outcome.and(stopped),
@@ -114,8 +114,8 @@ impl Drop for Threads {
 
 impl Service {
     /// Returns when all three listeners serve.
-    pub async fn start(origin: Origin) -> Result<Self, Error> {
-        let Reading { config, fingerprint, .. } = origin.read();
+    pub async fn start(source: ConfigSource) -> Result<Self, Error> {
+        let LoadedConfig { config, fingerprint, .. } = source.read();
         let config = config?;
         info!(version = env!("CARGO_PKG_VERSION"), "starting");
         raise_file_limit();
@@ -123,21 +123,24 @@ impl Service {
         let resolver_listener = Listener::bind("resolver", listen.resolver, listen, &metrics).await?;
         let api_listener = Listener::bind("api", listen.api, listen, &metrics).await?;
         let ops_listener = Listener::bind("ops", listen.ops, listen, &metrics).await?;
-        if !listen.api.ip().is_loopback() && config.tls.is_none() {
-            warn!(
-                "the API listens beyond loopback without TLS, so tokens and credentials cross the network in the clear"
-            );
-        }
 
         let (log, clusters) = (Log::open(store.clone(), &config).await?, Arc::<Clusters>::default());
-        let keeper = Arc::new(Keeper::new(store.clone(), log.clone()));
-        let logins = Arc::new(Logins::new(store.clone(), log.clone(), clusters.clone(), keeper.clone()));
+        let master_keys = Arc::new(MasterKeyProvider::new(store.clone(), log.clone()));
+        let logins = Arc::new(Logins::new(store.clone(), log.clone(), clusters.clone(), master_keys.clone()));
         let accounts =
-            Arc::new(Accounts::new(store.clone(), log.clone(), clusters.clone(), keeper.clone(), logins.clone()));
-        let parts =
-            Parts { store: store.clone(), log, clusters, resolver: Arc::default(), keeper, logins, accounts, metrics };
+            Arc::new(Accounts::new(store.clone(), log.clone(), clusters.clone(), master_keys.clone(), logins.clone()));
+        let parts = Services {
+            store: store.clone(),
+            log,
+            clusters,
+            resolver: Arc::default(),
+            master_keys,
+            logins,
+            accounts,
+            metrics,
+        };
         let reconciler = Arc::new(Reconciler::start(parts.clone(), config).await?);
-        let Parts { clusters, resolver, logins, metrics, accounts, log, .. } = parts.clone();
+        let Services { clusters, resolver, logins, metrics, accounts, log, .. } = parts.clone();
         let direct = Direct { accounts, clusters: clusters.clone(), store: store.clone(), log: log.clone() };
 
         let (writes, reload, mut tasks) = (TaskTracker::new(), Arc::new(Notify::new()), JoinSet::new());
@@ -153,7 +156,7 @@ impl Service {
             runtimes,
         });
 
-        let lookups = move |request| std::future::ready(resolver::answer(&resolver, &request));
+        let lookups = move |request| resolver::answer(resolver.clone(), request);
         tasks.spawn_on(resolver_listener.serve(|| None, lookups, stop_rest.clone()), &lookup_threads.handle);
         let current = reconciler.clone();
         let tls = move || current.config().tls.clone();
@@ -161,16 +164,19 @@ impl Service {
         tasks.spawn(ops_listener.serve(|| None, move |request| route(ops.clone(), request), stop_rest.clone()));
 
         let (all, witnesses, checker) = (clusters.clone(), clusters.clone(), logins.clone());
-        let callouts = async move { all.for_each(|courier| callout::serve(courier, checker.clone())).await };
+        let callouts = async move { all.for_each(|deliverer| callout::serve(deliverer, checker.clone())).await };
         tasks.spawn_on(until(&stop_rest, callouts), &callout_threads.handle);
-        tasks.spawn(until(&stop_rest, async move { clusters.for_each(|courier| direct.clone().serve(courier)).await }));
+        tasks.spawn(until(
+            &stop_rest,
+            async move { clusters.for_each(|deliverer| direct.clone().serve(deliverer)).await },
+        ));
 
         let (current, asked) = (reconciler.clone(), reload.clone());
         tasks.spawn(until(&stop_api, async move {
             tokio::join!(
-                current.follow(origin, fingerprint, &asked),
-                keep_tidy(&log, &current, &witnesses),
-                logins.keep_ending()
+                current.follow(source, fingerprint, &asked),
+                keep_pruning(&log, &current, &witnesses),
+                logins.finisher.run()
             );
         }));
         Ok(Self {
@@ -209,7 +215,7 @@ impl Service {
         if timeout(LAST_ANSWERS, async { while self.tasks.join_next().await.is_some() {} }).await.is_err() {
             warn!("closed connections that had not read their answers");
         }
-        self.store.settle().await?;
+        self.store.flush_lazy_writes().await?;
         info!("stopped");
         Ok(())
     }
@@ -235,16 +241,17 @@ async fn route(router: Router, request: Request<Incoming>) -> Response {
     TowerToHyperService::new(router).call(request).await.into_response()
 }
 
-async fn keep_tidy(log: &Log, reconciler: &Reconciler, clusters: &Clusters) {
+async fn keep_pruning(log: &Log, reconciler: &Reconciler, clusters: &Clusters) {
     loop {
         let retention = reconciler.config().audit_retention;
         sleep(retention.map_or(TIDY_EVERY, |retention| TIDY_EVERY.min(retention))).await;
         // A clock that has jumped ahead would erase them all, so some cluster has to vouch for it.
-        let couriers: Vec<_> = clusters.names().iter().filter_map(|name| clusters.get(Some(name)).ok()).collect();
-        let mut known = couriers.iter().map(|courier| &courier.cluster).filter(|one| !one.server_clocks().is_empty());
+        let deliverers: Vec<_> = clusters.names().iter().filter_map(|name| clusters.get(Some(name)).ok()).collect();
+        let mut known =
+            deliverers.iter().map(|deliverer| &deliverer.cluster).filter(|one| !one.server_clocks().is_empty());
         if !known.any(|cluster| cluster.check_clocks(TIDY_EVERY).is_ok()) {
             warn!("old entries are kept for now, as no cluster's clocks are known to agree with claimward's");
-        } else if let Err(error) = log.tidy(reconciler.config().audit_retention).await {
+        } else if let Err(error) = log.prune(reconciler.config().audit_retention).await {
             warn!(%error, "old entries could not be removed; will try again");
         }
     }

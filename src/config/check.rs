@@ -9,7 +9,9 @@ use std::{
 
 use data_encoding::HEXLOWER_PERMISSIVE;
 
-use super::{Callout, ClusterConfig, Config, ConfigError, Listen, MasterKey, file, inputs::Inputs, replication, tls};
+use super::{
+    Callout, ClusterConfig, Config, ConfigError, IssuerFiles, Listen, MasterKey, file, inputs::Inputs, replication, tls,
+};
 use crate::{
     claims::{AccountKey, AccountSeed, Credentials, CurveSeed, Operator, OperatorSeed, User, text},
     model::{AuditEntry, Caller, Push, TokenDigest, parse_duration},
@@ -17,12 +19,13 @@ use crate::{
 
 const MIN_TOKEN_LENGTH: usize = 16;
 
-/// What a pod needs to fetch its cluster's service-account keys.
-const KUBERNETES_FILES: [&str; 2] =
-    ["/var/run/secrets/kubernetes.io/serviceaccount/ca.crt", "/var/run/secrets/kubernetes.io/serviceaccount/token"];
+const API_WITHOUT_TLS: &str = "it is beyond loopback without TLS, so tokens and credentials would cross the network \
+    in the clear; set api.tls_cert_file and api.tls_key_file (CLAIMWARD_API_TLS_CERT and CLAIMWARD_API_TLS_KEY), or, \
+    if a mesh or a proxy encrypts the traffic, api.encrypted_by_proxy = true (CLAIMWARD_API_ENCRYPTED_BY_PROXY=true)";
 
 pub fn config(settings: file::Settings, inputs: &mut Inputs) -> Result<Config, ConfigError> {
     let secret_files = settings.secrets().filter_map(|input| Some(inputs.folder.join(input.path()?))).collect();
+    let issuer_files = IssuerFiles::read(&settings, &|name| std::env::var(name).ok())?;
     let (mut clusters, replicated) = (BTreeMap::new(), settings.replication.as_ref());
     if replicated.is_some() && settings.clusters.len() > 1 {
         return Err(ConfigError::new(
@@ -48,20 +51,19 @@ pub fn config(settings: file::Settings, inputs: &mut Inputs) -> Result<Config, C
         (None, 1) => clusters.keys().next().cloned(),
         (name, _) => name,
     };
+    let (listen, tls) = (listen(&settings.listen)?, tls::server(&settings.api, inputs)?);
+    if !listen.api.ip().to_canonical().is_loopback() && tls.is_none() && !settings.api.encrypted_by_proxy {
+        return Err(ConfigError::new("listen.api", API_WITHOUT_TLS));
+    }
     Ok(Config {
         data_dir: inputs.folder.join(settings.data_dir.unwrap_or_else(|| "data".into())),
         master_key: settings.master_key_file.map(|input| inputs.parse("master_key_file", &input, MasterKey::read)),
         secret_files,
         default_cluster,
         audit_retention: duration_or_never("audit_retention", settings.audit_retention.as_deref().unwrap_or("365d"))?,
-        listen: listen(&settings.listen)?,
-        tls: tls::server(&settings.api, inputs)?,
-        issuer_files: match settings.issuer_files {
-            Some(paths) if !paths.iter().all(|path| path.is_absolute()) => {
-                return Err(ConfigError::new("issuer_files", "each path must be absolute, as the API names it"));
-            }
-            paths => paths.unwrap_or_else(|| KUBERNETES_FILES.map(Into::into).into()),
-        },
+        listen,
+        tls,
+        issuer_files,
         anonymous_pull: settings.api.anonymous_pull,
         tokens: tokens(&settings.api.tokens, &clusters, inputs)?,
         clusters,
@@ -115,7 +117,7 @@ fn cluster(at: &str, settings: &file::Cluster, inputs: &mut Inputs) -> Result<Cl
         replication: None,
         tls: tls::client(at, settings, inputs)?,
         deadline,
-        forget_after: duration_or_never(&key("forget_after"), settings.forget_after.as_deref().unwrap_or("5m"))?,
+        forget_after: duration_or_never(&key("forget_after"), settings.forget_after.as_deref().unwrap_or("never"))?,
         audit_interval: duration(&key("audit_interval"), settings.audit_interval.as_deref().unwrap_or("5m"))?,
         operator,
     })

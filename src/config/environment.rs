@@ -40,6 +40,11 @@ fn settings(variables: &Variables, inputs: &mut Inputs) -> Result<Settings, Conf
         ..Cluster::default()
     };
     let token = Token { name: "admin".into(), token_file, sha256: None, scopes: vec![Scope::Admin], clusters: None };
+    let (tls_cert_file, tls_key_file) =
+        (variables.input("CLAIMWARD_API_TLS_CERT")?, variables.input("CLAIMWARD_API_TLS_KEY")?);
+    if tls_cert_file.is_some() != tls_key_file.is_some() {
+        return Err(ConfigError::new("CLAIMWARD_API_TLS_CERT and CLAIMWARD_API_TLS_KEY", "set both, or neither"));
+    }
     Ok(Settings {
         data_dir: variables.text("CLAIMWARD_DATA_DIR")?.map(PathBuf::from),
         master_key_file: variables.input("CLAIMWARD_MASTER_KEY")?,
@@ -47,14 +52,16 @@ fn settings(variables: &Variables, inputs: &mut Inputs) -> Result<Settings, Conf
             resolver: variables.text("CLAIMWARD_LISTEN_RESOLVER")?,
             api: variables.text("CLAIMWARD_LISTEN_API")?,
             ops: variables.text("CLAIMWARD_LISTEN_OPS")?,
-            resolver_public: match variables.text("CLAIMWARD_LISTEN_RESOLVER_PUBLIC")?.as_deref() {
-                None | Some("false") => false,
-                Some("true") => true,
-                Some(_) => return Err(ConfigError::new("CLAIMWARD_LISTEN_RESOLVER_PUBLIC", "must be true or false")),
-            },
+            resolver_public: variables.flag("CLAIMWARD_LISTEN_RESOLVER_PUBLIC")?,
             ..Listen::default()
         },
-        api: Api { tokens: vec![token], ..Api::default() },
+        api: Api {
+            tls_cert_file,
+            tls_key_file,
+            encrypted_by_proxy: variables.flag("CLAIMWARD_API_ENCRYPTED_BY_PROXY")?,
+            tokens: vec![token],
+            ..Api::default()
+        },
         clusters: [("default".into(), cluster)].into(),
         ..Settings::default()
     })
@@ -85,6 +92,14 @@ impl Variables<'_> {
         let Some(value) = self.0(name) else { return Ok(None) };
         let value = text::decode(value.as_encoded_bytes()).map_err(|error| ConfigError::new(name, error))?;
         Ok(Some(value.trim().to_owned()).filter(|value| !value.is_empty()))
+    }
+
+    fn flag(&self, name: &str) -> Result<bool, ConfigError> {
+        match self.text(name)?.as_deref() {
+            None | Some("false") => Ok(false),
+            Some("true") => Ok(true),
+            Some(_) => Err(ConfigError::new(name, "must be true or false")),
+        }
     }
 
     fn input(&self, name: &'static str) -> Result<Option<Input>, ConfigError> {

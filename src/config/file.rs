@@ -21,6 +21,7 @@ pub struct Settings {
     pub default_cluster: Option<String>,
     pub audit_retention: Option<String>,
     pub issuer_files: Option<Vec<PathBuf>>,
+    pub issuer_tokens: Option<BTreeMap<PathBuf, Vec<String>>>,
     #[serde(default)]
     pub listen: Listen,
     #[serde(default)]
@@ -56,6 +57,8 @@ pub struct Listen {
 pub struct Api {
     pub tls_cert_file: Option<Input>,
     pub tls_key_file: Option<Input>,
+    #[serde(default)]
+    pub encrypted_by_proxy: bool,
     #[serde(default)]
     pub anonymous_pull: bool,
     #[serde(default)]
@@ -126,7 +129,8 @@ impl Cluster {
     }
 }
 
-/// The settings, and on their own the tokens that they list, which a mistake elsewhere must not keep alive.
+/// The settings, and separately their API tokens: a token that was removed must stop working even if a mistake
+/// elsewhere in the file fails the reload.
 pub type Parsed = (Result<Settings, ConfigError>, Option<Vec<Token>>);
 
 pub fn read(path: &Path, inputs: &mut Inputs) -> Parsed {

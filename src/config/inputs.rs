@@ -74,7 +74,7 @@ impl Inputs {
     pub fn read(&mut self, path: &Path) -> Result<Secret, String> {
         let path = self.folder.join(path);
         let text = read_text(&path);
-        // The first reading counts: if the file changes while we read on, the next look must see a difference.
+        // Keep the first digest. If the file changes between two reads of one load, the next check must trigger a reload.
         self.seen.0.entry(path).or_insert(digest(&text));
         text
     }

@@ -1,26 +1,10 @@
 //! The `[replication]` table.
 
-use super::{ClusterConfig, ConfigError, file, inputs::Inputs};
-use crate::claims::{AccountKey, Credentials};
+use super::{ClusterConfig, ConfigError, Replication, file, inputs::Inputs};
+use crate::claims::Credentials;
 
 const DEFAULT_MAX_BYTES: u64 = 1 << 30;
 const MIN_MAX_BYTES: u64 = 1 << 20;
-
-#[derive(Debug, Clone)]
-pub struct Replication {
-    /// The server beside this replica. The replica goes by the same name.
-    pub server_name: String,
-    pub credentials: Credentials,
-    /// On how many servers JetStream keeps the log.
-    pub replicas: u8,
-    pub max_bytes: u64,
-}
-
-impl Replication {
-    pub fn account(&self) -> AccountKey {
-        self.credentials.user.account
-    }
-}
 
 pub(super) fn check(
     settings: &file::Replication,

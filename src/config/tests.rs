@@ -1,6 +1,6 @@
-use std::fs;
+use std::{fs, time::Duration};
 
-use data_encoding::HEXLOWER;
+use data_encoding::{BASE64, BASE64URL_NOPAD, HEXLOWER};
 use tempfile::TempDir;
 
 use super::*;
@@ -53,9 +53,9 @@ impl Folder {
         fs::write(self.dir.path().join(name), text).unwrap();
     }
 
-    fn read(&self, toml: &str) -> Reading {
+    fn read(&self, toml: &str) -> LoadedConfig {
         self.write("claimward.toml", toml);
-        Origin::File(self.dir.path().join("claimward.toml")).read()
+        ConfigSource::File(self.dir.path().join("claimward.toml")).read()
     }
 
     fn assert_no_secret_in(&self, text: &str) {
@@ -106,6 +106,25 @@ fn a_mistake_is_named_with_its_place_and_without_a_secret() {
 }
 
 #[test]
+fn an_api_beyond_loopback_needs_tls_or_a_proxy_that_encrypts() {
+    let (folder, identity) = (Folder::new(), rcgen::generate_simple_self_signed(["api".to_owned()]).unwrap());
+    folder.write("api.crt", &identity.cert.pem());
+    folder.write("api.key", &identity.signing_key.serialize_pem());
+    let read = |address, api| folder.read(&format!("{TOML}[listen]\napi = '{address}'\n[api]\n{api}")).config;
+
+    for address in ["0.0.0.0:4291", "[::]:4291", "192.0.2.1:4291"] {
+        for api in ["", "encrypted_by_proxy = false"] {
+            assert!(read(address, api).unwrap_err().to_string().contains("api.encrypted_by_proxy = true"));
+        }
+        assert!(read(address, "encrypted_by_proxy = true").unwrap().tls.is_none());
+        assert!(read(address, "tls_cert_file = 'api.crt'\ntls_key_file = 'api.key'").unwrap().tls.is_some());
+    }
+    for address in ["127.0.0.2:4291", "[::1]:4291", "[::ffff:127.0.0.1]:4291"] {
+        assert!(read(address, "").is_ok(), "{address}");
+    }
+}
+
+#[test]
 fn missing_credentials_or_a_bad_master_key_do_not_stop_the_rest() {
     let folder = Folder::new();
     folder.write("master.key", "short");
@@ -144,4 +163,11 @@ fn a_master_key_reads_as_hex_or_base64() {
         assert_eq!(*MasterKey::read(&format!(" {text}\r\n")).unwrap().0, key);
     }
     assert!(MasterKey::read(&HEXLOWER.encode(&key[1..])).is_err());
+}
+
+#[test]
+fn a_silent_server_is_forgotten_only_if_the_file_says_so() {
+    let folder = Folder::new();
+    let forget_after = |more: &str| folder.read(&format!("{TOML}{more}")).config.unwrap().clusters["main"].forget_after;
+    assert_eq!((forget_after(""), forget_after("forget_after = '5m'")), (None, Some(Duration::from_secs(300))));
 }

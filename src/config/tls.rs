@@ -1,6 +1,9 @@
 //! Certificates and keys, for the API listener and for the connection to NATS.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
 
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
@@ -20,6 +23,23 @@ pub struct NatsTls {
     pub server_name: Option<String>,
     /// The public parts of `client`, which cannot be compared itself.
     certificates: Vec<CertificateDer<'static>>,
+    /// Shared by the cluster's connections, so that only the first has to try both orders of handshake and INFO.
+    handshake_first: Arc<AtomicBool>,
+}
+
+impl NatsTls {
+    pub fn is_configured(&self) -> bool {
+        self.client.is_some() || self.server_name.is_some()
+    }
+
+    /// Whether the latest connection had its TLS handshake before the server's INFO.
+    pub fn was_handshake_first(&self) -> bool {
+        self.handshake_first.load(Ordering::Relaxed)
+    }
+
+    pub fn note_handshake_first(&self, handshake_first: bool) {
+        self.handshake_first.store(handshake_first, Ordering::Relaxed);
+    }
 }
 
 impl PartialEq for NatsTls {

@@ -1,32 +1,31 @@
-//! A running cluster: its current settings, its link, and the desk that answers its lookups.
+//! What the parts that work on one cluster share: its settings, its link, and the service that answers its lookups.
 
-use std::{sync::Arc, time::Duration};
-
-use data_encoding::HEXLOWER;
-use sha2::{Digest, Sha256};
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
 };
 
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+
+use super::settings::{MARGIN, Settings};
 use crate::{
-    claims::{AccountKey, MAX_JWT_BYTES, OperatorSeed, UnixTime},
+    claims::{AccountKey, MAX_JWT_BYTES, OperatorKey, OperatorSeed, UnixTime},
     clock,
-    config::{Callout, ClusterConfig, Replication},
-    log::{AccountId, Log, Replica},
-    lookup::{Desk, StandIn},
+    link::Link,
+    log::{AccountId, Log},
+    lookup::LookupService,
     metrics::ClusterMetrics,
-    model::{Account, ClusterRecord, ClusterUrl, Code, Failure, Phase, Room, RosterRecord, Signing},
-    nats::{Endpoint, Link, Role, Roster, Session},
+    model::{Account, Code, ConnectionId, Failure, Phase, Signing, SizeLimit},
+    nats::{Role, Session},
     store::Store,
 };
-
-/// Taken off the deadline once for writing the answer, and twice for a server's absence, so that a write that has
-/// waited for a dead server sees it become absent.
-const MARGIN: Duration = Duration::from_millis(100);
-
-/// An account's entry in a replicated log holds its source, its served JWT and its overlay, in one message.
-const JWTS_IN_AN_ENTRY: usize = 3;
 
 /// Clocks that are closer than this count as the same.
 const CLOCK_TOLERANCE: Duration = Duration::from_secs(30);
@@ -34,43 +33,87 @@ const CLOCK_TOLERANCE: Duration = Duration::from_secs(30);
 pub struct Cluster {
     pub name: String,
     pub link: Link,
-    pub desk: Arc<Desk>,
+    pub lookup: Arc<LookupService>,
     pub metrics: Arc<ClusterMetrics>,
-    pub replica: Option<Arc<Replica>>,
+    pub log: Log,
+    /// Written by the task that answers auth callouts.
+    pub responder: watch::Sender<Responder>,
+    /// Written by the task that listens to nsc.
+    pub listening: watch::Sender<Listening>,
+    /// The id of the server beside this replica, if it booted while a lookup of an account with streams failed.
+    pub server_to_restart: Mutex<Option<String>>,
     pub(super) store: Store,
+    pub(super) wakeups: Wakeups,
     settings: watch::Sender<Arc<Settings>>,
 }
 
-/// What the configuration asks for, and how far the cluster has followed it.
-#[derive(Debug)]
-pub struct Settings {
-    pub config: Arc<ClusterConfig>,
-    pub record: ClusterRecord,
-    /// The seed of the key that the latest rotation replaces, if we have it.
-    pub previous_seed: Option<OperatorSeed>,
+pub struct Responder {
+    /// Whether auth callouts are being answered, or why not.
+    pub state: Result<(), String>,
+    /// The latest connection over which they may have been.
+    pub connection: Option<ConnectionId>,
+}
+
+/// What the servers pass on to this process, of that which nsc and other programs send them.
+#[derive(Default)]
+pub struct Listening {
+    pub for_pushes: bool,
+    pub for_packs: bool,
+}
+
+/// For the background work.
+#[derive(Default)]
+pub(super) struct Wakeups {
+    pub retry_now: Notify,
+    pub retry_later: Notify,
+    pub check_drift: Notify,
+    /// False only until the first drift check after a start at which no server had been away.
+    pub is_suspicious: AtomicBool,
+}
+
+impl Wakeups {
+    pub fn check_drift(&self, is_suspicious: bool) {
+        self.is_suspicious.fetch_or(is_suspicious, Ordering::Relaxed);
+        self.check_drift.notify_one();
+    }
 }
 
 impl Cluster {
-    pub fn new(
+    pub(super) fn new(
         name: &str,
         settings: Settings,
-        roster: RosterRecord,
+        link: Link,
         store: Store,
-        log: &Log,
+        log: Log,
         metrics: ClusterMetrics,
     ) -> Self {
-        let replica = log.replica().cloned();
-        let link = Link::new(Roster::restore(roster, settings.patience(), Instant::now()));
         let metrics = Arc::new(metrics);
-        let desk = Arc::new(Desk::new(name, store.clone(), link.clone(), metrics.clone()).of_replica(replica.clone()));
-        settings.configure(&desk);
+        // Without credentials or a seed nothing can be adopted, so there is nothing to wait for.
+        let is_restored =
+            store.is_restored(name) && settings.config.credentials.is_ok() && settings.config.seed.is_some();
+        let lookup = Arc::new(LookupService::new(
+            name,
+            store.clone(),
+            log.clone(),
+            Some(link.clone()),
+            metrics.clone(),
+            is_restored,
+        ));
+        settings.configure(&lookup);
         Self {
             name: name.to_owned(),
             link,
-            desk,
+            lookup,
             metrics,
-            replica,
+            log,
+            responder: watch::Sender::new(Responder {
+                state: Err("not connected to NATS yet".into()),
+                connection: None,
+            }),
+            listening: watch::Sender::default(),
+            server_to_restart: Mutex::default(),
             store,
+            wakeups: Wakeups::default(),
             settings: watch::Sender::new(Arc::new(settings)),
         }
     }
@@ -79,25 +122,18 @@ impl Cluster {
         self.settings.borrow().clone()
     }
 
-    /// When this returns, nothing more is sent with credentials or to a URL that the settings no longer have.
-    pub fn apply(&self, settings: Settings) {
-        settings.configure(&self.desk);
-        if let Some((replica, own)) = self.replica.as_ref().zip(settings.config.replication.as_ref()) {
-            replica.configure(&settings.config, own);
-        }
-        let (target, patience) = (settings.target(), settings.patience());
-        let replaced = self.settings.send_replace(Arc::new(settings));
-        self.link.update(|link| {
-            link.roster.patience = patience;
-            if replaced.target() != target {
-                link.session.iter().for_each(Session::close);
-            }
-        });
+    pub fn settings_changes(&self) -> watch::Receiver<Arc<Settings>> {
+        self.settings.subscribe()
     }
 
-    pub(super) async fn target_changes_from(&self, target: &Target) {
-        // The sender lives as long as `self`.
-        self.settings.subscribe().wait_for(|settings| settings.target() != *target).await.ok();
+    /// When this returns, nothing more is sent with system credentials or to a URL that the settings no longer have.
+    pub fn apply(&self, settings: Settings) {
+        settings.configure(&self.lookup);
+        self.log.configure(&settings.config);
+        let target = settings.target(Role::System);
+        if self.settings.send_replace(Arc::new(settings)).target(Role::System) != target {
+            self.link.read(|link| link.session.iter().for_each(Session::close));
+        }
     }
 
     /// When a write that starts now has to be answered.
@@ -107,38 +143,31 @@ impl Cluster {
 
     /// Waits for a usable session. Without credentials there is nothing to wait for.
     pub async fn session(&self, deadline: Instant) -> Result<Session, Failure> {
-        if let Err(reason) = &self.settings().config.credentials {
-            return Err(Failure::new(Code::ClusterUnavailable, reason));
-        }
+        self.settings().endpoint().map_err(|reason| Failure::new(Code::ClusterUnavailable, reason))?;
         self.link.wait(deadline, |link| link.usable().ok().map(drop)).await;
         self.link.read(|link| link.usable().cloned())
     }
 
-    /// Waits until this process may push over a session. A replica may have missed changes while it was out of
-    /// touch, and the others close the connection that it had then.
-    pub(super) async fn await_log(&self, session: &Session, deadline: Instant) -> Result<(), Failure> {
-        match &self.replica {
-            Some(replica) => replica.catch_up_since(session.opened_at(), deadline).await,
-            None => Ok(()),
-        }
-    }
-
     /// For background work, which waits for as long as it takes.
     pub async fn connected(&self) -> Session {
-        loop {
-            let later = Instant::now() + Duration::from_secs(3600);
-            let Some(session) = self.link.wait(later, |link| link.usable().ok().cloned()).await else { continue };
-            match self.await_log(&session, Instant::now() + 10 * MARGIN).await {
-                Ok(()) => return session,
-                Err(_) => sleep(MARGIN).await,
-            }
-        }
+        self.link.until(|link| link.usable().ok().cloned()).await
+    }
+
+    pub fn current(&self, key: AccountKey) -> Result<Account, Failure> {
+        let found = self.store.account(&self.name, key)?;
+        Ok(found.ok_or_else(|| Failure::new(Code::StoreUnavailable, format!("the record of {key} is gone")))?.value)
     }
 
     /// Whether a present server would refuse the account's signature.
     pub fn is_distrusted(&self, account: &Account) -> bool {
         let Some(issuer) = account.served.issuer else { return true };
         self.link.read(|link| link.roster.present(Instant::now()).any(|member| member.trusts(issuer) == Some(false)))
+    }
+
+    /// Whether a JWT with this issuer, found on a server, can be in force.
+    pub fn is_trusted(&self, issuer: OperatorKey) -> bool {
+        self.settings().config.operator.trusts(issuer)
+            && self.link.read(|link| link.roster.distrusting(issuer).is_empty())
     }
 
     pub fn server_clocks(&self) -> Vec<(String, UnixTime)> {
@@ -156,17 +185,12 @@ impl Cluster {
     }
 
     pub fn is_system_account(&self, key: AccountKey) -> bool {
-        let settings = self.settings();
-        let own = settings.config.credentials.as_ref().ok().map(|credentials| credentials.user.account);
-        [own, settings.config.operator.system_account, settings.record.system_account].contains(&Some(key))
+        self.settings().system_accounts().any(|system| system == key)
     }
 
     /// The accounts that claimward itself depends on.
     pub fn is_protected(&self, key: AccountKey) -> bool {
-        let Settings { config, record, .. } = &*self.settings();
-        let configured =
-            [config.callout.as_ref().map(Callout::account), config.replication.as_ref().map(Replication::account)];
-        self.is_system_account(key) || record.callout_account == Some(key) || configured.contains(&Some(key))
+        self.settings().protected().any(|protected| protected == key)
     }
 
     pub fn id(&self, key: AccountKey) -> AccountId<'_> {
@@ -174,29 +198,21 @@ impl Cluster {
     }
 
     /// The account with the JWT that follows from its source and overlay, unless that would shut claimward out.
-    pub fn render(&self, mut account: Account, room: Room) -> Result<Account, Failure> {
+    pub fn render(&self, mut account: Account, size_limit: SizeLimit) -> Result<Account, Failure> {
         let (settings, generation) = (self.settings(), account.generation);
-        account.render(&self.signing(&settings), room)?;
-        let callout = settings.config.callout.iter().map(|callout| &callout.credentials);
-        let replication = settings.config.replication.as_ref().map(|replication| &replication.credentials);
-        if replication.is_some_and(|own| own.user.account == account.key) && !account.served_claims()?.uses_jetstream()
-        {
+        account.render(&self.signing(&settings), size_limit)?;
+        let is_log = settings.config.replication.as_ref().is_some_and(|own| own.account() == account.key);
+        if is_log && !account.served_claims()?.uses_jetstream() {
             return Err(Failure::new(
                 Code::ProtectedAccount,
                 "the replicas' log is in this account, so it needs JetStream",
             ));
         }
-        let own = settings
-            .config
-            .credentials
-            .iter()
-            .chain(callout)
-            .chain(replication)
-            .find(|own| own.user.account == account.key);
+        let own = settings.own_users().find(|own| own.account == account.key);
         if let Some(own) = own.filter(|_| account.generation != generation)
-            && let Some(reason) = account.served_claims()?.refusal_of(&own.user, settings.config.operator.is_strict())
+            && let Some(reason) = account.served_claims()?.refusal_of(own, settings.config.operator.is_strict())
         {
-            let detail = format!("this would shut out claimward's own user, {}: {reason}", own.user.key);
+            let detail = format!("this would shut out claimward's own user, {}: {reason}", own.key);
             return Err(Failure::new(Code::ProtectedAccount, detail));
         }
         Ok(account)
@@ -204,7 +220,7 @@ impl Cluster {
 
     /// How to sign now. During a rotation that is with the old key for as long as a server may need it.
     pub fn signing<'a>(&self, settings: &'a Settings) -> Signing<'a> {
-        let Settings { config, record, previous_seed } = settings;
+        let Settings { config, record, previous_seed, .. } = settings;
         self.link.read(|link| {
             let is_distrusted = |seed: &OperatorSeed| !link.roster.distrusting(seed.public()).is_empty();
             let seed = config.seed.as_ref().map(|current| match previous_seed {
@@ -217,8 +233,8 @@ impl Cluster {
                 }
                 _ => current,
             });
-            let share = if self.replica.is_some() { JWTS_IN_AN_ENTRY } else { 1 };
-            let payload_limits = link.roster.members().filter_map(|member| Some(member.max_payload? / share));
+            let payload_limits =
+                link.roster.members().filter_map(|member| Some(self.log.largest_jwt(member.max_payload?)));
             Signing {
                 operator: &config.operator,
                 seed: seed.cloned(),
@@ -235,42 +251,5 @@ impl Cluster {
                 now: clock::now(),
             }
         })
-    }
-}
-
-/// Where to connect and how, or why that is not possible.
-pub(super) type Target = Result<(ClusterUrl, Endpoint), String>;
-
-impl Settings {
-    pub fn endpoint(&self) -> Result<Endpoint, String> {
-        Ok(Endpoint { credentials: self.config.credentials.clone()?, tls: self.config.tls.clone(), role: Role::System })
-    }
-
-    pub(super) fn target(&self) -> Target {
-        Ok((self.record.url.clone(), self.endpoint()?))
-    }
-
-    /// Tells whether two replicas would make the same of the cluster's record and of the log.
-    pub fn configuration(&self) -> String {
-        let config = &self.config;
-        let (key, callout) =
-            (config.seed.as_ref().map(|seed| seed.public()), config.callout.as_ref().map(Callout::account));
-        let log = config.replication.as_ref().map(|own| (own.replicas, own.max_bytes));
-        let settings = serde_json::json!([config.operator.jwt.token(), key, callout, log]);
-        HEXLOWER.encode(&Sha256::digest(settings.to_string())[..16])
-    }
-
-    fn patience(&self) -> Duration {
-        self.config.deadline - 2 * MARGIN
-    }
-
-    fn configure(&self, desk: &Desk) {
-        let is_rotating = self.record.is_rotating();
-        let seed =
-            self.config.seed.clone().filter(|seed| is_rotating || self.record.signing_key != Some(seed.public()));
-        desk.configure(
-            self.config.operator.jwt.token(),
-            seed.map(|seed| StandIn { operator: self.config.operator.clone(), seed, is_rotating }),
-        );
     }
 }

@@ -1,165 +1,151 @@
-//! Delivery among replicas. Any of them may still have an older JWT on its way to a server, so each is asked.
+//! The other replicas of a cluster, as a write meets them. A single node has none, and is always the lease holder.
 
 use std::collections::BTreeSet;
 
-use futures_util::future::try_join_all;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::Instant;
 
-use super::{Cluster, Courier, attempt::Race};
+use super::cluster::Cluster;
 use crate::{
-    claims::{AccountKey, AccountSeed},
-    log::{Answers, Inquiry, Replica},
-    model::{Code, Failure, Muster, Question},
-    nats::LinkState,
+    claims::text::scrub,
+    link::LinkState,
+    log::{Answers, Inquiry},
+    model::{Code, Failure, Hello, Lease, Question, Receipt, Request, Version},
+    nats::Session,
 };
 
-impl Cluster {
-    /// Asks every replica that is in touch or whose server is present. `question` gets the ids of the present
-    /// servers. A single node has nobody to ask.
-    pub async fn ask_replicas(
-        &self,
-        deadline: Instant,
-        question: impl Fn(Vec<String>) -> Question,
-    ) -> Result<Answers, Failure> {
-        let Some(replica) = &self.replica else { return Ok(Answers::new()) };
-        let inquiry = || Inquiry {
-            replicas: self.awaited_replicas(replica),
-            question: question(self.link.read(|link| link.reachable().into_iter().map(|server| server.id).collect())),
+#[derive(Clone, Copy)]
+pub struct Replicas<'a>(&'a Cluster);
+
+impl<'a> Replicas<'a> {
+    pub fn of(cluster: &'a Cluster) -> Self {
+        Self(cluster)
+    }
+
+    /// Those that are in touch, or whose server is present.
+    pub fn awaited(self) -> BTreeSet<String> {
+        let Self(Cluster { link, log, .. }) = self;
+        log.awaited(|| link.read(|link| link.roster.present(Instant::now()).map(|it| it.replica().into()).collect()))
+    }
+
+    /// Asks every awaited replica.
+    pub async fn ask(self, deadline: Instant, question: impl Fn() -> Question) -> Result<Answers, Failure> {
+        let inquiry = |_: &_| Inquiry { replicas: self.awaited(), question: question() };
+        self.0.log.ask(deadline, self.0.link.changes(), inquiry).await
+    }
+
+    /// The lease holder's verdict. `None` if the lease has changed hands meanwhile, or this process has it.
+    pub(super) async fn ask_holder(self, request: &Request, deadline: Instant) -> Option<Result<Receipt, Failure>> {
+        let (link, own) = (&self.0.link, self.0.log.process().replica);
+        let holder =
+            |link: &LinkState| link.lease().holder.as_ref()?.replica.clone().filter(|name| Some(name) != own.as_ref());
+        let Some(name) = link.wait(deadline, |link| holder(link).map(Some).or(link.is_holder().then_some(None))).await
+        else {
+            return Some(Err(self.why_no_holder()));
         };
-        replica.ask(deadline, inquiry).await
+        let name = name?;
+        let inquiry = |_: &_| Inquiry {
+            replicas: link.read(holder).into_iter().filter(|now| *now == name).collect(),
+            question: Question::Holder(request.clone()),
+        };
+        match self.0.log.ask(deadline, link.changes(), inquiry).await {
+            Ok(mut answers) => answers.remove(&name)?.verdict,
+            Err(failure) => Some(Err(self.0.log.standing().err().unwrap_or(failure))),
+        }
     }
 
-    /// Twins also keep servers from being inspected, which would otherwise hide the cause.
-    pub(super) fn blame_twins(&self, failure: Failure) -> Failure {
-        let problem = self.replica.as_ref().and_then(|replica| replica.twin_problem());
-        problem
-            .filter(|_| failure.code == Code::Undelivered)
-            .map_or(failure, |problem| Failure::new(Code::Undelivered, problem))
+    /// A session, once the roster has every server that a change which is applied here has to reach.
+    pub async fn session_with_whole_roster(self, deadline: Instant) -> Result<Session, Failure> {
+        let session = self.0.session(deadline).await?;
+        self.await_roster(deadline).await.map(|()| session)
     }
 
-    pub fn awaited_replicas(&self, replica: &Replica) -> BTreeSet<String> {
-        let mut names: BTreeSet<String> =
-            self.link.read(|link| link.roster.present(Instant::now()).map(|member| member.replica().into()).collect());
-        names.extend(replica.names_in_touch());
-        names.remove(&replica.name);
-        names
+    pub async fn await_roster(self, deadline: Instant) -> Result<(), Failure> {
+        let cluster = self.0;
+        let version = cluster.store.record::<Lease>(&cluster.name)?.map(|lease| lease.version);
+        let is_whole = cluster.link.wait(deadline, |link| link.includes(version).then_some(())).await;
+        is_whole.ok_or_else(|| self.why_no_holder())
+    }
+
+    /// Waits until the connections of silent replicas are closed. Until then one may yet approve a login.
+    pub async fn fenced(self, deadline: Instant) -> Result<(), Failure> {
+        let is_fenced = |link: &LinkState| !link.roster.has_unfenced(Instant::now());
+        let fenced = self.0.link.wait(deadline, |link| is_fenced(link).then_some(())).await;
+        fenced.ok_or_else(|| Failure::undelivered("a silent replica's connection is not closed yet"))
     }
 
     /// Whether every server's replica is in touch, and all are configured alike.
-    pub fn replicas_agree(&self) -> bool {
-        let Some(replica) = &self.replica else { return true };
-        let (peers, ours) = (replica.peers_in_touch(), self.settings().configuration());
-        let is_heard = |name: &str| name == replica.name || peers.iter().any(|peer| peer.hello.name == name);
-        peers.iter().all(|peer| peer.hello.report.configuration == ours)
-            && self
+    pub fn agree(self) -> bool {
+        let Some(own) = self.0.log.process().replica else { return true };
+        let (peers, ours) = (self.0.log.peers(), self.0.settings().configuration());
+        let is_heard = |name: &str| name == own || peers.iter().any(|peer| peer.name == name);
+        peers.iter().all(|peer| peer.report.configuration == ours)
+            && self.0.link.read(|link| link.usable().is_ok() && link.roster.members().all(|it| is_heard(it.replica())))
+    }
+
+    /// The lease holder's last word, if that is another replica.
+    pub fn holder(self) -> Option<Hello> {
+        let holder = self.0.link.read(|link| link.lease().holder.clone())?;
+        self.0.log.peers().into_iter().find(|peer| peer.instance == holder.instance)
+    }
+
+    /// The version up to which the lease holder has delivered every change, and repaired every server.
+    pub fn delivered_through(self) -> Result<Version, Failure> {
+        match self.0.link.read(|link| link.is_holder()) {
+            true => Ok(self.0.store.delivered_through(&self.0.name)?),
+            false => Ok(self.holder().map_or(0, |holder| holder.report.delivered_through)),
+        }
+    }
+
+    /// Why the replicas could not confirm a write now, if they could not.
+    pub fn writable(self) -> Result<(), Failure> {
+        self.0.log.standing()?;
+        self.0.log.check_names()?;
+        let peers = self.0.log.peers();
+        let problem_of = |name: String| match peers.iter().find(|peer| peer.name == name) {
+            Some(peer) => peer.problem.as_ref().map(|problem| format!("replica {name}: {}", scrub(problem))),
+            None => Some(format!("replica {name} is silent")),
+        };
+        self.awaited().into_iter().find_map(problem_of).map_or(Ok(()), |problem| Err(Failure::undelivered(problem)))
+    }
+
+    /// Whether the lease holder could push now, and would hear others' pushes.
+    pub fn has_pusher(self) -> Result<(), Failure> {
+        let can_push = || self.0.link.read(|link| link.pushing().is_some()) && self.0.listening.borrow().for_pushes;
+        match can_push() || self.holder().is_some_and(|holder| holder.report.reaches_servers) {
+            true => Ok(()),
+            false => Err(self.why_no_holder()),
+        }
+    }
+
+    pub(super) fn why_no_holder(self) -> Failure {
+        let cluster = self.0;
+        if let Err(failure) =
+            cluster.log.standing().and(cluster.store.fault().map_or(Ok(()), |fault| Err(fault.into())))
+        {
+            return failure;
+        }
+        match cluster.log.peers().into_iter().find(|peer| !peer.report.uses_lease) {
+            Some(peer) => Failure::undelivered(format!(
+                "replica {} runs an earlier release; until all are upgraded, only those can confirm a change",
+                scrub(&peer.name)
+            )),
+            None => cluster
                 .link
-                .read(|link| link.usable().is_ok() && link.roster.members().all(|member| is_heard(member.replica())))
+                .read(|link| link.usable().err())
+                .unwrap_or_else(|| Failure::new(Code::ClusterUnavailable, "the lease holder is not ready to push yet")),
+        }
     }
 
     /// Whether this process may answer callouts over a connection that was made at a time. Without a quorum nothing
     /// can change; and while its server is present, no login is ended without its word.
-    pub fn may_answer_callouts(&self, since: Instant) -> bool {
-        self.replica.as_ref().is_none_or(|replica| {
-            let is_beside_a_server = |link: &LinkState| {
-                link.usable().is_ok()
-                    && link.roster.present(Instant::now()).any(|member| member.replica() == replica.name)
-            };
-            replica.is_current_since(Some(since))
-                || (replica.has_caught_up() && !replica.is_outrun() && self.link.read(is_beside_a_server))
-        })
-    }
-
-    /// Learns what other replicas have seen of the servers, or been told.
-    pub fn adopt_muster(&self) -> Result<bool, Failure> {
-        let stored = self.replica.as_ref().map(|_| self.store.record::<Muster>(&self.name)).transpose()?.flatten();
-        let Some(muster) = stored.map(|stored| stored.value) else { return Ok(false) };
-        let is_news = self.link.read(|link| link.usable().is_ok() && link.roster.shared != muster.servers);
-        Ok(is_news && self.link.update(|link| link.roster.adopt(&muster, Instant::now())))
-    }
-}
-
-impl Courier {
-    /// Puts what this replica knows of the servers into the log.
-    pub async fn share_roster(&self) -> Result<(), Failure> {
-        let cluster = &self.cluster;
-        if cluster.replica.is_none() {
-            return Ok(());
-        }
-        let _turn = self.sharing.lock().await;
-        let merge = |stored: Option<Muster>| {
-            cluster.link.read(|link| link.usable().map(drop))?;
-            if cluster.adopt_muster()? {
-                self.roll_call_now.notify_one();
-            }
-            Ok(cluster.link.read(|link| link.roster.contribute(stored.unwrap_or_default())))
+    pub fn may_answer_callouts(self, since: Instant) -> bool {
+        let (Cluster { link, log, lookup, .. }, own) = (self.0, self.0.log.process().replica);
+        let is_beside_a_server = |link: &LinkState| {
+            link.usable().is_ok() && link.reachable().iter().any(|member| Some(member.replica()) == own.as_deref())
         };
-        let shared = self.log.update(&cluster.name, None, merge).await?;
-        // Our own change is no news to us, and the roster may have moved on since.
-        if cluster.link.read(|link| link.roster.shared != shared.servers) {
-            cluster.link.update(|link| link.roster.shared = shared.servers);
-        }
-        Ok(())
+        let freshness = lookup.freshness.state();
+        !freshness.is_restored
+            && (log.is_current_since(Some(since))
+                || (freshness.is_proven && !log.is_behind_another() && link.read(is_beside_a_server)))
     }
-
-    /// Returns when nothing that this replica has sent or served of an older generation can still land.
-    pub async fn settle_for_peer(&self, key: AccountKey, servers: &[String], deadline: Instant) -> Result<(), Failure> {
-        let mut race = Race::of(&self.cluster.desk, &self.current(key)?);
-        // Once we have had the turn, every push that read an older generation is in the queue.
-        drop(self.sending.take(key).await);
-        self.land_queued_pushes(servers, deadline).await?;
-        while let Some(time) = race.lasts_until() {
-            if time >= deadline {
-                return Err(late("its server has just looked the account up, and may yet apply the older JWT"));
-            }
-            sleep_until(time).await;
-        }
-        Ok(())
-    }
-
-    /// Returns when the servers have dealt with this replica's pushes of earlier generations, and no more can follow.
-    pub async fn land_pushes_before(
-        &self,
-        key: AccountKey,
-        generation: i64,
-        servers: &[String],
-        deadline: Instant,
-    ) -> Result<(), Failure> {
-        // The asker may have read it from its store before it counts it as applied.
-        if self.current(key)?.generation < generation {
-            return Err(late("it has not applied the change yet"));
-        }
-        let queued = timeout_at(deadline, self.overlaps.none_intended_before(key, generation)).await;
-        queued.map_err(|_| late("its push of an older JWT has not left yet"))?;
-        self.land_queued_pushes(servers, deadline).await
-    }
-
-    async fn land_queued_pushes(&self, servers: &[String], deadline: Instant) -> Result<(), Failure> {
-        let session = self.cluster.session(deadline).await?;
-        // A server takes requests in order, so its answer to any shows that it has dealt with those pushes.
-        let nobody = AccountSeed::generate().public();
-        let answered = try_join_all(servers.iter().map(|server| session.read_back(server, nobody)));
-        timeout_at(deadline, answered).await.map_err(|_| late("a server has not answered it"))??;
-        let is_fenced = |link: &LinkState| {
-            link.roster
-                .members()
-                .all(|member| member.abandoned.is_empty() || !servers.contains(&member.id))
-                .then_some(())
-        };
-        let fenced = self.cluster.link.wait(deadline, is_fenced).await;
-        fenced.ok_or_else(|| late("an earlier connection may yet deliver an older JWT"))
-    }
-
-    /// Those of the accounts of which a lookup here can still land.
-    pub fn looked_up(&self, keys: &[AccountKey]) -> Result<Vec<AccountKey>, Failure> {
-        let mut recent = Vec::new();
-        for &key in keys {
-            let imports = self.current(key)?.imports;
-            recent.extend(self.cluster.desk.settled_at(imports.into_iter().chain([key])).map(|_| key));
-        }
-        Ok(recent)
-    }
-}
-
-pub(super) fn late(cause: &str) -> Failure {
-    Failure::new(Code::Undelivered, cause)
 }

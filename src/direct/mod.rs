@@ -9,8 +9,9 @@ use std::sync::Arc;
 
 use crate::{
     accounts::Accounts,
-    delivery::{Clusters, Courier},
+    delivery::{Clusters, Deliverer},
     log::Log,
+    nats::Session,
     store::Store,
 };
 
@@ -24,15 +25,29 @@ pub struct Direct {
 
 impl Direct {
     /// Never returns, and may be dropped at any point.
-    pub async fn serve(self, courier: Arc<Courier>) {
+    pub async fn serve(self, deliverer: Arc<Deliverer>) {
         loop {
-            let session = courier.cluster.connected().await;
+            let session = deliverer.cluster.connected().await;
             tokio::select! {
                 () = session.closed() => {}
-                () = self.take_pushes(&courier, &session) => {}
-                () = self.answer_packs(&courier, &session) => {}
+                () = self.take_pushes_as_holder(&deliverer, &session) => {}
+                () = self.answer_packs(&deliverer, &session) => {}
             }
             session.closed().await;
+            deliverer.cluster.listening.send_replace(Default::default());
+        }
+    }
+
+    /// Only the lease holder can undo a push.
+    async fn take_pushes_as_holder(&self, deliverer: &Arc<Deliverer>, session: &Session) {
+        let cluster = &deliverer.cluster;
+        loop {
+            cluster.link.until(|link| link.pushing()).await;
+            tokio::select! {
+                () = self.take_pushes(deliverer, session) => return,
+                () = cluster.link.until(|link| (!link.is_holder()).then_some(())) => {}
+            }
+            cluster.listening.send_modify(|listening| listening.for_pushes = false);
         }
     }
 }

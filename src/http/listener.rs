@@ -1,4 +1,4 @@
-//! Accepts connections, and bounds how many there are and how long each may dawdle.
+//! Accepts connections, and limits their number and how long each may be slow or idle.
 
 use std::{
     convert::Infallible,
@@ -34,7 +34,7 @@ use crate::{config::Listen, metrics::Metrics};
 const MAX_HEAD_BYTES: usize = 64 * 1024;
 
 /// From the start of one request to that of the next. It ends a client that does not read its answer.
-const MAX_EXCHANGE: Duration = Duration::from_secs(300);
+const MAX_BETWEEN_REQUESTS: Duration = Duration::from_secs(300);
 
 pub struct Listener {
     name: &'static str,
@@ -59,7 +59,8 @@ impl Listener {
         })
     }
 
-    /// Serves until `stop`, and then until the requests under way are answered. `tls` is asked for each connection.
+    /// Serves until `stop`, and then until the requests under way are answered. `tls` is called for each
+    /// connection, so that a reloaded certificate takes effect.
     pub async fn serve<F: Future<Output = Response> + Send + 'static>(
         self,
         tls: impl Fn() -> Option<Arc<ServerConfig>>,
@@ -71,8 +72,8 @@ impl Listener {
             Ok(socket) => socket,
             Err(error) => return error!(listener = name, %error, "cannot listen"),
         };
-        let (places, connections) = (Arc::new(Semaphore::new(limits.max_connections)), TaskTracker::new());
-        let mut seats = Seats::default();
+        let (permits, connections) = (Arc::new(Semaphore::new(limits.max_connections)), TaskTracker::new());
+        let mut open = OpenConnections::default();
         while let Some(accepted) = stop.run_until_cancelled(socket.accept()).await {
             let stream = match accepted {
                 Ok((stream, _)) => stream,
@@ -82,31 +83,31 @@ impl Listener {
                     continue;
                 }
             };
-            if places.available_permits() == 0 {
+            if permits.available_permits() == 0 {
                 refused.inc();
-                if !seats.close_idlest() {
+                if !open.close_idlest() {
                     continue;
                 }
             }
-            let Ok(place) = places.clone().acquire_owned().await else { break };
+            let Ok(permit) = permits.clone().acquire_owned().await else { break };
             let (tls, answer, stop, activity) = (tls(), answer.clone(), stop.clone(), Arc::new(Activity::new()));
-            let seated = activity.clone();
+            let tracked = activity.clone();
             let task = connections.spawn(async move {
                 let served = async {
                     stream.set_nodelay(true)?;
-                    let Some(tls) = tls else { return converse(stream, answer, limits, stop, &activity).await };
+                    let Some(tls) = tls else { return serve_connection(stream, answer, limits, stop, &activity).await };
                     let handshake = timeout(limits.header_timeout, TlsAcceptor::from(tls).accept(stream));
                     match stop.run_until_cancelled(handshake).await {
-                        Some(stream) => converse(stream??, answer, limits, stop, &activity).await,
+                        Some(stream) => serve_connection(stream??, answer, limits, stop, &activity).await,
                         None => Ok(()),
                     }
                 };
                 if let Err(error) = served.await {
                     debug!(listener = name, %error, "a connection ended badly");
                 }
-                drop(place);
+                drop(permit);
             });
-            seats.add(seated, task.abort_handle(), connections.len());
+            open.add(tracked, task.abort_handle(), connections.len());
         }
         drop(socket);
         connections.close();
@@ -114,11 +115,11 @@ impl Listener {
     }
 }
 
-/// The connections, so that idle ones cannot keep out a server's lookup.
+/// At the limit the longest idle one is closed, so that idle clients cannot keep out a server's lookup.
 #[derive(Default)]
-struct Seats(Vec<(Arc<Activity>, AbortHandle)>);
+struct OpenConnections(Vec<(Arc<Activity>, AbortHandle)>);
 
-impl Seats {
+impl OpenConnections {
     fn add(&mut self, activity: Arc<Activity>, task: AbortHandle, open: usize) {
         if self.0.len() > 2 * open {
             self.0.retain(|(_, task)| !task.is_finished());
@@ -126,7 +127,7 @@ impl Seats {
         self.0.push((activity, task));
     }
 
-    /// Says whether there was one that is not being answered.
+    /// False if every connection has a request under way.
     fn close_idlest(&mut self) -> bool {
         self.0.retain(|(_, task)| !task.is_finished());
         let idle = self.0.iter().enumerate().filter(|(_, (activity, _))| !activity.answering.load(Ordering::Relaxed));
@@ -151,7 +152,7 @@ impl Activity {
     }
 }
 
-async fn converse<F: Future<Output = Response>>(
+async fn serve_connection<F: Future<Output = Response>>(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     answer: impl Fn(Request<Incoming>) -> F,
     limits: Listen,
@@ -172,7 +173,7 @@ async fn converse<F: Future<Output = Response>>(
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(limits.header_timeout).max_buf_size(MAX_HEAD_BYTES);
     let (mut connection, mut stopping) = (pin!(builder.serve_connection(TokioIo::new(stream), service)), false);
-    let limit = || activity.latest() + MAX_EXCHANGE + limits.header_timeout;
+    let limit = || activity.latest() + MAX_BETWEEN_REQUESTS + limits.header_timeout;
     loop {
         tokio::select! {
             biased;

@@ -13,7 +13,13 @@ use serde_json::{Map, json};
 use tokio::runtime::Handle;
 use tracing::error;
 
-use crate::{log::Log, metrics::Metrics, model::Failure, reconcile::Reconciler, store::Store};
+use crate::{
+    log::Log,
+    metrics::Metrics,
+    model::{Code, Failure},
+    reconcile::Reconciler,
+    store::Store,
+};
 
 pub struct Ops {
     pub reconciler: Arc<Reconciler>,
@@ -32,20 +38,26 @@ pub fn router(ops: Ops) -> Router {
         .with_state(Arc::new(ops))
 }
 
-/// NATS has no say in this, as its servers need lookups in order to start. A replica only tries to catch up first.
+/// Readiness does not depend on NATS: a server cannot start without lookups, so each would wait for the other.
+/// A replica first tries to catch up with the log.
 async fn ready(State(ops): State<Arc<Ops>>) -> (StatusCode, String) {
-    let caught_up = ops.log.replica().map_or(Ok(()), |replica| replica.readiness().map_err(Failure::from));
-    match ops.store.position().map_err(Failure::from).and(caught_up) {
+    match ops.store.position().map_err(Failure::from).and(ops.log.readiness()) {
         Ok(()) => (StatusCode::OK, "ok\n".into()),
         Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
     }
 }
 
 async fn ready_for_writes(State(ops): State<Arc<Ops>>) -> Response {
-    let reason = |name: String| ops.reconciler.writable(&name).err().map(|failure| (name, failure.detail.into()));
-    let reasons: Map<_, _> = ops.reconciler.cluster_names().into_iter().filter_map(reason).collect();
+    let (mut reasons, mut unwired) = (Map::new(), Map::new());
+    for name in ops.reconciler.cluster_names() {
+        let Err(failure) = ops.reconciler.writable(&name) else { continue };
+        if failure.code == Code::ResolverNotWired {
+            unwired.extend(failure.server.map(|server| (name.clone(), server.into())));
+        }
+        reasons.insert(name, failure.detail.into());
+    }
     let status = if reasons.is_empty() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    (status, Json(json!({"writable": reasons.is_empty(), "reasons": reasons}))).into_response()
+    (status, Json(json!({"writable": reasons.is_empty(), "reasons": reasons, "unwired": unwired}))).into_response()
 }
 
 async fn metrics(State(ops): State<Arc<Ops>>) -> Response {

@@ -3,38 +3,47 @@
 //! Use cases write only through [`Log`], and every prefix of their writes is safe, so nothing above depends on where
 //! the log is. When a commit returns, every lookup of this process serves it.
 
-mod keeper;
+mod ids;
+mod keyed_mutex;
+mod master_key;
 mod replica;
-mod turns;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use data_encoding::HEXLOWER;
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 use tracing::{debug, warn};
 
-pub use keeper::Keeper;
-pub use replica::{Answers, Inquiry, Replica};
-pub use turns::Turns;
+pub use keyed_mutex::KeyedMutex;
+pub use master_key::MasterKeyProvider;
+pub use replica::{Answers, Inquiry, LogError, Replica, Reply};
 
+use self::ids::random_id;
 use crate::{
-    claims::AccountKey,
+    claims::{AccountKey, text::scrub},
     clock,
-    config::Config,
-    model::{Account, AuditEntry, Change, Failure, PROVISIONAL, RawRecord, Record, Version},
+    config::{ClusterConfig, Config},
+    model::{
+        Account, AuditEntry, Change, Failure, Hello, IssuedUser, PROVISIONAL, Process, RawRecord, Record, Version,
+    },
+    nats::Session,
     store::{Store, StoreError},
 };
 
 /// Writers in one process take turns, so there a conflict is rare, and this many in a row is a fault.
 const MAX_TRIES: usize = 16;
-const TIDY_BATCH: u32 = 1000;
+const PRUNE_BATCH: u32 = 1000;
+
+/// An account's entry in a replicated log holds its source, its served JWT and its overlay, in one message.
+const JWTS_IN_AN_ENTRY: usize = 3;
 
 #[derive(Clone)]
 pub struct Log {
     store: Store,
-    turns: Arc<Turns>,
+    locks: Arc<KeyedMutex>,
     replica: Option<Arc<Replica>>,
     is_provisional: bool,
+    instance: Arc<str>,
+    changes: watch::Sender<()>,
 }
 
 /// Names an account's record.
@@ -54,14 +63,17 @@ pub struct Updated {
 
 impl Log {
     pub fn local(store: Store) -> Self {
-        Self { store, turns: Arc::default(), replica: None, is_provisional: false }
+        let (locks, changes) = Default::default();
+        Self { store, locks, replica: None, is_provisional: false, instance: random_id().into(), changes }
     }
 
     /// The log that the configuration asks for.
     pub async fn open(store: Store, config: &Config) -> Result<Self, StoreError> {
         let Some((name, own)) = config.replication() else { return Self::alone(store).await };
-        let replica = Replica::new(store.clone(), name, &config.clusters[name], own)?;
-        Ok(Self { replica: Some(Arc::new(replica)), ..Self::local(store) })
+        let local = Self::local(store.clone());
+        let replica = Replica::new(store, name, &config.clusters[name], own, local.instance.to_string())?;
+        *replica.audit.retention.lock() = config.audit_retention;
+        Ok(Self { replica: Some(Arc::new(replica)), ..local })
     }
 
     /// A local log, also over a store that has been a replica's.
@@ -72,8 +84,88 @@ impl Log {
         Ok(Self::local(store))
     }
 
-    pub fn replica(&self) -> Option<&Arc<Replica>> {
-        self.replica.as_ref()
+    /// For the work that only replicas have. Everything else is the same alone or replicated.
+    pub fn replica(&self) -> Option<&Replica> {
+        self.replica.as_deref()
+    }
+
+    pub fn is_replicated(&self) -> bool {
+        self.replica.is_some()
+    }
+
+    /// Whether a damaged record comes back by itself.
+    pub fn repairs_damage(&self) -> bool {
+        self.replica.is_some()
+    }
+
+    /// Whether an earlier process may have answered servers just now. A replica's folder may have been emptied meanwhile.
+    pub fn may_have_served_before(&self) -> bool {
+        self.replica.is_some() || !self.store.was_empty()
+    }
+
+    pub fn has_caught_up(&self) -> bool {
+        self.replica().is_none_or(|replica| replica.progress.has_caught_up())
+    }
+
+    pub fn largest_jwt(&self, max_payload: usize) -> usize {
+        max_payload / if self.replica.is_some() { JWTS_IN_AN_ENTRY } else { 1 }
+    }
+
+    /// Gives a replicated log the configured size and number of copies.
+    pub async fn resize(&self) -> Result<(), Failure> {
+        let Some(replica) = self.replica() else { return Ok(()) };
+        Ok(replica.seeder.follow_settings().await?)
+    }
+
+    /// To be called before a write that an earlier release would misread: it would take a role's key for one without
+    /// limits. From then on no such replica follows the log.
+    pub async fn require_current_format(&self) -> Result<(), Failure> {
+        let Some(replica) = self.replica() else { return Ok(()) };
+        if let Some(peer) = self.peers().into_iter().find(|peer| !peer.report.uses_lease) {
+            let detail =
+                format!("replica {} runs an earlier release, which cannot store this; upgrade it", scrub(&peer.name));
+            return Err(Failure::undelivered(detail));
+        }
+        Ok(replica.seeder.raise_format().await?)
+    }
+
+    /// Replaces a replicated log with one that is seeded from this store.
+    pub async fn reseed(&self) -> Result<(), Failure> {
+        let Some(replica) = self.replica() else { return Ok(()) };
+        Ok(replica.seeder.reseed().await?)
+    }
+
+    pub fn process(&self) -> Process {
+        Process {
+            replica: self.replica().map(|replica| replica.peers.name.clone()),
+            instance: self.instance.to_string(),
+        }
+    }
+
+    /// Marked when a record or an account has changed, and when the log is reached or lost.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    /// Follows the replicated log over a session, until that ends.
+    pub async fn follow(&self, session: &Session) {
+        if let Some(replica) = &self.replica {
+            replica.follow(session, &self.changes).await;
+        }
+    }
+
+    pub fn disconnected(&self, reason: &str) {
+        self.replica().inspect(|replica| replica.disconnected(reason.to_owned()));
+        self.changes.send_replace(());
+    }
+
+    /// The session over which the replicated log is being followed.
+    pub fn session(&self) -> Option<Session> {
+        self.replica().filter(|_| self.is_current())?.progress.session()
+    }
+
+    pub fn configure(&self, config: &ClusterConfig) {
+        self.replica().zip(config.replication.as_ref()).inspect(|(replica, own)| replica.configure(config, own));
     }
 
     /// For what the configuration gives, which lookups need before a replicated log can be reached. A replica keeps
@@ -85,14 +177,77 @@ impl Log {
     /// Returns once the store has all that was committed before now, by anybody.
     pub async fn catch_up(&self) -> Result<(), Failure> {
         match &self.replica {
-            Some(replica) => replica.catch_up().await,
+            Some(replica) => Ok(replica.progress.catch_up().await?),
             None => Ok(()),
         }
     }
 
-    /// Whether background work is up to this process.
+    /// Why the store cannot be said to have all of the log, if it cannot.
+    pub fn standing(&self) -> Result<(), Failure> {
+        Ok(self.replica().map_or(Ok(()), |replica| replica.progress.standing())?)
+    }
+
+    /// Whether the store has all that was committed before a time, or lately.
+    pub fn is_current_since(&self, since: Option<Instant>) -> bool {
+        self.replica().is_none_or(|replica| replica.progress.is_current_since(since))
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.is_current_since(None)
+    }
+
+    /// Whether another replica is known to have, or may have, changes that this one lacks.
+    pub fn is_behind_another(&self) -> bool {
+        self.replica().is_some_and(|replica| replica.peers.is_behind_another())
+    }
+
+    /// Whether servers may start on this process's lookups.
+    pub fn readiness(&self) -> Result<(), Failure> {
+        Ok(self.replica().map_or(Ok(()), Replica::readiness)?)
+    }
+
+    /// Whether background work is up to this process, as the lease holder.
     pub fn leads(&self) -> bool {
-        self.replica.as_ref().is_none_or(|replica| replica.leads(|_| true))
+        self.replica().is_none_or(Replica::leads)
+    }
+
+    pub fn may_hold_lease(&self) -> bool {
+        self.replica().is_none_or(|Replica { peers, .. }| {
+            let is_restored = peers.report.lock().is_restored;
+            peers.table.borrow().may_hold_lease(is_restored, Instant::now())
+        })
+    }
+
+    /// Fails while two replicas have one name.
+    pub fn check_names(&self) -> Result<(), Failure> {
+        self.replica().map_or(Ok(()), |replica| replica.peers.check_names()).map_err(Failure::undelivered)
+    }
+
+    /// The other replicas that a write waits for: those `of_servers`, and any that is still connected.
+    pub fn awaited(&self, of_servers: impl FnOnce() -> BTreeSet<String>) -> BTreeSet<String> {
+        let Some(Replica { peers, .. }) = self.replica() else { return BTreeSet::new() };
+        let mut names = of_servers();
+        names.extend(peers.table.borrow().all().filter(|peer| peer.is_awaited).map(|peer| peer.hello.name.clone()));
+        names.remove(&peers.name);
+        names
+    }
+
+    /// The other replicas that are in touch.
+    pub fn peers(&self) -> Vec<Hello> {
+        self.replica().map(|replica| replica.peers.in_touch()).unwrap_or_default()
+    }
+
+    /// Succeeds when every replica of the inquiry has answered. A single node has nobody to ask.
+    pub async fn ask<T>(
+        &self,
+        deadline: Instant,
+        servers: watch::Receiver<T>,
+        inquiry: impl Fn(&Answers) -> Inquiry,
+    ) -> Result<Answers, Failure> {
+        match &self.replica {
+            Some(replica) => replica.rpc.ask(deadline, servers, inquiry).await,
+            None => Ok(Answers::new()),
+        }
     }
 
     /// Applies `edit` to the account as it is stored. The entry is recorded only if that changes it.
@@ -102,7 +257,7 @@ impl Log {
         entry: Option<AuditEntry>,
         mut edit: impl FnMut(Option<Account>) -> Result<Account, Failure>,
     ) -> Result<Updated, Failure> {
-        let _turn = self.turns.take(id.key).await;
+        let _turn = self.locks.lock(id.key).await;
         for _ in self.tries() {
             let (version, before) =
                 self.store.account(id.cluster, id.key)?.map(|found| (found.version, found.value)).unzip();
@@ -114,7 +269,9 @@ impl Log {
                 Some(replica) => {
                     self.commit(replica, Change::Account(account.clone().into()), version, entry.clone()).await?
                 }
-                None => was_written(self.store.put_account(account.clone(), version, id.shared, entry.clone()).await)?,
+                None => {
+                    self.was_written(self.store.put_account(account.clone(), version, id.shared, entry.clone()).await)?
+                }
             };
             if written {
                 return Ok(Updated { account, replaced });
@@ -150,7 +307,7 @@ impl Log {
         entry: Option<AuditEntry>,
     ) -> Result<bool, Failure> {
         let Some(replica) = &self.replica else {
-            return was_written(self.store.put(id.to_owned(), record, expected, entry).await);
+            return self.was_written(self.store.put(id.to_owned(), record, expected, entry).await);
         };
         let change = Change::Record(RawRecord::of(id, &record).map_err(StoreError::from)?);
         self.commit(replica, change, expected, entry).await
@@ -159,30 +316,41 @@ impl Log {
     /// Adds an entry that goes with no change to the audit trail.
     pub fn note(&self, entry: AuditEntry) {
         match &self.replica {
-            Some(replica) => replica.note(entry),
-            None => self.store.note(entry),
+            Some(replica) => replica.audit.note(entry),
+            None => self.store.append_audit_lazily(entry),
         }
     }
 
     /// Waits until what was noted can be read. Without a quorum, a replica's trail is read as far as it has come.
-    pub async fn settle_trail(&self) -> Result<(), Failure> {
+    pub async fn flush_audit(&self) -> Result<(), Failure> {
         if let Some(replica) = &self.replica
-            && let Err(error) = replica.settle_trail().await
+            && let Err(error) = replica.audit.flush().await
         {
             debug!(%error, "the audit trail may lack its latest entries");
         }
-        Ok(self.store.settle().await?)
+        Ok(self.store.flush_lazy_writes().await?)
     }
 
-    /// Removes expired records and old audit entries.
-    pub async fn tidy(&self, audit_retention: Option<Duration>) -> Result<(), Failure> {
-        let trail_from = audit_retention.map(|retention| clock::now() - retention.as_secs() as i64);
+    /// Removes expired records, old audit entries, and the users that expired as long ago.
+    pub async fn prune(&self, audit_retention: Option<Duration>) -> Result<(), Failure> {
+        let audit_from = audit_retention.map(|retention| clock::now() - retention.as_secs() as i64);
         if let Some(replica) = &self.replica {
-            return Ok(replica.tidy(trail_from).await?);
+            *replica.audit.retention.lock() = audit_retention;
+            replica.audit.remove_expired(RawRecord::REMOVABLE, clock::now()).await?;
+            if replica.leads() {
+                replica.audit.trim().await?;
+            }
+            if let Some(time) = audit_from
+                && !self.store.expired(IssuedUser::KIND, time, 1)?.is_empty()
+            {
+                self.require_current_format().await?;
+                replica.audit.remove_expired(IssuedUser::KIND, time).await?;
+            }
+            return Ok(());
         }
-        while self.store.remove_expired(clock::now(), TIDY_BATCH).await? == i64::from(TIDY_BATCH) {}
-        if let Some(time) = trail_from {
-            while self.store.trim_audit_trail(time, TIDY_BATCH).await? == i64::from(TIDY_BATCH) {}
+        while self.store.remove_expired(clock::now(), audit_from, PRUNE_BATCH).await? == i64::from(PRUNE_BATCH) {}
+        if let Some(time) = audit_from {
+            while self.store.trim_audit_log(time, PRUNE_BATCH).await? == i64::from(PRUNE_BATCH) {}
         }
         Ok(())
     }
@@ -195,7 +363,7 @@ impl Log {
         entry: Option<AuditEntry>,
     ) -> Result<bool, Failure> {
         if !self.is_provisional {
-            return replica.commit(change, expected, entry).await;
+            return replica.writer.commit(change, expected, entry).await;
         }
         if expected.is_none() {
             self.store.put_provisional(change).await?;
@@ -205,21 +373,16 @@ impl Log {
 
     /// Replicas do not take turns, so one may lose many times while the others write.
     fn tries(&self) -> impl Iterator<Item = usize> + use<> {
-        let until = self.replica.as_ref().map(|replica| replica.step_deadline());
+        let until = self.replica.as_ref().map(|replica| replica.progress.step_deadline());
         (0..).take_while(move |&tried| tried < MAX_TRIES || until.is_some_and(|until| Instant::now() < until))
     }
-}
 
-fn was_written(outcome: Result<Version, StoreError>) -> Result<bool, Failure> {
-    match outcome {
-        Ok(_) => Ok(true),
-        Err(StoreError::Conflict) => Ok(false),
-        Err(error) => Err(error.into()),
+    fn was_written(&self, outcome: Result<Version, StoreError>) -> Result<bool, Failure> {
+        if outcome == Err(StoreError::Conflict) {
+            return Ok(false);
+        }
+        outcome?;
+        self.changes.send_replace(());
+        Ok(true)
     }
-}
-
-fn random_id() -> String {
-    let mut bytes = [0; 12];
-    getrandom::fill(&mut bytes).expect("the system gives random bytes");
-    HEXLOWER.encode(&bytes)
 }

@@ -1,20 +1,36 @@
 //! Decides whether a client may connect. A login writes nothing.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use data_encoding::HEXLOWER;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Logins, callout_problems, certificate, end::Approval};
+use super::{
+    admitted::Admitted,
+    approvals::{Approval, Approvals},
+    certificate,
+    credential_index::token_credential,
+    destination::Destination,
+    identity::{Identity, Lifetime},
+    oidc::Oidc,
+    passwords::Passwords,
+    readiness::callout_problems,
+    records::Records,
+    second_connect::SecondConnects,
+};
 use crate::{
-    claims::{AccountKey, AccountSeed, AuthRequest, NewUser, Permissions, Presented, UnixTime, UserKey},
+    claims::{AccountKey, AuthRequest, Inbox, NewUser, Presented, UserKey, text::quote},
     clock,
     delivery::Cluster,
+    log::{Log, MasterKeyProvider},
     model::{
-        Account, Credential, CredentialIndex, Denial, Failure, Gate, Issuer, Login, Method, Reason, State, Terms,
-        TokenDigest,
+        Account, AuthRecord, CalloutPolicy, Credential, CredentialIndex, Denial, Failure, Issuer, Login, Method,
+        Reason, State,
     },
+    nats::Facts,
+    store::Store,
 };
+
+const KICK_EVERY: Duration = Duration::from_millis(100);
 
 pub struct Admission {
     pub jwt: String,
@@ -22,32 +38,7 @@ pub struct Admission {
     pub connection_name: String,
     /// An OIDC token's `sub`, quoted.
     pub subject: Option<String>,
-}
-
-/// What a good credential is worth.
-pub(super) struct Grant {
-    pub gate: String,
-    pub revision: i64,
-    pub connection_name: String,
-    pub account: AccountKey,
-    pub permissions: Permissions,
-    pub term: Term,
-    pub subject: Option<String>,
-}
-
-/// How long a connection may last.
-#[derive(Clone, Copy)]
-pub(super) enum Term {
-    Open,
-    Seconds(i64),
-    Until(UnixTime),
-}
-
-/// What a login needs of its account. Opening the seed costs as much as the signatures do.
-struct Destination {
-    cluster: String,
-    expires_at: Option<UnixTime>,
-    signing_key: AccountSeed,
+    watch_until: Option<Instant>,
 }
 
 pub fn method_of(presented: &Presented) -> Method {
@@ -62,11 +53,19 @@ pub fn method_of(presented: &Presented) -> Method {
     }
 }
 
-pub(super) fn token_credential(token: &str) -> Credential {
-    Credential::Token(HEXLOWER.encode(&TokenDigest::of(token.as_bytes()).0))
+pub struct Authenticator {
+    pub(super) store: Store,
+    pub(super) log: Log,
+    pub(super) master_keys: Arc<MasterKeyProvider>,
+    pub(super) passwords: Arc<Passwords>,
+    pub(super) approvals: Arc<Approvals>,
+    pub(super) admitted: Arc<Admitted>,
+    pub(super) records: Arc<Records>,
+    pub(super) oidc: Arc<Oidc>,
+    pub(super) second_connects: SecondConnects,
 }
 
-impl Logins {
+impl Authenticator {
     /// Slow checks give up at the deadline.
     pub async fn admit(
         &self,
@@ -77,26 +76,37 @@ impl Logins {
         if let Some(problem) = callout_problems(&self.store, cluster)?.pop() {
             return Err(Reason::CalloutUnsafe.because(problem));
         }
-        let grant = self.grant(&cluster.name, request, deadline).await?;
-        let (key, now) = (grant.account, clock::now());
+        let identity = self.identify(&cluster.name, request, deadline).await?;
+        let may_have_subscriptions = !Facts::drops_subscriptions_at_connect(&request.server_version);
+        if may_have_subscriptions {
+            self.second_connects.refuse(cluster, request, deadline).await?;
+        }
+        let (key, now) = (identity.account, clock::now());
         // Whichever clock is behind, nothing that has expired may pass.
         let latest = now.max(request.issued_at);
-        let expires_at = match grant.term {
-            Term::Open => None,
-            Term::Seconds(seconds) => Some(latest.saturating_add(seconds)),
-            Term::Until(time) if time > latest => Some(time),
-            Term::Until(_) => return Err(Reason::InvalidToken.because("it has expired")),
+        let expires_at = match identity.lifetime {
+            Lifetime::Open => None,
+            Lifetime::Seconds(seconds) => Some(latest.saturating_add(seconds)),
+            Lifetime::Until(time) if time > latest => Some(time),
+            Lifetime::Until(_) => return Err(Reason::InvalidToken.because("it has expired")),
         };
 
-        // Noted before the records are read again. A writer commits and then reads the notes, so either we see its
-        // change, or it sees this approval and closes the connection.
-        self.approvals.note(Approval::of(&cluster.name, request, &grant))?;
+        // The approval is recorded before the login is read again. A request that changes the login commits and then
+        // reads the approvals, so either this check sees the change, or that request closes this connection.
+        let approval = Approval::of(&cluster.name, request, &identity);
+        let applied_by = approval.until;
+        if may_have_subscriptions {
+            self.admitted.note(&approval)?;
+        }
+        self.approvals.note(approval)?;
         let revision = match method_of(&request.presented) {
-            Method::Oidc => self.gate::<Issuer>(&grant.gate)?.map(|gate| gate.value.revision),
-            _ => self.gate::<Login>(&grant.gate)?.map(|gate| gate.value.revision),
+            Method::Oidc => self.records.record::<Issuer>(&identity.name)?.map(|record| record.value.revision),
+            _ => self.records.record::<Login>(&identity.name)?.map(|record| record.value.revision),
         };
-        if revision != Some(grant.revision) {
-            return Err(Reason::UnknownLogin.because(format!("{} was changed during the check", grant.connection_name)));
+        if revision != Some(identity.revision) {
+            return Err(
+                Reason::UnknownLogin.because(format!("{} was changed during the check", identity.connection_name))
+            );
         }
 
         // A server checks neither a lock-out nor an expiry for a user that the callout has approved.
@@ -108,29 +118,59 @@ impl Logins {
             && self.active_account(cluster, key)?.served_claims()?.revoked_until(user.parse().map_err(Failure::from)?)
                 > Some(now)
         {
-            return Err(Reason::AccountLocked.because(format!("the account revokes the nkey of login {}", grant.gate)));
+            return Err(
+                Reason::AccountLocked.because(format!("the account revokes the nkey of login {}", identity.name))
+            );
         }
-        let Grant { connection_name, permissions, subject, .. } = grant;
+        let privileges = destination.privileges(&identity, request)?;
+        let inbox = Inbox::of(&identity.full_name());
+        if identity.subject.as_deref() == Some("") && privileges.inbox_prefix(&inbox).is_some() {
+            return Err(Reason::UnsafeClaim.because("a private inbox is made from the token's sub, and it has none"));
+        }
+        let Identity { connection_name, access, subject, .. } = &identity;
+        let mut permissions = access.permissions(&inbox).map_err(Failure::from)?;
+        let allows_all = request.is_leaf_node && destination.leaves_to_sentinel(privileges);
+        if allows_all {
+            permissions = permissions.allowing_all();
+        }
         let jwt =
-            NewUser { key: request.user, account: key, name: &connection_name, permissions: &permissions, expires_at }
-                .sign(&destination.signing_key, now);
-        Ok(Admission { jwt, account: key, connection_name, subject })
+            NewUser { key: request.user, account: key, name: connection_name, permissions: &permissions, expires_at }
+                .sign(destination.signing_key(&access.role, &self.master_keys.opener()?)?, now);
+        let (connection_name, subject) = (connection_name.clone(), subject.as_deref().map(quote));
+        Ok(Admission { jwt, account: key, connection_name, subject, watch_until: allows_all.then_some(applied_by) })
+    }
+
+    /// To be called once the answer is sent. The account may get default permissions while a leaf node's approval is on
+    /// its way, and the search for connections that those do not reach would miss it.
+    pub async fn follow_up(
+        &self,
+        cluster: &Cluster,
+        request: &AuthRequest,
+        admission: &Admission,
+    ) -> Result<(), Failure> {
+        let Some(until) = admission.watch_until else { return Ok(()) };
+        let mut changes = self.log.changes();
+        while Instant::now() < until {
+            // An error needs no kick: a suspension or deletion closes the approved connections itself.
+            if self.destination(cluster, admission.account).is_ok_and(|now| now.has_default_permissions) {
+                cluster.session(cluster.deadline()).await?.kick(&request.server, request.client).await?;
+                sleep(KICK_EVERY).await;
+            } else {
+                timeout_at(until, changes.changed()).await.ok();
+            }
+        }
+        Ok(())
     }
 
     fn destination(&self, cluster: &Cluster, key: AccountKey) -> Result<Arc<Destination>, Denial> {
-        // These two depend on the configuration, which changes without a commit.
+        // Protection depends on the configuration, which changes without a commit, so it is not cached.
         if cluster.is_protected(key) {
             return Err(locked(key));
         }
-        let vault = self.keeper.opener()?;
         let derive = || {
             let account = self.active_account(cluster, key)?;
-            let sealed = account.own_seed().ok_or_else(|| {
-                Reason::Internal.because(format!("account {key} has lost its seed; put one of its logins again"))
-            })?;
-            let signing_key =
-                AccountSeed::read(&vault.open(&account.seal_context(), sealed)?).map_err(Failure::from)?;
-            Ok(Destination { cluster: account.cluster, expires_at: account.served.expires_at, signing_key })
+            let pending = self.store.pending_delivery(&cluster.name, key).map_err(Failure::from)?;
+            Ok(Destination::of(account, pending.is_none())?)
         };
         self.store.derived(key, |known: &Destination| known.cluster == cluster.name, derive)
     }
@@ -140,7 +180,7 @@ impl Logins {
         account.filter(|account| account.state() == State::Active).ok_or_else(|| locked(key))
     }
 
-    async fn grant(&self, cluster: &str, request: &AuthRequest, deadline: Instant) -> Result<Grant, Denial> {
+    async fn identify(&self, cluster: &str, request: &AuthRequest, deadline: Instant) -> Result<Identity, Denial> {
         // A name that is unknown may be a password in the wrong field, so it is never shown.
         let unknown = || Reason::UnknownLogin.because("no login has this name or credential");
         match &request.presented {
@@ -153,13 +193,13 @@ impl Logins {
                 let (known, right) =
                     (hash.is_some(), self.passwords.check(name, hash, password, &request.address, deadline).await?);
                 match found {
-                    Some((_, grant)) if right => Ok(grant),
+                    Some((_, identity)) if right => Ok(identity),
                     _ if known => Err(Reason::WrongSecret.because(format!("the password of login {name} is wrong"))),
                     _ => Err(unknown()),
                 }
             }
             Presented::Token(token) if method_of(&request.presented) == Method::Oidc => {
-                self.grant_for_token(cluster, token, deadline).await
+                self.oidc.identify(cluster, token, deadline).await
             }
             Presented::Token(token) => self.holder_of(cluster, &token_credential(token))?.ok_or_else(unknown),
             Presented::Nkey { key, nonce, signature } => {
@@ -180,26 +220,31 @@ impl Logins {
         }
     }
 
-    fn holder_of(&self, cluster: &str, credential: &Credential) -> Result<Option<Grant>, Failure> {
+    fn holder_of(&self, cluster: &str, credential: &Credential) -> Result<Option<Identity>, Failure> {
         let Some(id) = credential.index_id() else { return Ok(None) };
         let Some(index) = self.store.record::<CredentialIndex>(&id)? else { return Ok(None) };
-        Ok(self.login_in(cluster, &index.value.login)?.filter(|(held, _)| held == credential).map(|(_, grant)| grant))
+        Ok(self
+            .login_in(cluster, &index.value.login)?
+            .filter(|(held, _)| held == credential)
+            .map(|(_, identity)| identity))
     }
 
-    fn login_in(&self, cluster: &str, name: &str) -> Result<Option<(Credential, Grant)>, Failure> {
-        let Some(Gate { terms: Some(login), revision, .. }) = self.gate::<Login>(name)?.map(|gate| gate.value) else {
+    fn login_in(&self, cluster: &str, name: &str) -> Result<Option<(Credential, Identity)>, Failure> {
+        let Some(AuthRecord { policy: Some(login), revision, .. }) =
+            self.records.record::<Login>(name)?.map(|record| record.value)
+        else {
             return Ok(None);
         };
-        let grant = Grant {
-            gate: name.to_owned(),
+        let identity = Identity {
+            name: name.to_owned(),
             revision,
             connection_name: Login::connection_name(name),
             account: login.account,
-            permissions: login.permissions,
-            term: login.session.map_or(Term::Open, Term::Seconds),
+            access: login.access,
+            lifetime: login.session.map_or(Lifetime::Open, Lifetime::Seconds),
             subject: None,
         };
-        Ok((login.cluster == cluster).then_some((login.credential, grant)))
+        Ok((login.cluster == cluster).then_some((login.credential, identity)))
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
-use jsonwebtoken::{AlgorithmFamily, DecodingKey, jwk::Jwk};
 use parking_lot::Mutex;
 use reqwest::{Certificate, Client, redirect::Policy};
 use serde_json::Value;
@@ -14,19 +13,23 @@ use tokio::{
 use tracing::warn;
 use url::Url;
 
+use super::jws::PublicKey;
 use crate::{
     claims::text::{self, scrub},
-    config::read_text,
+    config::{IssuerFiles, read_text},
     model::{Provider, is_loopback, key_url},
 };
 
 /// After this long keys are fetched again before use, which is how a withdrawn key stops working.
 const FRESH_FOR: Duration = Duration::from_secs(300);
 
-/// For this long keys outlast a provider that is down.
+/// While the provider is down, its last keys are used for this long.
 const USABLE_FOR: Duration = Duration::from_secs(3600);
 
-const BETWEEN_FETCHES: Duration = Duration::from_secs(1);
+/// The firewalls of some providers refuse a request without one.
+const USER_AGENT: &str = concat!("claimward/", env!("CARGO_PKG_VERSION"));
+
+const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(1);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_DOCUMENT_BYTES: usize = 1024 * 1024;
 const MAX_KEYS: usize = 64;
@@ -44,11 +47,6 @@ pub struct KeySet {
     /// Held during a fetch. It has when the latest one began, and how it ended.
     latest: tokio::sync::Mutex<Option<(Instant, Result<(), String>)>>,
     waiting: Arc<Semaphore>,
-}
-
-pub struct PublicKey {
-    pub id: Option<String>,
-    pub key: DecodingKey,
 }
 
 impl KeySets {
@@ -90,62 +88,65 @@ impl KeySet {
     }
 
     /// Ends with the outcome of a fetch that began after this call. `None` if too many are waiting.
-    pub fn refresh(self: &Arc<Self>) -> Option<JoinHandle<Result<(), String>>> {
-        let (set, asked_at, place) = (self.clone(), Instant::now(), self.waiting.clone().try_acquire_owned().ok()?);
+    pub fn refresh(self: &Arc<Self>, files: Arc<IssuerFiles>) -> Option<JoinHandle<Result<(), String>>> {
+        let (set, asked_at, permit) = (self.clone(), Instant::now(), self.waiting.clone().try_acquire_owned().ok()?);
         Some(tokio::spawn(async move {
-            let (_place, mut latest) = (place, set.latest.lock().await);
+            let (_permit, mut latest) = (permit, set.latest.lock().await);
             match &*latest {
                 Some((began, outcome)) if *began >= asked_at => return outcome.clone(),
-                Some((began, _)) => sleep_until(*began + BETWEEN_FETCHES).await,
+                Some((began, _)) => sleep_until(*began + MIN_FETCH_INTERVAL).await,
                 None => {}
             }
             let began = Instant::now();
-            let outcome = fetch_keys(&set.provider).await.map(|keys| *set.keys.lock() = Some((began, keys)));
+            let outcome = fetch_keys(&set.provider, &files).await.and_then(|jwks| {
+                // Keys of other kinds or for other uses are passed over, as the standard asks.
+                let keys: Arc<[_]> = jwks.iter().filter_map(|jwk| PublicKey::read(jwk).ok()).take(MAX_KEYS).collect();
+                // An empty set replaces the old keys too, or keys that the provider has withdrawn would go on working.
+                *set.keys.lock() = Some((began, keys.clone()));
+                if keys.is_empty() { Err(explain_unusable(&jwks)) } else { Ok(()) }
+            });
             if let Err(error) = &outcome {
-                warn!(issuer = set.provider.issuer, error, "an issuer's keys could not be fetched");
+                warn!(issuer = set.provider.issuer, error, "an issuer's keys could not be loaded");
             }
             latest.insert((began, outcome)).1.clone()
         }))
     }
 }
 
-async fn fetch_keys(provider: &Provider) -> Result<Arc<[PublicKey]>, String> {
+/// The provider's JWKS, as a list.
+async fn fetch_keys(provider: &Provider, files: &IssuerFiles) -> Result<Vec<Value>, String> {
     let first = provider.first_url().map_err(|failure| failure.detail)?;
-    let mut document = fetch(provider, first.clone()).await?;
+    let mut document = fetch(provider, files, first.clone()).await?;
     if provider.jwks_url.is_none() {
         if document["issuer"] != provider.issuer.as_str() {
             return Err("the discovery document is of another issuer".into());
         }
-        // A provider elsewhere must not send us to this machine's ports.
+        // A remote provider's discovery document must not make claimward call ports on its own loopback.
         let url =
             document["jwks_uri"].as_str().and_then(key_url).filter(|url| is_loopback(&first) || !is_loopback(url));
-        let url = url.ok_or("the discovery document has no jwks_uri with https")?;
-        // The token goes only where the administrator has sent it.
-        let bearer_token_file = provider.bearer_token_file.clone().filter(|_| url.origin() == first.origin());
-        document = fetch(&Provider { bearer_token_file, ..provider.clone() }, url).await?;
+        document = fetch(provider, files, url.ok_or("the discovery document has no jwks_uri with https")?).await?;
     }
-    // Keys of other kinds or for other uses are passed over, as the standard asks.
-    let usable = |entry: &Value| {
-        let jwk: Jwk =
-            serde_json::from_value(entry.clone()).ok().filter(|_| entry["use"].is_null() || entry["use"] == "sig")?;
-        let key = DecodingKey::from_jwk(&jwk).ok().filter(|key| key.family() != AlgorithmFamily::Hmac)?;
-        Some(PublicKey { id: jwk.common.key_id, key })
-    };
-    Ok(document["keys"]
-        .as_array()
-        .ok_or("the JWKS has no list of keys")?
-        .iter()
-        .filter_map(usable)
-        .take(MAX_KEYS)
-        .collect())
+    Ok(document["keys"].as_array().ok_or("the JWKS has no list of keys")?.clone())
 }
 
-async fn fetch(provider: &Provider, url: Url) -> Result<Value, String> {
-    let (provider, target) = (provider.clone(), url.clone());
+fn explain_unusable(jwks: &[Value]) -> String {
+    let problem = |(index, jwk)| Some(format!("; keys[{index}]: {}", PublicKey::read(jwk).err()?));
+    let problems: String = jwks.iter().enumerate().take(4).filter_map(problem).collect();
+    format!("the JWKS has no usable key{problems}")
+}
+
+async fn fetch(provider: &Provider, files: &IssuerFiles, url: Url) -> Result<Value, String> {
+    // A discovery document can name any host. Redirects could too, and are not followed.
+    let bearer_token_file = provider.bearer_token_file.clone().filter(|path| files.may_send(path, &url));
+    let note = match bearer_token_file == provider.bearer_token_file {
+        true => "",
+        false => " without the token, which issuer_tokens does not pair with that host",
+    };
+    let (provider, target) = (Provider { bearer_token_file, ..provider.clone() }, url.clone());
     let request = spawn_blocking(move || request(&provider, target)).await.map_err(|error| error.to_string())??;
     let mut response = request.send().await.map_err(|error| describe(&url, &error.without_url()))?;
     if !response.status().is_success() {
-        return Err(format!("{url} answered {}", response.status()));
+        return Err(format!("{url} answered {}{note}", response.status()));
     }
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(|error| describe(&url, &error.without_url()))? {
@@ -160,7 +161,7 @@ async fn fetch(provider: &Provider, url: Url) -> Result<Value, String> {
 /// The files are read each time, as Kubernetes replaces them.
 fn request(provider: &Provider, url: Url) -> Result<reqwest::RequestBuilder, String> {
     let read = |path: &PathBuf| read_text(path).map_err(|problem| format!("{} {problem}", path.display()));
-    let mut client = Client::builder().redirect(Policy::none()).timeout(FETCH_TIMEOUT);
+    let mut client = Client::builder().user_agent(USER_AGENT).redirect(Policy::none()).timeout(FETCH_TIMEOUT);
     if is_loopback(&url) {
         client = client.no_proxy();
     }

@@ -1,60 +1,87 @@
 //! Checks an OIDC token against the issuers, and finds its rule.
 
-use jsonwebtoken::{AlgorithmFamily, Header, Validation, dangerous::insecure_decode, decode, errors::ErrorKind};
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::RwLock;
 use serde_json::Value;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tracing::{error, warn};
 
 use super::{
-    Logins,
-    admit::{Grant, Term},
-    jwks::PublicKey,
+    identity::{Identity, Lifetime},
+    jwks::KeySets,
+    jws::Token,
+    records::Records,
 };
 use crate::{
-    claims::text::quote,
-    model::{Code, Denial, Failure, Gate, Issuer, Provider, Reason, Terms},
+    claims::{UnixTime, text::quote},
+    clock,
+    config::{Config, IssuerFiles},
+    log::Log,
+    model::{AuthRecord, CalloutPolicy, Denial, Failure, Issuer, IssuerAddress, Provider, Reason},
+    store::{RowName, Store, StoreError},
 };
 
 /// For `nbf` only: a provider's clock may be ahead.
-const LEEWAY_SECONDS: u64 = 30;
-const STALE_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
+const LEEWAY_SECONDS: UnixTime = 30;
+const STALE_WAIT: Duration = Duration::from_secs(1);
+const NOTE_AFTER: Duration = Duration::from_secs(2);
+const FIRST_FETCH: Duration = Duration::from_secs(2);
 
-impl Logins {
-    pub(super) async fn grant_for_token(&self, cluster: &str, token: &str, deadline: Instant) -> Result<Grant, Denial> {
-        let unverified =
-            insecure_decode::<Value>(token).map_err(|_| Reason::InvalidToken.because("it is not a signed JWT"))?;
-        if unverified.header.alg.family() == AlgorithmFamily::Hmac {
-            return Err(Reason::InvalidToken.because("it is signed with a shared secret"));
-        }
-        let mut denial = Reason::InvalidToken.because("no issuer has its iss and aud");
+pub struct Oidc {
+    pub(super) store: Store,
+    pub(super) log: Log,
+    pub(super) records: Arc<Records>,
+    pub(super) key_sets: KeySets,
+    pub(super) issuer_files: RwLock<Arc<IssuerFiles>>,
+}
+
+impl Oidc {
+    pub fn configure(&self, config: &Config) {
+        *self.issuer_files.write() = Arc::new(config.issuer_files.clone());
+        self.log_issuer_problems();
+    }
+
+    pub(super) async fn identify(&self, cluster: &str, token: &str, deadline: Instant) -> Result<Identity, Denial> {
+        let token = Token::read(token).map_err(|problem| Reason::InvalidToken.because(problem))?;
+        let claims = &token.claims;
+        let mut denial = Reason::InvalidToken.because("no issuer has its iss and its aud or, without one, client_id");
         // Several issuers may share a provider, for different audiences.
-        for (name, gate) in self.store.all::<Gate<Issuer>>().map_err(Failure::from)? {
-            let Gate { terms: Some(issuer), revision, .. } = gate.value else { continue };
-            let audiences = unverified.claims["aud"]
-                .as_array()
-                .map_or(std::slice::from_ref(&unverified.claims["aud"]), Vec::as_slice);
-            if unverified.claims["iss"] != issuer.provider.issuer
-                || !audiences.iter().any(|audience| *audience == issuer.audience)
-            {
+        for issuer in self.store.each::<AuthRecord<Issuer>>().map_err(Failure::from)? {
+            let (name, record) = match issuer {
+                Err(StoreError::Damaged(RowName::Record { id, .. })) if self.is_not_meant_for(&id, claims)? => continue,
+                // A damaged one may be the token's own, with a narrower rule than those behind it.
+                issuer => issuer.map_err(Failure::from)?,
+            };
+            let AuthRecord { policy: Some(issuer), revision, .. } = record.value else { continue };
+            if !issuer.is_addressed_by(claims) {
                 continue;
             }
-            let claims = self.verify(&name, &issuer, token, &unverified.header, deadline).await?;
+            self.verify(&name, &issuer.provider, &token, deadline).await?;
+            let expiry = expiry(claims, clock::now()).map_err(|problem| Reason::InvalidToken.because(problem))?;
             // Servers close a connection up to a second after its exp.
-            let term = Term::Until((claims["exp"].as_f64().unwrap_or_default() as i64).saturating_sub(1));
+            let lifetime = Lifetime::Until(expiry.saturating_sub(1));
             let subject = quote(claims["sub"].as_str().unwrap_or_default());
-            match issuer.rules.iter().find(|rule| rule.cluster == cluster && rule.matches(&claims)) {
+            match issuer.rules.iter().find(|rule| rule.cluster == cluster && rule.matches(claims)) {
+                // It was stored before such rules were refused. Passing over it would open the rules behind it.
+                Some(rule) if issuer.admits_everybody_by(rule) => {
+                    return Err(Reason::NoRule.because(format!(
+                        "the rule of issuer {name} for {subject} fits every token, so it denies; give it a match"
+                    )));
+                }
                 Some(rule) if rule.erased => {
                     return Err(Reason::NoRule.because(format!("the account of the rule for {subject} was deleted")));
                 }
                 Some(rule) => {
-                    let permissions = rule.permissions(&claims)?;
-                    return Ok(Grant {
+                    let access = rule.access_of(claims)?;
+                    return Ok(Identity {
                         connection_name: Issuer::connection_name(&name),
-                        gate: name,
+                        name,
                         revision,
                         account: rule.account,
-                        permissions,
-                        term,
-                        subject: Some(subject),
+                        access,
+                        lifetime,
+                        subject: Some(claims["sub"].as_str().unwrap_or_default().to_owned()),
                     });
                 }
                 None => {
@@ -65,76 +92,130 @@ impl Logins {
         Err(denial)
     }
 
-    /// Refuses files that the configuration does not offer. Otherwise an API token could have any secret sent out.
-    pub(super) fn check_files(&self, provider: &Provider) -> Result<(), Failure> {
-        match provider
-            .ca_file
-            .iter()
-            .chain(&provider.bearer_token_file)
-            .find(|path| !self.issuer_files.read().contains(path))
-        {
-            Some(path) => Err(Failure::new(
-                Code::Forbidden,
-                format!("{} is not among the configuration's issuer_files", quote(&path.to_string_lossy())),
-            )),
-            None => Ok(()),
+    /// Whether a token is known to be for another issuer than this damaged one.
+    fn is_not_meant_for(&self, name: &str, claims: &Value) -> Result<bool, Failure> {
+        let Some(address) = self.store.record::<IssuerAddress>(name)? else { return Ok(false) };
+        let is_current = self.store.checksums::<AuthRecord<Issuer>>()?.get(name) == Some(&address.value.of);
+        Ok(is_current && !address.value.is_addressed_by(claims))
+    }
+
+    /// Returns only on a replica, which needs no addresses since it repairs a damaged issuer.
+    pub(super) async fn keep_noting_addresses(&self) {
+        let mut changes = self.log.changes();
+        while !self.log.repairs_damage() {
+            // Changes that come together share a pass.
+            sleep(NOTE_AFTER).await;
+            changes.mark_unchanged();
+            match self.note_addresses().await {
+                Ok(()) => drop(changes.changed().await),
+                Err(error) => warn!(%error, "which tokens an issuer takes is not noted yet; will try again"),
+            }
+        }
+    }
+
+    async fn note_addresses(&self) -> Result<(), Failure> {
+        // The checksums are read first, so an address is never of an earlier record than it says.
+        for (name, checksum) in self.store.checksums::<AuthRecord<Issuer>>()? {
+            match self.store.record::<IssuerAddress>(&name) {
+                Ok(Some(address)) if address.value.of == checksum => continue,
+                Ok(_) | Err(StoreError::Damaged(_)) => {}
+                Err(error) => return Err(error.into()),
+            }
+            if !self.records.is_lost::<Issuer>(&name)
+                && let Some(record) = self.records.record::<Issuer>(&name)?
+            {
+                let version = self.store.unchecked_version::<IssuerAddress>(&name)?;
+                self.log.compare_and_set(&name, version, IssuerAddress::new(&record.value, checksum), None).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns a warning if no usable key of a new issuer can be fetched.
+    pub(super) async fn first_fetch(&self, name: &str, issuer: &Issuer) -> Option<String> {
+        let files = self.issuer_files.read().clone();
+        let fetch = self.key_sets.of(name, &issuer.provider).refresh(files)?;
+        let problem = match timeout(FIRST_FETCH, fetch).await {
+            Ok(fetched) => fetched.unwrap_or_else(|error| Err(error.to_string())).err(),
+            Err(_) => Some("they did not come within 2 s".into()),
+        };
+        problem.map(|problem| format!("the issuer's keys could not be loaded, so its tokens may be denied: {problem}"))
+    }
+
+    pub(super) fn forget_keys(&self, name: &str) {
+        self.key_sets.forget(name);
+    }
+
+    pub fn check_provider(&self, provider: &Provider) -> Result<(), Failure> {
+        self.issuer_files.read().check(provider)
+    }
+
+    /// Why a stored issuer would be refused if it were put now. Each of these makes it deny tokens.
+    pub fn problems_of(&self, issuer: &Issuer) -> Vec<String> {
+        let checks = [self.check_provider(&issuer.provider), issuer.check_rules().map_err(Failure::from)];
+        checks.into_iter().filter_map(|check| Some(check.err()?.detail)).collect()
+    }
+
+    pub(super) fn log_issuer_problems(&self) {
+        let issuers = match self.store.each::<AuthRecord<Issuer>>() {
+            Ok(issuers) => issuers,
+            Err(error) => return error!(%error, "the issuers could not be read"),
+        };
+        for found in issuers {
+            let (issuer, record) = match found {
+                Ok(found) => found,
+                Err(error) => {
+                    error!(%error, "an issuer cannot be read, and denies tokens until it is put or deleted");
+                    continue;
+                }
+            };
+            for problem in record.value.policy.iter().flat_map(|policy| self.problems_of(policy)) {
+                error!(issuer, problem, "an issuer denies tokens until it or the configuration is corrected");
+            }
         }
     }
 
     async fn verify(
         &self,
         name: &str,
-        issuer: &Issuer,
-        token: &str,
-        header: &Header,
+        provider: &Provider,
+        token: &Token<'_>,
         deadline: Instant,
-    ) -> Result<Value, Denial> {
+    ) -> Result<(), Denial> {
         let unavailable = |cause: &dyn std::fmt::Display| {
             Reason::KeysUnavailable.because(format!("the keys of issuer {name}: {cause}"))
         };
-        self.check_files(&issuer.provider).map_err(|failure| unavailable(&failure))?;
-        let set = self.key_sets.of(name, &issuer.provider);
+        let files = self.issuer_files.read().clone();
+        files.check(provider).map_err(|failure| unavailable(&failure))?;
+        let set = self.key_sets.of(name, provider);
         if set.is_stale()
-            && let Some(fetch) = set.refresh()
+            && let Some(fetch) = set.refresh(files.clone())
         {
             // If the provider is down or slow, which the fetch logs, the keys at hand have to do.
             timeout_at(deadline.min(Instant::now() + STALE_WAIT), fetch).await.ok();
         }
-        if let Some(outcome) = verify_with(&set.current(), issuer, token, header) {
-            return outcome;
-        }
+        let mut is_right = token.verify(&set.current());
         // The provider may have a new key.
-        let fetch = set
-            .refresh()
-            .ok_or_else(|| Reason::Overloaded.because(format!("too many logins wait for the keys of issuer {name}")))?;
-        let fetched = timeout_at(deadline, fetch).await.map_err(|_| unavailable(&"they did not come in time"))?;
-        fetched.map_err(|error| unavailable(&error))?.map_err(|error| unavailable(&error))?;
-        verify_with(&set.current(), issuer, token, header)
-            .unwrap_or_else(|| Err(Reason::InvalidToken.because(format!("no key of issuer {name} has signed it"))))
+        if is_right.is_none() {
+            let crowded = || Reason::Overloaded.because(format!("too many logins wait for the keys of issuer {name}"));
+            let fetch = set.refresh(files).ok_or_else(crowded)?;
+            let fetched = timeout_at(deadline, fetch).await.map_err(|_| unavailable(&"they did not come in time"))?;
+            fetched.map_err(|error| unavailable(&error))?.map_err(|error| unavailable(&error))?;
+            is_right = token.verify(&set.current());
+        }
+        match is_right {
+            Some(true) => Ok(()),
+            Some(false) => Err(Reason::InvalidToken.because("its signature is wrong")),
+            None => Err(Reason::InvalidToken.because(format!("no key of issuer {name} has signed it"))),
+        }
     }
 }
 
-/// `None` if none of the keys is the token's.
-fn verify_with(keys: &[PublicKey], issuer: &Issuer, token: &str, header: &Header) -> Option<Result<Value, Denial>> {
-    let mut validation = Validation::new(header.alg);
-    validation.set_required_spec_claims(&["exp", "iss", "aud"]);
-    validation.set_issuer(&[&issuer.provider.issuer]);
-    validation.set_audience(&[&issuer.audience]);
-    (validation.validate_nbf, validation.leeway) = (true, LEEWAY_SECONDS);
-
-    let may_fit = |key: &&PublicKey| {
-        key.key.family() == header.alg.family() && (key.id.is_none() || header.kid.is_none() || key.id == header.kid)
-    };
-    keys.iter().filter(may_fit).find_map(|key| {
-        let problem = match decode::<Value>(token, &key.key, &validation).map_err(|error| error.into_kind()) {
-            Ok(verified) => return Some(Ok(verified.claims)),
-            Err(ErrorKind::InvalidSignature) if key.id.is_none() || key.id != header.kid => return None,
-            Err(ErrorKind::InvalidSignature) => "its signature is wrong",
-            Err(ErrorKind::ExpiredSignature) => "it has expired",
-            Err(ErrorKind::ImmatureSignature) => "it is not valid yet",
-            Err(ErrorKind::MissingRequiredClaim(_)) => "it lacks exp, iss or aud",
-            Err(_) => "it cannot be verified",
-        };
-        Some(Err(Reason::InvalidToken.because(problem)))
-    })
+/// The `exp` of a token that is valid now.
+fn expiry(claims: &Value, now: UnixTime) -> Result<UnixTime, &'static str> {
+    let time = |name: &str| claims[name].as_f64().map(|seconds| seconds as UnixTime);
+    if !claims["nbf"].is_null() && time("nbf").ok_or("its nbf is not a number")? > now + LEEWAY_SECONDS {
+        return Err("it is not valid yet");
+    }
+    Some(time("exp").ok_or("it has no exp")?).filter(|&expiry| expiry > now).ok_or("it has expired")
 }

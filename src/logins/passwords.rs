@@ -1,16 +1,12 @@
 //! Hashes and checks passwords: off the async threads, few at a time, and no password twice.
 
-use std::{
-    collections::{HashMap, HashSet},
-    mem,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use argon2::{
     Argon2, Params,
     password_hash::{PasswordHasher, PasswordVerifier, phc::PasswordHash},
 };
+use hashlink::LruCache;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use tokio::{
@@ -27,34 +23,43 @@ use crate::{
 
 const MAX_PASSWORD_BYTES: usize = 1024;
 const MAX_THREADS: usize = 4;
+const CACHED_RIGHT: usize = 50_000;
+const CACHED_WRONG: usize = 5_000;
 
 /// Distinct checks that may wait for a thread. More could not be done before the servers give up.
 const MAX_WAITING: usize = 128;
 
-/// What an unknown name is checked against, so that it costs what a wrong password does. Nothing hashes to it.
-const DECOY: &str = "$argon2id$v=19$m=19456,t=2,p=1$AAAAAAAAAAAAAAAAAAAAAA$AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA";
+/// An unknown name is checked against this, so that timing does not show which names exist. Nothing hashes to it.
+const DUMMY_HASH: &str =
+    "$argon2id$v=19$m=19456,t=2,p=1$AAAAAAAAAAAAAAAAAAAAAA$AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA";
 
-/// Stands for a name, its hash and a password. Its key exists only in this process.
-type Attempt = [u8; 32];
+/// A digest of a name, its hash and a password, under a key that exists only in this process.
+type AttemptId = [u8; 32];
 
-/// `None` while it runs. Then whether the password is right, or that the check was shed.
-type Check = watch::Receiver<Option<Result<bool, ()>>>;
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Right,
+    Wrong,
+    /// No thread was free in time, so the password was not checked.
+    Shed,
+}
 
 pub struct Passwords {
     threads: Arc<Semaphore>,
     wrong_by_address: Throttle,
-    /// Being shed tells a guesser that the password is not a remembered one. But right passwords are shed too, after a
-    /// restart, so far more of that is allowed.
+    /// A guesser who is shed learns that the guess is not in the cache of right passwords, so shedding is throttled too.
+    /// Its allowance is far larger, because right passwords are also shed after a restart.
     shed_by_address: Throttle,
     key: [u8; 32],
-    memory: Mutex<Memory>,
+    cache: Mutex<Cache>,
 }
 
-struct Memory {
-    /// Apart, so that a flood of wrong passwords does not push out the right ones.
-    right: Lately<50_000>,
-    wrong: Lately<5_000>,
-    running: HashMap<Attempt, Check>,
+struct Cache {
+    /// Separate from `wrong`, so that a flood of wrong passwords does not evict the right ones.
+    right: LruCache<AttemptId, ()>,
+    wrong: LruCache<AttemptId, ()>,
+    /// Logins with the same name and password share one check. Each has `None` until it ends.
+    running: HashMap<AttemptId, watch::Receiver<Option<Outcome>>>,
 }
 
 impl Passwords {
@@ -63,13 +68,14 @@ impl Passwords {
         getrandom::fill(&mut key).expect("the system gives random bytes");
         // Half the cores, so that other logins, lookups and pushes keep theirs.
         let threads = std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, MAX_THREADS));
-        let memory = Memory { right: Lately::default(), wrong: Lately::default(), running: HashMap::new() };
+        let cache =
+            Cache { right: LruCache::new(CACHED_RIGHT), wrong: LruCache::new(CACHED_WRONG), running: HashMap::new() };
         Self {
             threads: Arc::new(Semaphore::new(threads)),
             wrong_by_address: Throttle::new(20, Duration::from_secs(2)),
             shed_by_address: Throttle::new(5_000, Duration::from_millis(20)),
             key,
-            memory: Mutex::new(memory),
+            cache: Mutex::new(cache),
         }
     }
 
@@ -93,7 +99,7 @@ impl Passwords {
         let hash = self.on_a_thread(deadline, work).await.flatten();
         let hash =
             hash.ok_or_else(|| Failure::new(Code::Overloaded, "too many passwords are being hashed; try again"))?;
-        self.memory.lock().right.insert(self.attempt(name, &hash, &password));
+        self.cache.lock().right.insert(self.attempt_id(name, &hash, &password), ());
         Ok(hash)
     }
 
@@ -106,31 +112,31 @@ impl Passwords {
         address: &str,
         deadline: Instant,
     ) -> Result<bool, Denial> {
-        // Before the memory of right passwords, which would otherwise answer any number of guesses.
+        // The throttle comes before the cache, or a throttled guesser could try any number of guesses against the cache.
         if [&self.wrong_by_address, &self.shed_by_address]
             .iter()
             .any(|throttle| throttle.is_throttled(address, Instant::now()))
         {
             return Err(Reason::Throttled.because("too many wrong or unchecked passwords came from this address"));
         }
-        let (known, hash) = (hash.is_some(), hash.unwrap_or(DECOY));
-        let attempt = self.attempt(name, hash, password);
+        let (known, hash) = (hash.is_some(), hash.unwrap_or(DUMMY_HASH));
+        let attempt = self.attempt_id(name, hash, password);
         let mut check = {
-            let mut memory = self.memory.lock();
-            if memory.right.refresh(attempt) {
+            let mut cache = self.cache.lock();
+            if cache.right.get(&attempt).is_some() {
                 return Ok(known);
             }
             // A client that retries an outdated password is not guessing, and must not throttle its neighbours.
-            if memory.wrong.refresh(attempt) {
+            if cache.wrong.get(&attempt).is_some() {
                 return Ok(false);
             }
-            match memory.running.get(&attempt) {
+            match cache.running.get(&attempt) {
                 Some(running) => running.clone(),
-                None if memory.running.len() >= MAX_WAITING => watch::channel(Some(Err(()))).1,
+                None if cache.running.len() >= MAX_WAITING => watch::channel(Some(Outcome::Shed)).1,
                 None => {
                     let (done, check) = watch::channel(None);
-                    memory.running.insert(attempt, check.clone());
-                    tokio::spawn(self.clone().run(
+                    cache.running.insert(attempt, check.clone());
+                    tokio::spawn(self.clone().run_check(
                         attempt,
                         (hash.to_owned(), password.clone()),
                         address.to_owned(),
@@ -141,7 +147,7 @@ impl Passwords {
                 }
             }
         };
-        if *check.borrow() == Some(Err(())) {
+        if *check.borrow() == Some(Outcome::Shed) {
             self.shed_by_address.count_failure(address, Instant::now());
         }
         let outcome = timeout_at(deadline, check.wait_for(Option::is_some))
@@ -150,33 +156,38 @@ impl Passwords {
             .and_then(Result::ok)
             .and_then(|outcome| *outcome);
         match outcome {
-            Some(Ok(right)) => Ok(right && known),
-            _ => Err(Reason::Overloaded.because("too many passwords are being checked")),
+            Some(Outcome::Right) => Ok(known),
+            Some(Outcome::Wrong) => Ok(false),
+            Some(Outcome::Shed) | None => Err(Reason::Overloaded.because("too many passwords are being checked")),
         }
     }
 
-    async fn run(
+    async fn run_check(
         self: Arc<Self>,
-        attempt: Attempt,
+        attempt: AttemptId,
         (hash, password): (String, Secret),
         address: String,
         deadline: Instant,
-        done: watch::Sender<Option<Result<bool, ()>>>,
+        done: watch::Sender<Option<Outcome>>,
     ) {
-        let outcome = self.on_a_thread(deadline, move || matches(&hash, &password)).await;
+        let outcome = match self.on_a_thread(deadline, move || matches(&hash, &password)).await {
+            Some(true) => Outcome::Right,
+            Some(false) => Outcome::Wrong,
+            None => Outcome::Shed,
+        };
         match outcome {
-            Some(true) => {}
-            Some(false) => self.wrong_by_address.count_failure(&address, Instant::now()),
-            None => self.shed_by_address.count_failure(&address, Instant::now()),
+            Outcome::Right => {}
+            Outcome::Wrong => self.wrong_by_address.count_failure(&address, Instant::now()),
+            Outcome::Shed => self.shed_by_address.count_failure(&address, Instant::now()),
         }
-        let mut memory = self.memory.lock();
+        let mut cache = self.cache.lock();
         match outcome {
-            Some(true) => memory.right.insert(attempt),
-            Some(false) => memory.wrong.insert(attempt),
-            None => {}
+            Outcome::Right => _ = cache.right.insert(attempt, ()),
+            Outcome::Wrong => _ = cache.wrong.insert(attempt, ()),
+            Outcome::Shed => {}
         }
-        memory.running.remove(&attempt);
-        done.send_replace(Some(outcome.ok_or(())));
+        cache.running.remove(&attempt);
+        done.send_replace(Some(outcome));
     }
 
     /// `None` if no thread is free in time.
@@ -189,7 +200,7 @@ impl Passwords {
         spawn_blocking(move || (work(), drop(thread)).0).await.ok()
     }
 
-    fn attempt(&self, name: &str, hash: &str, password: &str) -> Attempt {
+    fn attempt_id(&self, name: &str, hash: &str, password: &str) -> AttemptId {
         let parts = [name, hash, password].into_iter();
         parts
             .fold(Sha256::new().chain_update(self.key), |digest, part| {
@@ -225,32 +236,8 @@ fn matches(hash: &str, password: &str) -> bool {
     }
 }
 
-/// At least the `N` attempts that were seen last, and at most twice as many.
-#[derive(Default)]
-struct Lately<const N: usize> {
-    newer: HashSet<Attempt>,
-    older: HashSet<Attempt>,
-}
-
-impl<const N: usize> Lately<N> {
-    fn insert(&mut self, attempt: Attempt) {
-        if self.newer.len() >= N {
-            self.older = mem::take(&mut self.newer);
-        }
-        self.newer.insert(attempt);
-    }
-
-    fn refresh(&mut self, attempt: Attempt) -> bool {
-        if self.older.remove(&attempt) {
-            self.insert(attempt);
-        }
-        self.newer.contains(&attempt)
-    }
-}
-
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[tokio::test]
@@ -258,8 +245,8 @@ mod tests {
         let deadline = Instant::now() + Duration::from_secs(60);
         let stored = Passwords::new().hash("a", "secret".to_owned().into(), None, deadline).await.unwrap();
         let cost = |hash: &str| Params::try_from(&PasswordHash::new(hash).unwrap()).unwrap();
-        assert_eq!(cost(DECOY), cost(&stored));
-        check_imported(DECOY).unwrap();
+        assert_eq!(cost(DUMMY_HASH), cost(&stored));
+        check_imported(DUMMY_HASH).unwrap();
     }
 
     #[tokio::test]
@@ -287,9 +274,9 @@ mod tests {
         check_imported(&bcrypt).unwrap();
         for hash in [
             bcrypt.replace("$04$", "$20$"),
-            DECOY.replace("19456", "4194304"),
-            DECOY.replace("t=2", "t=999"),
-            DECOY.replace("2id", "2x"),
+            DUMMY_HASH.replace("19456", "4194304"),
+            DUMMY_HASH.replace("t=2", "t=999"),
+            DUMMY_HASH.replace("2id", "2x"),
             "secret".into(),
         ] {
             assert!(check_imported(&hash).is_err(), "{hash}");

@@ -30,7 +30,7 @@ pub fn callout_problems(store: &Store, cluster: &Cluster) -> Result<Vec<String>,
         .clone())
 }
 
-/// Every login asks, so the answer is kept.
+/// Cached, since every login needs it.
 struct Examined {
     under: Arc<ClusterConfig>,
     problems: Vec<String>,

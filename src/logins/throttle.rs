@@ -1,4 +1,7 @@
-//! Slows down password guessing by the client's address. By name, anybody could lock a user out.
+//! Throttles password guessing by the client's address. Throttling by name would let anybody lock a user out.
+//!
+//! It is a GCRA limiter that is asked before a check and charged after a failed one. The crates for rate limits can
+//! only do both in one call, which would charge right passwords too.
 
 use std::{
     collections::HashMap,
@@ -16,37 +19,37 @@ pub struct Throttle {
     allowed: u32,
     forgive_every: Duration,
     /// For each address, when all of its failures will be forgiven.
-    clean_at: Mutex<HashMap<IpAddr, Instant>>,
+    forgiven_at: Mutex<HashMap<IpAddr, Instant>>,
 }
 
 impl Throttle {
     pub fn new(allowed: u32, forgive_every: Duration) -> Self {
-        Self { allowed, forgive_every, clean_at: Mutex::default() }
+        Self { allowed, forgive_every, forgiven_at: Mutex::default() }
     }
 
     pub fn is_throttled(&self, address: &str, now: Instant) -> bool {
-        self.clean_at
+        self.forgiven_at
             .lock()
-            .get(&source(address))
-            .is_some_and(|&clean_at| clean_at > now + self.forgive_every * (self.allowed - 1))
+            .get(&bucket_of(address))
+            .is_some_and(|&forgiven_at| forgiven_at > now + self.forgive_every * (self.allowed - 1))
     }
 
     pub fn count_failure(&self, address: &str, now: Instant) {
-        let (mut addresses, source) = (self.clean_at.lock(), source(address));
-        if addresses.len() >= MAX_ADDRESSES && !addresses.contains_key(&source) {
-            addresses.retain(|_, clean_at| *clean_at > now);
+        let (mut addresses, bucket) = (self.forgiven_at.lock(), bucket_of(address));
+        if addresses.len() >= MAX_ADDRESSES && !addresses.contains_key(&bucket) {
+            addresses.retain(|_, forgiven_at| *forgiven_at > now);
             if addresses.len() >= MAX_ADDRESSES {
                 return;
             }
         }
-        let clean_at = addresses.entry(source).or_insert(now);
-        // Twice the allowance at most, so that an address recovers soon after a burst.
-        *clean_at = (now.max(*clean_at) + self.forgive_every).min(now + self.forgive_every * self.allowed * 2);
+        let forgiven_at = addresses.entry(bucket).or_insert(now);
+        // Checks that were already running can overdraw the allowance. The cap keeps that from locking an address out for long.
+        *forgiven_at = (now.max(*forgiven_at) + self.forgive_every).min(now + self.forgive_every * self.allowed * 2);
     }
 }
 
-/// One IPv6 host has a whole /64 to choose from.
-fn source(address: &str) -> IpAddr {
+/// An IPv6 host can use any address of its /64, so those count as one.
+fn bucket_of(address: &str) -> IpAddr {
     match address.parse::<IpAddr>().map(|address| address.to_canonical()) {
         Ok(IpAddr::V6(address)) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
         Ok(address) => address,

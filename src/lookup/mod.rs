@@ -1,9 +1,9 @@
 //! Serves account JWTs to servers, remembers recent lookups, and sees wiring probes.
 //!
-//! A lookup reads one row. It never waits for a writer or for NATS.
+//! A lookup reads one row. Once the store is known to be fresh, it never waits for a writer or for NATS.
 
+mod freshness;
 mod over_nats;
-mod recent;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -14,13 +14,17 @@ use parking_lot::{Mutex, RwLock};
 use tokio::{sync::oneshot, time::Instant};
 use tracing::error;
 
+pub use freshness::State as FreshnessState;
 pub use over_nats::answer_lookups;
 
+use self::freshness::Freshness;
 use crate::{
-    claims::{AccountClaims, AccountKey, AccountSeed, Operator, OperatorSeed},
-    log::Replica,
+    claims::{AccountClaims, AccountKey, AccountSeed, FAR_FUTURE, Operator, OperatorSeed},
+    link::Link,
+    log::Log,
     metrics::ClusterMetrics,
-    nats::{Link, Wiring},
+    model::{Account, ObservedJwt},
+    protocol::{LookupRace, RecentLookups, Wiring},
     store::{Store, StoreError},
 };
 
@@ -29,51 +33,63 @@ const MAX_UNANSWERED: usize = 4096;
 /// Finds the cluster that a resolver path belongs to.
 #[derive(Default)]
 pub struct Resolver {
-    desks: RwLock<HashMap<String, Arc<Desk>>>,
-    short_path: RwLock<Option<Arc<Desk>>>,
+    by_cluster: RwLock<HashMap<String, Arc<LookupService>>>,
+    short_path: RwLock<Option<Arc<LookupService>>>,
 }
 
 impl Resolver {
     /// `None` is the short path, which names no cluster.
-    pub fn desk(&self, cluster: Option<&str>) -> Option<Arc<Desk>> {
+    pub fn service(&self, cluster: Option<&str>) -> Option<Arc<LookupService>> {
         match cluster {
-            Some(name) => self.desks.read().get(name).cloned(),
+            Some(name) => self.by_cluster.read().get(name).cloned(),
             None => self.short_path.read().clone(),
         }
     }
 
-    pub fn add(&self, desk: Arc<Desk>) {
-        self.desks.write().insert(desk.cluster.clone(), desk);
+    pub fn add(&self, lookup: Arc<LookupService>) {
+        self.by_cluster.write().insert(lookup.cluster.clone(), lookup);
     }
 
     pub fn route_short_path(&self, cluster: &str) {
-        *self.short_path.write() = self.desk(Some(cluster));
+        *self.short_path.write() = self.service(Some(cluster));
     }
 }
 
 /// Answers one cluster's lookups.
-pub struct Desk {
+pub struct LookupService {
+    pub freshness: Freshness,
+    withholding: RwLock<Withholding>,
     cluster: String,
     store: Store,
-    link: Link,
+    /// `None` for a cluster that is gone from the configuration.
+    link: Option<Link>,
     metrics: Arc<ClusterMetrics>,
-    recent: recent::Recent,
+    recent: Mutex<RecentLookups>,
     probes: Mutex<HashMap<AccountKey, oneshot::Sender<Wiring>>>,
     operator_jwt: RwLock<String>,
-    stand_in: RwLock<Option<Arc<StandIn>>>,
-    replica: Option<Arc<Replica>>,
+    rotation_signer: RwLock<Option<Arc<RotationSigner>>>,
+    log: Log,
     /// Unknown keys that were asked for over HTTP. Another replica's probe is among them.
-    in_vain: recent::Recent,
+    misses: Mutex<RecentLookups>,
     /// Those that were asked for before the replica first caught up.
     unanswered: Mutex<HashSet<AccountKey>>,
 }
 
 /// During a rotation, signs on the fly what servers that start from this operator JWT would refuse.
-pub struct StandIn {
+pub struct RotationSigner {
     pub operator: Operator,
     pub seed: OperatorSeed,
     /// False while the replicas have not agreed on it, when it is only for servers that cannot do without.
     pub is_rotating: bool,
+}
+
+/// What is needed to answer while the store is not known to be fresh.
+#[derive(Default)]
+pub struct Withholding {
+    /// The accounts that claimward itself needs in order to find out. They are served as they are.
+    pub protected: Vec<AccountKey>,
+    /// The latest comes last.
+    pub seeds: Vec<OperatorSeed>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -86,7 +102,7 @@ pub enum Via {
 pub enum Answer {
     Jwt(String),
     Unknown,
-    /// A replica does not have it, and has not caught up.
+    /// The store is not known to be fresh, and nothing can be served in the account's place.
     Unsure,
     Probe,
 }
@@ -95,38 +111,57 @@ pub enum Answer {
 pub struct Probe<'a> {
     pub key: AccountKey,
     pub seen: oneshot::Receiver<Wiring>,
-    desk: &'a Desk,
+    lookup: &'a LookupService,
 }
 
-impl Desk {
-    pub fn new(cluster: &str, store: Store, link: Link, metrics: Arc<ClusterMetrics>) -> Self {
+impl LookupService {
+    pub fn new(
+        cluster: &str,
+        store: Store,
+        log: Log,
+        link: Option<Link>,
+        metrics: Arc<ClusterMetrics>,
+        is_restored: bool,
+    ) -> Self {
         Self {
+            freshness: Freshness::new(log.is_replicated(), is_restored),
+            withholding: RwLock::default(),
             cluster: cluster.to_owned(),
-            recent: recent::Recent::new(Instant::now(), !store.was_empty()),
+            recent: RecentLookups::new(Instant::now(), log.may_have_served_before()).into(),
             store,
             link,
             metrics,
             probes: Mutex::default(),
             operator_jwt: RwLock::default(),
-            stand_in: RwLock::default(),
-            replica: None,
-            in_vain: recent::Recent::new(Instant::now(), false),
+            rotation_signer: RwLock::default(),
+            log,
+            misses: RecentLookups::new(Instant::now(), false).into(),
             unanswered: Mutex::default(),
         }
     }
 
-    pub fn of_replica(self, replica: Option<Arc<Replica>>) -> Self {
-        // A replica's folder may have been emptied while its server ran.
-        Self {
-            recent: recent::Recent::new(Instant::now(), replica.is_some() || !self.store.was_empty()),
-            replica,
-            ..self
+    pub fn configure(&self, operator_jwt: &str, rotation_signer: Option<RotationSigner>) {
+        *self.rotation_signer.write() = rotation_signer.map(Arc::new);
+        operator_jwt.clone_into(&mut self.operator_jwt.write());
+    }
+
+    pub fn withhold_by(&self, withholding: Withholding) {
+        *self.withholding.write() = withholding;
+    }
+
+    /// A nats-server has asked over HTTP. Only one that is starting asks for no account.
+    pub fn note_server(&self, is_starting: bool) {
+        if self.log.is_replicated() {
+            self.freshness.note_server(is_starting);
         }
     }
 
-    pub fn configure(&self, operator_jwt: &str, stand_in: Option<StandIn>) {
-        *self.stand_in.write() = stand_in.map(Arc::new);
-        operator_jwt.clone_into(&mut self.operator_jwt.write());
+    /// To be awaited before a lookup, so that one which comes a moment early gets the account's own JWT.
+    pub async fn await_freshness(&self, key: AccountKey) {
+        if self.withholds(key) && self.store.clusters_of(key).is_ok_and(|bound| bound.contains(&self.cluster)) {
+            let is_connected = || self.link.as_ref().is_some_and(|link| link.read(|link| link.session.is_ok()));
+            self.freshness.wait(if self.log.is_replicated() { self.log.is_current() } else { is_connected() }).await;
+        }
     }
 
     pub fn operator_jwt(&self) -> String {
@@ -136,12 +171,16 @@ impl Desk {
     pub fn look_up(&self, key: AccountKey, via: Via) -> Result<Answer, StoreError> {
         let counters = if via == Via::Http { &self.metrics.http_lookups } else { &self.metrics.nats_lookups };
         // Noted before the read. The other order could serve an old JWT that a writer does not know to wait for.
-        self.recent.note(key, Instant::now());
-        let is_current = self.replica.as_ref().is_none_or(|replica| replica.is_current());
+        self.recent.lock().note(key, Instant::now());
+        let (is_current, withholds) = (self.log.is_current(), self.withholds(key));
         let found = self.store.served_jwt(&self.cluster, key).inspect_err(|error| {
             counters.errors.inc();
             error!(cluster = self.cluster, account = %key, %error, "a lookup failed");
         })?;
+        if let Some(jwt) = found.as_ref().filter(|_| withholds) {
+            counters.errors.inc();
+            return Ok(self.withhold(key, jwt, via));
+        }
         if let Some(jwt) = found {
             counters.hits.inc();
             return Ok(Answer::Jwt(self.signed_on_the_fly(&jwt).unwrap_or(jwt)));
@@ -160,24 +199,65 @@ impl Desk {
         Ok(Answer::Probe)
     }
 
-    /// When no lookup that has been made so far of any of these accounts can still land, if that is yet to come.
+    /// When no lookup that has been made so far of any of these accounts can still be applied, if that is yet to come.
     pub fn settled_at(&self, keys: impl IntoIterator<Item = AccountKey>) -> Option<Instant> {
-        self.recent.settled_at(keys, Instant::now())
+        self.recent.lock().settled_at(keys, Instant::now())
     }
 
-    pub fn was_asked_in_vain(&self, key: AccountKey) -> bool {
-        self.in_vain.has(key)
+    /// Whether a server may yet apply what it has looked up of the account or of its imports.
+    pub fn was_just_looked_up(&self, account: &Account) -> bool {
+        self.settled_at(account.imports.iter().copied().chain([account.key])).is_some()
+    }
+
+    pub fn race(&self, account: &Account) -> LookupRace {
+        LookupRace::new(&self.recent.lock(), account.key, account.imports.iter().copied().collect(), Instant::now())
+    }
+
+    pub fn race_lasts_until(&self, race: &mut LookupRace) -> Option<Instant> {
+        race.lasts_until(&self.recent.lock(), Instant::now())
+    }
+
+    pub fn has_unanswered(&self) -> bool {
+        !self.unanswered.lock().is_empty()
+    }
+
+    pub fn has_missed(&self, key: AccountKey) -> bool {
+        self.misses.lock().has(key)
     }
 
     pub fn take_unanswered(&self) -> HashSet<AccountKey> {
         std::mem::take(&mut self.unanswered.lock())
     }
 
+    fn withholds(&self, key: AccountKey) -> bool {
+        !self.freshness.state().is_fresh() && !self.withholding.read().protected.contains(&key)
+    }
+
+    /// A server that boots without an account leaves its copy of the streams dead, so it gets a JWT that admits nobody.
+    /// A `cache` resolver would keep that as a file.
+    fn withhold(&self, key: AccountKey, jwt: &str, via: Via) -> Answer {
+        let seeds = &self.withholding.read().seeds;
+        let locked = || {
+            let mut claims = AccountClaims::of_stored(jwt).ok().filter(|claims| !claims.is_version_1())?;
+            let seed = seeds.iter().find(|seed| Some(seed.public()) == claims.issuer()).or(seeds.last())?;
+            claims.revoke_everyone(FAR_FUTURE);
+            Some(claims.sign(seed, ObservedJwt::PROVISIONAL_IAT))
+        };
+        let Some(locked) = (via == Via::Http).then(locked).flatten() else {
+            self.note_miss(key, via);
+            return Answer::Unsure;
+        };
+        self.freshness.withhold(key);
+        Answer::Jwt(locked)
+    }
+
     fn note_miss(&self, key: AccountKey, via: Via) {
-        let Some(replica) = self.replica.as_ref().filter(|_| via == Via::Http) else { return };
-        self.in_vain.note(key, Instant::now());
+        if via != Via::Http || !self.log.is_replicated() {
+            return;
+        }
+        self.misses.lock().note(key, Instant::now());
         let mut unanswered = self.unanswered.lock();
-        if !replica.has_caught_up() && unanswered.len() < MAX_UNANSWERED {
+        if !(self.log.has_caught_up() && self.freshness.state().is_proven) && unanswered.len() < MAX_UNANSWERED {
             unanswered.insert(key);
         }
     }
@@ -185,23 +265,23 @@ impl Desk {
     pub fn probe(&self) -> Probe<'_> {
         let (key, (sender, seen)) = (AccountSeed::generate().public(), oneshot::channel());
         self.probes.lock().insert(key, sender);
-        Probe { key, seen, desk: self }
+        Probe { key, seen, lookup: self }
     }
 
     fn signed_on_the_fly(&self, jwt: &str) -> Option<String> {
-        let stand_in = self.stand_in.read().clone()?;
+        let rotation_signer = self.rotation_signer.read().clone()?;
         let claims = AccountClaims::of_stored(jwt).ok().filter(|claims| !claims.is_version_1())?;
-        let servers = self.link.read(|link| if link.session.is_ok() { link.reachable() } else { Vec::new() });
+        let servers = self.link.as_ref()?.read(|link| if link.session.is_ok() { link.reachable() } else { Vec::new() });
         let distrusts = |key| servers.iter().any(|server| server.trusts(key) == Some(false));
-        let is_needed = stand_in.is_rotating || servers.is_empty() || claims.issuer().is_none_or(distrusts);
-        let is_listed = claims.issuer().is_some_and(|issuer| stand_in.operator.trusts(issuer));
-        (is_needed && !is_listed && !distrusts(stand_in.seed.public()))
-            .then(|| claims.sign(&stand_in.seed, claims.issued_at().saturating_add(1)))
+        let is_needed = rotation_signer.is_rotating || servers.is_empty() || claims.issuer().is_none_or(distrusts);
+        let is_listed = claims.issuer().is_some_and(|issuer| rotation_signer.operator.trusts(issuer));
+        (is_needed && !is_listed && !distrusts(rotation_signer.seed.public()))
+            .then(|| claims.sign(&rotation_signer.seed, claims.issued_at().saturating_add(1)))
     }
 }
 
 impl Drop for Probe<'_> {
     fn drop(&mut self) {
-        self.desk.probes.lock().remove(&self.key);
+        self.lookup.probes.lock().remove(&self.key);
     }
 }

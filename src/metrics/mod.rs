@@ -67,7 +67,9 @@ pub struct Levels {
     pub move_pending: bool,
     pub callout_ready: Option<bool>,
     pub expiring: i64,
+    pub nearly_full: i64,
     pub untrusted: i64,
+    pub damaged: i64,
     pub operator_expires_at: Option<i64>,
     pub replication: Option<ReplicaLevels>,
 }
@@ -108,9 +110,13 @@ const GAUGES: &[Gauge] = &[
         levels.callout_ready.map(one).unwrap_or_default()
     }),
     ("expiring_accounts", "Accounts that have expired, or will within 14 days.", None, |levels| one(levels.expiring)),
+    ("nearly_full_accounts", "Accounts whose JWT has 70% of the largest size, or more.", None, |levels| {
+        one(levels.nearly_full)
+    }),
     ("untrusted_accounts", "Accounts whose issuer the operator JWT does not list.", None, |levels| {
         one(levels.untrusted)
     }),
+    ("damaged_records", "Records that were found to fail their checksum.", None, |levels| one(levels.damaged)),
     ("operator_expiry_timestamp_seconds", "When the operator JWT expires, if it does.", None, |levels| {
         levels.operator_expires_at.map(one).unwrap_or_default()
     }),

@@ -38,10 +38,19 @@ pub enum Action {
     TearDown,
     Rekey,
     Reseed,
+    Restore,
     PutLogin,
     DeleteLogin,
     PutIssuer,
     DeleteIssuer,
+    PutRole,
+    DeleteRole,
+    PutShare,
+    DeleteShare,
+    RotateKey,
+    RetireKey,
+    ReissueUser,
+    DropRevocations,
 }
 
 impl Action {

@@ -1,12 +1,10 @@
 //! What is remembered of a cluster: identities, never secrets, so that a change is seen across a restart.
 
-use std::collections::BTreeMap;
-
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{ClusterUrl, Record, Version};
+use super::{ClusterUrl, Record};
 use crate::claims::{AccountKey, Operator, OperatorKey};
 
 /// Its id is the cluster's name.
@@ -134,56 +132,6 @@ impl ClusterRecord {
         let previous = self.moved.as_ref().map_or("", |moved| &moved.code);
         HEXLOWER.encode(&Sha256::digest(format!("{name} {} {to} {previous}", self.url))[..6])
     }
-}
-
-/// The servers that a cluster was last seen to have. Its id is the cluster's name.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct RosterRecord {
-    /// Where these servers were reached.
-    pub url: Option<ClusterUrl>,
-    pub servers: Vec<StoredServer>,
-    /// The replicas' muster, as it was last taken over.
-    #[serde(default)]
-    pub shared: BTreeMap<String, Mustered>,
-}
-
-/// The servers that any replica has seen, by name. Its id is the cluster's name.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Muster {
-    pub url: Option<ClusterUrl>,
-    pub servers: BTreeMap<String, Mustered>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Mustered {
-    pub id: String,
-    /// It shut down or was forgotten.
-    pub left: bool,
-}
-
-impl Record for Muster {
-    const KIND: &str = "muster";
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct StoredServer {
-    pub name: String,
-    pub id: String,
-    /// It shut down or was forgotten, and is remembered only for `holds_through`.
-    pub left: bool,
-    /// It may yet turn out to be a known server that has restarted.
-    pub newcomer: bool,
-    /// It has been away, and has not been sent what it missed.
-    pub behind: bool,
-    /// It has every change up to this version.
-    pub holds_through: Version,
-    pub max_payload: Option<usize>,
-    /// Our connections to it that may still be open.
-    pub connections: Vec<u64>,
-}
-
-impl Record for RosterRecord {
-    const KIND: &str = "roster";
 }
 
 /// Which cluster the short resolver path serves. Servers have it in their configuration, so it does not follow

@@ -4,7 +4,7 @@ use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Account, AuditEntry, Idempotency, Record, Version};
+use super::{Account, AuditEntry, Idempotency, IssuedUser, Lease, Record, Version};
 use crate::claims::{AccountKey, UnixTime};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub struct Entry {
 pub enum Change {
     /// The first entry. Nothing replaces it, so a stream without it has been purged.
     Begin,
-    /// The seed is complete.
+    /// The initial entries are complete.
     Open,
     /// Whoever has read their own barrier has read all that was written before it.
     Barrier {
@@ -31,7 +31,7 @@ pub enum Change {
     },
     Account(Box<Account>),
     Record(RawRecord),
-    /// A seeded entry keeps its number. Any other takes its version.
+    /// An initial entry keeps its number. Any other takes its version.
     Audit {
         number: Option<i64>,
         entry: AuditEntry,
@@ -65,12 +65,12 @@ impl RawRecord {
         })
     }
 
-    /// The only kind that leaves the log. Every version of it expires, so a replica that misses the last one is no
+    /// It leaves the log when it has expired. Every version of it does, so a replica that misses the last one is no
     /// worse off. One that missed a login's tombstone would keep the login.
     pub const REMOVABLE: &str = Idempotency::KIND;
 
     pub fn subject(kind: &str, id: &str) -> String {
-        format!("record.{}.{}", token(kind), token(id))
+        format!("record.{}.{}", subject_token(kind), subject_token(id))
     }
 }
 
@@ -83,14 +83,18 @@ impl Entry {
         Self { id, replaces: None, change, audit: None }
     }
 
+    pub fn account_subject(cluster: &str, key: AccountKey) -> String {
+        format!("account.{}.{key}", subject_token(cluster))
+    }
+
     pub fn subject(&self) -> String {
         match &self.change {
             Change::Begin => "begin".into(),
             Change::Open => Self::OPEN.into(),
-            Change::Barrier { replica } => format!("barrier.{}", token(replica)),
-            Change::Account(account) => format!("account.{}.{}", token(&account.cluster), account.key),
+            Change::Barrier { replica } => format!("barrier.{}", subject_token(replica)),
+            Change::Account(account) => Self::account_subject(&account.cluster, account.key),
             Change::Record(record) => RawRecord::subject(&record.kind, &record.id),
-            Change::Audit { .. } => format!("{}.{}", Self::AUDIT, token(&self.id)),
+            Change::Audit { .. } => format!("{}.{}", Self::AUDIT, subject_token(&self.id)),
             Change::Trim { .. } => "trim".into(),
         }
     }
@@ -101,7 +105,24 @@ impl Change {
         matches!(self, Self::Account(_) | Self::Record(_))
     }
 
-    /// Whether its subject has an entry for as long as the log is whole.
+    pub fn is_lease(&self) -> bool {
+        matches!(self, Self::Record(record) if record.kind == Lease::KIND)
+    }
+
+    /// When its user's JWTs end. The entry leaves the log `audit_retention` after that.
+    pub fn user_expiry(&self) -> Option<UnixTime> {
+        match self {
+            Self::Record(record) if record.kind == IssuedUser::KIND => record.expires_at,
+            _ => None,
+        }
+    }
+
+    /// Whether another replica may have removed an earlier version of it from the log.
+    pub fn may_be_pruned(&self) -> bool {
+        !self.is_lasting() || matches!(self, Self::Record(record) if record.kind == IssuedUser::KIND)
+    }
+
+    /// Whether its subject has an entry for as long as the log is whole, or until its user is pruned.
     pub fn is_lasting(&self) -> bool {
         match self {
             Self::Record(record) => record.kind != RawRecord::REMOVABLE,
@@ -111,7 +132,7 @@ impl Change {
 }
 
 /// One token of a subject, whatever the text. `~` keeps a digest apart from every plain text.
-fn token(text: &str) -> String {
+pub fn subject_token(text: &str) -> String {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_');
     match is_plain && (1..=32).contains(&text.len()) {
         true => text.to_owned(),

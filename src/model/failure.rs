@@ -1,23 +1,33 @@
 //! Why a request did not succeed: a stable code for programs, and a sentence that says what to do.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Receipt;
 use crate::claims::ClaimError;
 
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Debug, Clone, Serialize, Deserialize, thiserror::Error)]
 #[error("{detail}")]
 pub struct Failure {
     pub code: Code,
     pub detail: String,
     /// How far a write got.
     pub receipt: Option<Box<Receipt>>,
+    /// The name of the server at fault, where a program needs it.
+    pub server: Option<String>,
 }
 
 impl Failure {
     pub fn new(code: Code, detail: impl Into<String>) -> Self {
-        Self { code, detail: detail.into(), receipt: None }
+        Self { code, detail: detail.into(), receipt: None, server: None }
+    }
+
+    pub fn on_server(self, name: &str) -> Self {
+        Self { server: Some(name.to_owned()), ..self }
+    }
+
+    pub fn undelivered(detail: impl Into<String>) -> Self {
+        Self::new(Code::Undelivered, detail)
     }
 
     pub fn with_receipt(self, receipt: Receipt) -> Self {
@@ -25,7 +35,7 @@ impl Failure {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[expect(clippy::enum_variant_names, reason = "the names are those on the wire")]
 pub enum Code {
@@ -52,6 +62,11 @@ pub enum Code {
     ServerPresent,
     NoCallout,
     CredentialInUse,
+    NameTaken,
+    RoleInUse,
+    ShareConflict,
+    Revoked,
+    CannotReissue,
     NotReplicated,
     CannotReseed,
     Deleted,

@@ -1,30 +1,31 @@
 //! Which changes a store holds, and so whether it may follow a log without losing any.
 //!
-//! A history is one line of changes: a single node's, or one stream's. Seeding a stream starts a new history, whose
+//! A history is one line of changes: a single node's, or one stream's. Filling a new stream starts a new history, whose
 //! ancestors say how much of the earlier ones went into it.
 
 use serde::{Deserialize, Serialize};
 
 use super::Version;
+use crate::claims::UnixTime;
 
 const MAX_ANCESTORS: usize = 32;
 
-/// A new history starts this far above its seed, and so above what another replica can have seen of the old one.
+/// A new history starts this far above its source, and so above what another replica can have seen of the old one.
 const GAP: Version = 1_000_000;
 
 /// A history up to a version.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mark {
+pub struct HistoryVersion {
     pub history: String,
     pub version: Version,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Place {
-    /// The store has every change up to here.
-    pub holds: Mark,
-    pub ancestors: Vec<Mark>,
-    /// The log that it reads. Until it has read the whole seed, `holds` is of another history.
+pub struct LogPosition {
+    /// The store has every change up to here. The lease does not count as one.
+    pub holds: HistoryVersion,
+    pub ancestors: Vec<HistoryVersion>,
+    /// The log that it reads. Until it has read all initial entries, `holds` is of another history.
     pub following: Option<Following>,
 }
 
@@ -32,6 +33,9 @@ pub struct Place {
 pub struct Following {
     pub history: String,
     pub last: Option<LastEntry>,
+    /// The version of the latest such entry but for the lease, which changes without any write of a user's.
+    #[serde(default)]
+    pub last_change: Option<Version>,
 }
 
 /// The latest lasting entry that was applied. A log that lacks it has lost writes.
@@ -40,6 +44,9 @@ pub struct LastEntry {
     pub subject: String,
     pub version: Version,
     pub id: String,
+    /// Set for a user whose JWTs end.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user_expiry: Option<UnixTime>,
 }
 
 /// What a stream says of itself. An entry's version is `base` plus its sequence.
@@ -48,16 +55,16 @@ pub struct Header {
     pub format: u32,
     pub history: String,
     pub base: Version,
-    /// The first is the store that it is seeded from.
-    pub ancestors: Vec<Mark>,
+    /// The first is the store that it is filled from.
+    pub ancestors: Vec<HistoryVersion>,
 }
 
-impl Place {
+impl LogPosition {
     pub fn is_empty(&self) -> bool {
         self.holds.version == 0
     }
 
-    pub fn lineage(&self) -> Vec<Mark> {
+    pub fn lineage(&self) -> Vec<HistoryVersion> {
         let all = [&self.holds].into_iter().chain(&self.ancestors);
         all.filter(|mark| mark.version > 0).take(MAX_ANCESTORS).cloned().collect()
     }
@@ -75,40 +82,40 @@ impl Place {
         self.following.as_ref().is_some_and(|following| following.history == header.history)
     }
 
-    pub fn is_seed_of(&self, header: &Header) -> bool {
+    pub fn is_source_of(&self, header: &Header) -> bool {
         self.lineage().first() == header.ancestors.first()
     }
 
     /// Whether it has changes that a log lacks, of which a replica that has just caught up holds `head`.
-    pub fn is_beyond(&self, header: &Header, head: &Mark) -> bool {
+    pub fn is_beyond(&self, header: &Header, head: &HistoryVersion) -> bool {
         !self.may_follow(header) || (self.holds.history == head.history && self.holds.version > head.version)
     }
 
     /// The place once its log is known to have lost writes. That log may grow again, and must not pass for ours then.
     /// All who notice come to the same history, so that they can still be compared.
     pub fn forked(&self) -> Self {
-        let holds = Mark { history: format!("{}-forked", self.holds.history), ..self.holds.clone() };
+        let holds = HistoryVersion { history: format!("{}-forked", self.holds.history), ..self.holds.clone() };
         Self { holds, ancestors: self.lineage(), following: self.following.clone() }
     }
 
     /// How many entries it lacks of a log that has come to `head`.
-    pub fn lag(&self, head: &Mark, base: Version) -> i64 {
+    pub fn lag(&self, head: &HistoryVersion, base: Version) -> i64 {
         let reached = if self.holds.history == head.history { self.holds.version } else { base };
         (head.version - reached).max(0)
     }
 
-    fn is_within(&self, lineage: &[Mark]) -> bool {
-        let Mark { history, version } = &self.holds;
+    fn is_within(&self, lineage: &[HistoryVersion]) -> bool {
+        let HistoryVersion { history, version } = &self.holds;
         self.is_empty() || lineage.iter().any(|mark| mark.history == *history && mark.version >= *version)
     }
 }
 
 impl Header {
     /// Of the entries. A stream with a higher one is left alone.
-    pub const FORMAT: u32 = 1;
+    pub const FORMAT: u32 = 2;
 
     /// `highest` is the highest version or audit number in the store.
-    pub fn seeded_from(place: &Place, highest: Version, history: String) -> Self {
+    pub fn filled_from(place: &LogPosition, highest: Version, history: String) -> Self {
         let base = if highest == 0 { 0 } else { (highest / GAP + 2) * GAP };
         Self { format: Self::FORMAT, history, base, ancestors: place.lineage() }
     }
@@ -118,12 +125,16 @@ impl Header {
 mod tests {
     use super::*;
 
-    fn at(history: &str, version: Version) -> Place {
-        Place { holds: Mark { history: history.into(), version }, ancestors: Vec::new(), following: None }
+    fn at(history: &str, version: Version) -> LogPosition {
+        LogPosition {
+            holds: HistoryVersion { history: history.into(), version },
+            ancestors: Vec::new(),
+            following: None,
+        }
     }
 
-    fn seeded_from(place: &Place) -> Header {
-        Header::seeded_from(place, place.holds.version, "new".into())
+    fn filled_from(place: &LogPosition) -> Header {
+        Header::filled_from(place, place.holds.version, "new".into())
     }
 
     #[test]
@@ -142,16 +153,16 @@ mod tests {
             (at("a", 50), forked.clone(), false),
             (forked, at("a", 50), false),
         ];
-        for (seed, store, expected) in cases {
-            assert_eq!(store.may_follow(&seeded_from(&seed)), expected, "{store:?} after {seed:?}");
-            assert_eq!(seed.includes(&store), expected);
+        for (source, store, expected) in cases {
+            assert_eq!(store.may_follow(&filled_from(&source)), expected, "{store:?} after {source:?}");
+            assert_eq!(source.includes(&store), expected);
         }
     }
 
     #[test]
     fn versions_rise_across_a_reseed() {
         for highest in [1, GAP - 1, GAP, 7 * GAP + 3] {
-            assert!(seeded_from(&at("a", highest)).base > highest + GAP / 2);
+            assert!(filled_from(&at("a", highest)).base > highest + GAP / 2);
         }
     }
 }

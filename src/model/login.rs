@@ -6,61 +6,71 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Code, Failure, Record, Version};
-use crate::claims::{AccountKey, Permissions, UnixTime, UserKey, text::quote};
+use crate::claims::{AccountKey, UnixTime, UserAccess, UserKey, text::quote};
 
 /// For how long a deleted login or issuer is remembered, so that repeating the deletion is no 404.
 const TOMBSTONE_LIFETIME: UnixTime = 24 * 3600;
 
-/// A login or an issuer, by name. Changing or deleting it has to end the connections that it let in.
+/// A login, an issuer or a share, by name. Changing or deleting it has to end what it has let in.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Gate<T> {
+pub struct AuthRecord<T> {
     /// `None` once it is deleted.
-    pub terms: Option<T>,
-    /// Rises with each change of the terms.
+    #[serde(rename = "terms")]
+    pub policy: Option<T>,
+    /// Rises with each change of the policy.
     pub revision: i64,
     pub changed_at: UnixTime,
-    /// The accounts, with their clusters, that may still have connections from earlier terms.
+    /// The accounts, with their clusters, that may still have connections from an earlier policy.
     pub ending: BTreeSet<(String, AccountKey)>,
 }
 
-pub trait Terms: Clone + PartialEq + Serialize + serde::de::DeserializeOwned + Send + Sync + 'static {
+pub trait AuthPolicy: Clone + PartialEq + Serialize + serde::de::DeserializeOwned + Send + Sync + 'static {
     const KIND: &'static str;
 
-    /// What its connections are called, which is how servers can find them.
-    fn connection_name(name: &str) -> String;
-
     /// The accounts that it leads to, with their clusters.
-    fn places(&self) -> BTreeSet<(String, AccountKey)>;
+    fn accounts(&self) -> BTreeSet<(String, AccountKey)>;
 
     fn owner(&self) -> Option<AccountKey>;
 }
 
-impl<T: Terms> Gate<T> {
-    /// The gate with other terms. The same terms change nothing.
-    pub fn with(earlier: Option<Self>, terms: Option<T>, now: UnixTime) -> Self {
-        let mut gate = earlier.unwrap_or(Self { terms: None, revision: 0, changed_at: now, ending: BTreeSet::new() });
-        if gate.terms != terms {
-            gate.ending.extend(std::mem::replace(&mut gate.terms, terms).iter().flat_map(T::places));
-            (gate.revision, gate.changed_at) = (gate.revision + 1, now);
+/// A policy by which the callout admits clients.
+pub trait CalloutPolicy: AuthPolicy {
+    /// What its connections are called, which is how servers can find them.
+    fn connection_name(name: &str) -> String;
+}
+
+impl<T: AuthPolicy> AuthRecord<T> {
+    /// The record with another policy. The same policy changes nothing.
+    pub fn with(earlier: Option<Self>, policy: Option<T>, now: UnixTime) -> Self {
+        let mut record =
+            earlier.unwrap_or(Self { policy: None, revision: 0, changed_at: now, ending: BTreeSet::new() });
+        if record.policy != policy {
+            record.ending.extend(std::mem::replace(&mut record.policy, policy).iter().flat_map(T::accounts));
+            (record.revision, record.changed_at) = (record.revision + 1, now);
         }
-        gate
+        record
     }
 
     /// The clusters that it leads to, or still has connections in.
     pub fn clusters(&self) -> BTreeSet<String> {
-        self.terms.iter().flat_map(T::places).chain(self.ending.iter().cloned()).map(|(cluster, _)| cluster).collect()
+        self.policy
+            .iter()
+            .flat_map(T::accounts)
+            .chain(self.ending.iter().cloned())
+            .map(|(cluster, _)| cluster)
+            .collect()
     }
 
     pub fn is_gone(&self) -> bool {
-        self.terms.is_none() && self.ending.is_empty()
+        self.policy.is_none() && self.ending.is_empty()
     }
 }
 
-impl<T: Terms> Record for Gate<T> {
+impl<T: AuthPolicy> Record for AuthRecord<T> {
     const KIND: &str = T::KIND;
 
     fn owner(&self) -> Option<AccountKey> {
-        self.terms.as_ref()?.owner()
+        self.policy.as_ref()?.owner()
     }
 
     fn expires_at(&self) -> Option<UnixTime> {
@@ -73,7 +83,7 @@ impl<T: Terms> Record for Gate<T> {
 }
 
 /// Names become user names on servers, and must not be mistaken for a user key or an issuer's connections.
-pub fn check_gate_name(name: &str) -> Result<(), Failure> {
+pub fn check_auth_name(name: &str) -> Result<(), Failure> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.@+-".contains(&byte));
     let is_key = name.len() >= 56 && name.bytes().all(|byte| byte.is_ascii_uppercase() || byte.is_ascii_digit());
     if is_plain && !is_key && (1..=128).contains(&name.len()) {
@@ -90,19 +100,22 @@ pub struct Login {
     pub cluster: String,
     pub account: AccountKey,
     pub credential: Credential,
-    pub permissions: Permissions,
+    #[serde(flatten)]
+    pub access: UserAccess,
     /// Seconds after which a connection ends.
     pub session: Option<i64>,
 }
 
-impl Terms for Login {
-    const KIND: &str = "login";
-
+impl CalloutPolicy for Login {
     fn connection_name(name: &str) -> String {
         name.to_owned()
     }
+}
 
-    fn places(&self) -> BTreeSet<(String, AccountKey)> {
+impl AuthPolicy for Login {
+    const KIND: &str = "login";
+
+    fn accounts(&self) -> BTreeSet<(String, AccountKey)> {
         [(self.cluster.clone(), self.account)].into()
     }
 
@@ -204,6 +217,8 @@ pub enum Reason {
     InvalidToken,
     NoRule,
     UnsafeClaim,
+    NoRole,
+    NotAllowed,
     AccountLocked,
     AccountExpired,
     NoCredential,

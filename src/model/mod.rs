@@ -4,72 +4,65 @@
 
 mod access;
 mod account;
+mod adoption;
 mod audit;
 mod cluster;
+mod edit;
+mod enforcement;
 mod entry;
 mod failure;
 mod history;
 mod issuer;
+mod lease;
 mod login;
+mod own_keys;
 mod push;
 mod receipt;
+mod record;
+mod refusals;
 mod replica;
+mod requested;
+mod restored;
 mod served;
+mod share;
 mod tenant;
 mod time;
 mod url;
+mod user;
+mod watermarks;
+mod withdrawal;
 
 #[cfg(test)]
 mod tests;
 
-use serde::{Serialize, de::DeserializeOwned};
-
+pub use self::time::{LATEST_DATE, parse_duration, parse_grace, parse_rfc3339, parse_time, rfc3339};
 pub use self::url::ClusterUrl;
 pub use access::{Caller, Scope, TokenDigest};
-pub use account::{Account, Purge, Sealed, Source, Standing, State};
+pub use account::{Account, Lifecycle, Purge, Sealed, Source, State};
+pub use adoption::ObservedJwt;
 pub use audit::{Action, AuditEntry};
-pub use cluster::{ClusterRecord, Moved, Muster, Mustered, Phase, RosterRecord, Rotation, Routing, StoredServer};
-pub use entry::{Change, Entry, RawRecord};
+pub use cluster::{ClusterRecord, Moved, Phase, Rotation, Routing};
+pub use edit::ClaimsEdit;
+pub use enforcement::{Enforcement, OpenConnection, over_the_limits};
+pub use entry::{Change, Entry, RawRecord, subject_token};
 pub use failure::{Code, Failure};
-pub use history::{Following, Header, LastEntry, Mark, Place};
-pub use issuer::{Issuer, Provider, Rule, is_loopback, key_url};
-pub use login::{Credential, CredentialIndex, Denial, Gate, Login, Method, Reason, Terms, check_gate_name};
+pub use history::{Following, Header, HistoryVersion, LastEntry, LogPosition};
+pub use issuer::{Issuer, IssuerAddress, Provider, Rule, is_loopback, key_url};
+pub use lease::{ConnectionId, Lease, LegacyMembers, LegacyRoster, Process, StoredServer};
+pub use login::{
+    AuthPolicy, AuthRecord, CalloutPolicy, Credential, CredentialIndex, Denial, Login, Method, Reason, check_auth_name,
+};
+pub use own_keys::check_role_name;
 pub use push::{Push, PushOptions, check_validity};
-pub use receipt::{Outcome, Receipt, ServerOutcome};
-pub use replica::{Answer, Ask, Hello, Question, Report};
-pub use served::{Room, Signing};
-pub use tenant::{Creation, ExternalId, Idempotency, IssuedUser, MasterKeyRecord, Progress};
-pub use time::{parse_duration, parse_time, rfc3339};
-
-use crate::claims::{AccountKey, UnixTime};
-
-/// The position of a commit in the log. It rises across all records, so a version never comes back.
-pub type Version = i64;
-
-/// The version of what a store has outside of any log.
-pub const PROVISIONAL: Version = 0;
-
-#[derive(Debug, Clone)]
-pub struct Versioned<T> {
-    pub version: Version,
-    pub value: T,
-}
-
-/// Any record but an account, which has a table of its own.
-pub trait Record: Serialize + DeserializeOwned {
-    const KIND: &'static str;
-
-    /// The account whose deletion has to find this record.
-    fn owner(&self) -> Option<AccountKey> {
-        None
-    }
-
-    fn expires_at(&self) -> Option<UnixTime> {
-        None
-    }
-
-    /// Whether it has a step left that claimward must finish by itself.
-    fn is_unfinished(&self) -> bool {
-        false
-    }
-}
+pub use receipt::{Need, Outcome, Receipt, ServerOutcome};
+pub use record::{PROVISIONAL, Record, Version, Versioned};
+pub use refusals::Refusals;
+pub use replica::{Answer, Ask, Hello, Order, Question, Report, Request};
+pub use requested::{read_access, read_privileges};
+pub use restored::RestoreOutcome;
+pub use served::{Signing, SizeLimit};
+pub use share::Share;
+pub use tenant::{
+    Claiming, Creation, ExternalId, Idempotency, MasterKeyRecord, NameClaim, Progress, check_account_name,
+};
+pub use user::{IssuedUser, LastRestore};

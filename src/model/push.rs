@@ -1,6 +1,6 @@
 //! Whether a pushed JWT may become an account's source.
 
-use super::{Account, Code, Failure, Purge, Source, Standing, rfc3339};
+use super::{Account, Code, Failure, Lifecycle, Purge, Source, rfc3339};
 use crate::claims::{AccountClaims, AccountKey, Jwt, Kind, Operator, OperatorKey, UnixTime};
 
 /// How far a producer's clock may be ahead. A later `iat` would make every honest push after it stale.
@@ -51,14 +51,20 @@ impl Push {
         }
         refuse_lock_out(&self.claims)?;
         check_validity(&self.claims, now)?;
-        if let Standing::Deleted { purge, .. } = account.overlay.standing {
+        if let Lifecycle::Deleted { purge, .. } = account.overlay.lifecycle {
             if purge == Purge::Asked || account.overlay.ending {
                 return Err(Failure::new(
                     Code::Deleted,
                     "the account's deletion or purge has not finished; restore it after that",
                 ));
             }
-            account.overlay.standing = Standing::Active;
+            account.overlay.lifecycle = Lifecycle::Active;
+            // The JWT that was last served is older than the source, if a later change left it as it was.
+            let (source, pushed) = (account.source_claims()?, self.claims.clone());
+            let is_older = pushed.issued_at() < account.source_issued_at()?;
+            if is_older && account.unlocked_claims(pushed).says_the_same_as(&account.unlocked_claims(source)) {
+                return Ok(account);
+            }
         }
         if account.served.jwt == self.jwt.token() {
             return Ok(account);

@@ -3,8 +3,31 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Account;
+use super::{Account, State};
 use crate::claims::AccountKey;
+
+/// Which servers have to confirm.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Need {
+    /// Any server may hold an older JWT, an absent one too.
+    Everyone,
+    /// The store has served no other JWT, but a directory may have one from before. The present servers have to
+    /// confirm, and there has to be one.
+    WhoIsThere,
+    /// The same, for an account of which no server can hold another JWT. An acknowledgement is then enough.
+    Acknowledgement,
+}
+
+impl Need {
+    pub fn of(account: &Account) -> Self {
+        match account.state() {
+            _ if account.generation > 1 => Self::Everyone,
+            State::Pending => Self::Acknowledgement,
+            _ => Self::WhoIsThere,
+        }
+    }
+}
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Receipt {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Mark, Place, Version};
+use super::{Account, ConnectionId, Failure, HistoryVersion, LogPosition, Need, Receipt, Version};
 use crate::claims::{AccountKey, OperatorKey};
 
 /// A replica's word on itself, twice a second.
@@ -13,7 +13,7 @@ pub struct Hello {
     pub name: String,
     /// New at every start.
     pub instance: String,
-    pub place: Place,
+    pub place: LogPosition,
     /// Why it has not caught up with the log, if it has not.
     pub problem: Option<String>,
     /// It has found that the log lacks what it holds.
@@ -25,14 +25,24 @@ pub struct Hello {
 /// The part of a hello that is about the servers.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
+    /// It holds the lease, and could confirm a write.
     pub reaches_servers: bool,
+    /// False in a release that pushes without the lease. Nobody takes the lease beside such a replica.
+    #[serde(default)]
+    pub uses_lease: bool,
+    /// Its store is a backup that has not been compared with the servers yet.
+    #[serde(default)]
+    pub is_restored: bool,
+    /// A drift check has compared the servers with the log, so changes need not look at them first.
+    #[serde(default)]
+    pub has_compared: bool,
     /// Every server has confirmed every change up to this version.
     pub delivered_through: Version,
     pub signing_key: Option<OperatorKey>,
     /// A digest of the settings that all replicas should come to share.
     pub configuration: String,
-    /// Its system and callout connections: a server's id, and the client's there.
-    pub connections: Vec<(String, u64)>,
+    /// Its system and callout connections.
+    pub connections: Vec<ConnectionId>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -41,8 +51,9 @@ pub struct Ask {
     pub to: Vec<String>,
     pub cluster: String,
     /// They answer once they have applied the log up to here.
-    pub after: Option<Mark>,
-    pub patience: Duration,
+    pub after: Option<HistoryVersion>,
+    #[serde(rename = "patience")]
+    pub timeout: Duration,
     pub question: Question,
 }
 
@@ -50,18 +61,15 @@ pub struct Ask {
 #[serde(rename_all = "snake_case")]
 pub enum Question {
     Applied,
-    /// See to it that your pushes of earlier generations have landed on these servers.
+    /// Only a release without the lease asks this: answer when your pushes of the account have arrived.
     Landed {
         account: AccountKey,
-        generation: i64,
-        servers: Vec<String>,
     },
-    /// See to it that no older JWT of yours can still land on these servers, by a push or by a lookup.
+    /// Answer when no older JWT that you have served can still be applied by a server.
     Settle {
         account: AccountKey,
-        servers: Vec<String>,
     },
-    /// Of which of these can a lookup of yours still land?
+    /// Of which of these can a lookup of yours still be applied?
     LookedUp {
         accounts: Vec<AccountKey>,
     },
@@ -77,13 +85,57 @@ pub enum Question {
         key: AccountKey,
     },
     Reseed,
+    Holder(Request),
+}
+
+/// What only the lease holder does.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Deliver(Order),
+    /// Adopt what the servers hold of an account, which is about to be changed.
+    Adopt(AccountKey),
+    /// The server with this name began to start `age` ago.
+    Starting {
+        name: String,
+        age: Duration,
+    },
+    /// Take the absent server with this name or id off the roster.
+    Forget(String),
+}
+
+/// A request to deliver one generation of an account, or a later one.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    pub account: AccountKey,
+    pub generation: i64,
+    pub need: Need,
+    /// A caller would rather wait for an absent server than be told to try again.
+    pub waits_for_absent: bool,
+    /// A server may have lost a JWT that it had confirmed.
+    pub is_repair: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Answer {
     pub replica: String,
-    /// The accounts of the question for which the answer is yes.
+    /// The accounts of the question for which the answer is yes. After an error the question is put again.
     pub outcome: Result<Vec<AccountKey>, String>,
+    /// What came of a request to the lease holder.
+    #[serde(default)]
+    pub verdict: Option<Result<Receipt, Failure>>,
+}
+
+impl Order {
+    pub fn of(account: &Account, need: Need) -> Self {
+        Self { account: account.key, generation: account.generation, need, waits_for_absent: false, is_repair: false }
+    }
+
+    /// Stored, and not delivered.
+    pub fn receipt(&self, cluster: &str) -> Receipt {
+        let (account, generation) = (Some(self.account), Some(self.generation));
+        Receipt { account, cluster: Some(cluster.to_owned()), generation, stored: true, ..Receipt::default() }
+    }
 }
 
 impl Hello {

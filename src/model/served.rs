@@ -1,24 +1,7 @@
 //! From source and overlay to the JWT that is served.
 
-use serde::{Deserialize, Serialize};
-
-use super::{Account, Code, Failure, Purge, Source, Standing};
-use crate::claims::{AccountClaims, FOREVER, Operator, OperatorKey, OperatorSeed, Reservation, Target, UnixTime};
-
-/// The served JWT, and the facts from it that are needed without decoding it.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Served {
-    pub jwt: String,
-    pub name: String,
-    pub issuer: Option<OperatorKey>,
-    pub issued_at: UnixTime,
-    pub expires_at: Option<UnixTime>,
-    /// The generation that first had this expiry.
-    pub expiry_generation: i64,
-    pub reservation: Reservation,
-    /// When this became the served JWT.
-    pub since: UnixTime,
-}
+use super::{Account, Code, Enforcement, Failure, Lifecycle, Purge, Source, account::Served};
+use crate::claims::{AccountClaims, FAR_FUTURE, FOREVER, Operator, OperatorKey, OperatorSeed, Target, UnixTime};
 
 /// A cluster's facts that decide whether and how an account is signed.
 #[derive(Debug, Clone)]
@@ -33,21 +16,36 @@ pub struct Signing<'a> {
     pub now: UnixTime,
 }
 
-/// How much of the size limit a change may use.
+/// How much of the servers' `max_payload` a change may use.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Room {
+pub enum SizeLimit {
     /// It leaves enough that the account can still be locked out.
-    Ordinary,
-    All,
+    KeepReserve,
+    Full,
 }
 
 /// Enough for a `*` revocation, and for a `jti` and `iat` that the source lacked.
 const RESERVED_BYTES: usize = 256;
 
+const SIZE_REMEDY: &str = "if revocations fill it, rotate its signing keys and reissue the users that are left, or revoke \"*\" \
+                           and lift the entries of single users";
+
 /// For this long a server may still be loading the imports of a replaced generation.
 const IMPORT_MEMORY: UnixTime = 120;
 
 impl Signing<'_> {
+    /// From this size on a JWT counts as nearly full.
+    pub fn nearly_full_from(&self) -> usize {
+        self.max_bytes / 10 * 7
+    }
+
+    pub fn size_warning(&self, account: &Account) -> Option<String> {
+        let (bytes, limit) = (account.served.jwt.len(), self.max_bytes);
+        (bytes >= self.nearly_full_from()).then(|| {
+            format!("the account's JWT has {bytes} of {limit} bytes, and no user can be revoked once it is full; {SIZE_REMEDY}")
+        })
+    }
+
     pub fn should_replace(&self, issuer: Option<OperatorKey>) -> bool {
         issuer.is_none_or(|issuer| {
             let is_ours = self.seed.as_ref().is_some_and(|seed| seed.public() == issuer);
@@ -63,15 +61,22 @@ impl Signing<'_> {
 
 impl Account {
     /// Brings the served JWT in line with source and overlay. The generation stays if it already is.
-    pub fn render(&mut self, signing: &Signing, room: Room) -> Result<(), Failure> {
+    pub fn render(&mut self, signing: &Signing, size_limit: SizeLimit) -> Result<(), Failure> {
         let source = self.source_claims()?;
-        let mut claims = self.with_overlay(source.clone());
-        let limit = signing.max_bytes.saturating_sub(if room == Room::All { 0 } else { RESERVED_BYTES });
+        if !self.overlay.dropped.is_empty() {
+            let in_source = source.revocations();
+            self.overlay.dropped.retain(|target, time| in_source.get(target) == Some(time));
+        }
+        let mut claims = self.with_overlay(source.clone(), signing.operator);
+        let limit = signing.max_bytes.saturating_sub(if size_limit == SizeLimit::Full { 0 } else { RESERVED_BYTES });
 
         if let Source::Pushed { jwt } = &self.source {
             let issuer = source.issuer();
             let is_newer = self.generation == 0 || source.issued_at() > self.served.issued_at;
-            if claims == source && is_newer && !signing.should_replace(issuer) {
+            // Only claimward's signature tells a restored store which keys, roles and shares are gone.
+            let has_had_keys = !self.overlay.own_keys.is_empty() || !self.overlay.shares.is_unused();
+            let needs_signature = has_had_keys && self.generation > 0 && signing.seed.is_some();
+            if claims == source && is_newer && !needs_signature && !signing.should_replace(issuer) {
                 check_size(jwt, limit)?;
                 self.serve(jwt.clone(), &claims, issuer, source.issued_at(), signing.now);
                 return Ok(());
@@ -97,6 +102,10 @@ impl Account {
         }
     }
 
+    pub fn has_expired(&self, now: UnixTime) -> bool {
+        self.served.expires_at.is_some_and(|time| time <= now)
+    }
+
     /// Whether the served JWT is claimward's signature on claims that had one before.
     pub fn is_signed_again(&self) -> bool {
         match &self.source {
@@ -110,35 +119,45 @@ impl Account {
         self.sign(&self.served_claims()?, signing, signing.max_bytes)
     }
 
-    /// The served JWT as a lock-out, for a cluster that the account has left. The record does not change.
-    pub fn locked_jwt(&self, signing: &Signing) -> Result<String, Failure> {
+    /// The account locked out, for a cluster that it has left. The record does not change.
+    pub fn locked_out(&self, signing: &Signing) -> Result<Self, Failure> {
         let mut locked = self.clone();
-        locked.overlay.standing = Standing::Suspended;
-        locked.render(signing, Room::All)?;
-        Ok(locked.served.jwt)
+        locked.overlay.lifecycle = Lifecycle::Suspended;
+        locked.render(signing, SizeLimit::Full)?;
+        Ok(locked)
     }
 
     /// The claims as they are served while the account is not locked out.
     pub fn unlocked_claims(&self, mut claims: AccountClaims) -> AccountClaims {
-        for own in &self.overlay.own_keys {
-            claims.remove_signing_key(own.key);
-            if !own.withdrawn {
-                claims.add_signing_key(own.key);
-            }
+        self.add_own_keys_to(&mut claims);
+        self.add_shares_to(&mut claims);
+        if !self.overlay.dropped.is_empty() {
+            claims.retain_revocations(|target, time| self.overlay.dropped.get(&target) != Some(&time));
         }
         claims.revoke(&self.overlay.revocations);
-        if let Some(&everyone) = self.overlay.revocations.get(&Target::Everyone).filter(|&&time| time < FOREVER) {
+        if let Some(&everyone) = self.overlay.revocations.get(&Target::Everyone).filter(|&&time| time < FAR_FUTURE) {
             claims.retain_revocations(|target, time| target == Target::Everyone || time > everyone);
         }
         claims
     }
 
-    fn with_overlay(&self, source: AccountClaims) -> AccountClaims {
+    pub fn only_claimward_signs(&self, source: &AccountClaims, operator: &Operator) -> bool {
+        (self.identity_dropped || operator.is_strict()) && !self.without_overlay(source).has_signing_keys()
+    }
+
+    fn with_overlay(&self, source: AccountClaims, operator: &Operator) -> AccountClaims {
+        // A server's account report can print the year 9999, but not `FOREVER`. The former is enough only if nobody
+        // else can sign a user that is dated later.
+        let is_enough = self.only_claimward_signs(&source, operator) && !self.overlay.has_far_dated;
+        let until = if is_enough { FAR_FUTURE } else { FOREVER };
         let mut claims = self.unlocked_claims(source);
-        if matches!(self.overlay.standing, Standing::Suspended | Standing::Deleted { .. }) {
-            claims.lock_out();
+        if matches!(self.overlay.lifecycle, Lifecycle::Suspended | Lifecycle::Deleted { .. }) {
+            claims.lock_out(until);
         }
-        if matches!(self.overlay.standing, Standing::Deleted { purge: Purge::Done, .. }) {
+        if matches!(self.overlay.lifecycle, Lifecycle::Deleted { .. }) {
+            claims.give_up_name(self.key);
+        }
+        if matches!(self.overlay.lifecycle, Lifecycle::Deleted { purge: Purge::Done, .. }) {
             claims.remove_jetstream();
         }
         claims
@@ -174,14 +193,24 @@ impl Account {
         issued_at: UnixTime,
         now: UnixTime,
     ) {
+        // The first generation replaces nothing.
+        let replaced = self.served_claims().ok();
         if now.saturating_sub(self.served.since) > IMPORT_MEMORY {
-            self.imports = self.served_claims().map(|replaced| replaced.imported_accounts()).unwrap_or_default();
+            self.imports = replaced.as_ref().map(AccountClaims::imported_accounts).unwrap_or_default();
         }
         self.imports.extend(claims.imported_accounts());
+        let watermarks = Some(self.watermarks_after(replaced.as_ref(), claims, issued_at));
         self.generation += 1;
+        if let Some(replaced) = &replaced {
+            self.enforcement = Enforcement::extend(self.enforcement.take(), replaced, claims, self.generation);
+        }
         self.served = Served {
             jwt,
-            name: claims.name().to_owned(),
+            // A deleted account is still listed under the name that it had.
+            name: match self.overlay.lifecycle {
+                Lifecycle::Deleted { .. } => self.served.name.clone(),
+                _ => claims.name().to_owned(),
+            },
             issuer,
             issued_at,
             expires_at: claims.expires_at(),
@@ -191,6 +220,9 @@ impl Account {
             },
             reservation: claims.reservation(),
             since: now,
+            renewed: self.served.expires_at.is_some_and(|time| time <= now)
+                && claims.expires_at() != self.served.expires_at,
+            watermarks,
         };
     }
 }
@@ -200,8 +232,7 @@ fn check_size(jwt: &str, limit: usize) -> Result<(), Failure> {
         return Ok(());
     }
     let detail = format!(
-        "the account's JWT would have {} bytes, and the servers' max_payload leaves room for {limit}; if revocations \
-         fill it, revoke \"*\", then lift the entries of single users",
+        "the account's JWT would have {} bytes, and the servers' max_payload leaves room for {limit}; {SIZE_REMEDY}",
         jwt.len()
     );
     Err(Failure::new(Code::TooLarge, detail))

@@ -1,19 +1,31 @@
-//! The records beside an account that claimward created or issued users in.
+//! The records beside an account that claimward created.
 
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Account, Record, Sealed, Standing, TokenDigest};
-use crate::claims::{AccountKey, UnixTime, UserKey};
+use super::{Account, Code, Failure, Lifecycle, Record, Sealed, TokenDigest};
+use crate::claims::{AccountKey, UnixTime, text::quote};
 
-/// One attempt to create an account. What must be unique is claimed for it before the account is stored.
+/// For the name of a new or renamed account. nsc stores an account as `accounts/NAME/NAME.jwt`, and trims the name.
+pub fn check_account_name(name: &str) -> Result<(), Failure> {
+    if !name.contains(['/', '\\']) && !matches!(name.trim(), "." | "..") {
+        return Ok(());
+    }
+    let detail = format!("name: {} has / or \\, or is . or .., and nsc would use it as a path", quote(name));
+    Err(Failure::new(Code::InvalidClaims, detail))
+}
+
+/// One attempt to create or name an account. What must be unique is claimed for it before the account is stored.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Creation {
     pub account: AccountKey,
     pub cluster: String,
     /// It cannot finish from this time on.
     pub until: UnixTime,
+    /// A repeated request has returned the account, so it is kept even if the first request failed.
+    #[serde(default)]
+    pub reported: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,11 +40,11 @@ pub enum Progress {
 
 impl Creation {
     pub fn progress(&self, account: Option<&Account>, now: UnixTime) -> Progress {
-        match account.map(|account| account.overlay.standing) {
-            None | Some(Standing::Pending { .. }) if now < self.until => Progress::Running,
-            None | Some(Standing::Pending { .. } | Standing::Deleted { abandoned: true, .. }) => Progress::Failed,
-            Some(Standing::Deleted { .. }) => Progress::Deleted,
-            Some(Standing::Active | Standing::Suspended) => Progress::Finished,
+        match account.map(|account| account.overlay.lifecycle) {
+            None | Some(Lifecycle::Pending { .. }) if now < self.until => Progress::Running,
+            None | Some(Lifecycle::Pending { .. } | Lifecycle::Deleted { abandoned: true, .. }) => Progress::Failed,
+            Some(Lifecycle::Deleted { .. }) => Progress::Deleted,
+            Some(Lifecycle::Active | Lifecycle::Suspended) => Progress::Finished,
         }
     }
 }
@@ -71,8 +83,8 @@ impl Record for Idempotency {
     }
 }
 
-/// The caller's own name for a tenant. Its id is that name.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+/// The caller's own name for a tenant. Its id is that name. Of the accounts that have had it, this one has it now.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ExternalId {
     pub creation: Creation,
 }
@@ -81,28 +93,40 @@ impl Record for ExternalId {
     const KIND: &str = "external_id";
 }
 
-/// A user that was issued here. Neither its seed nor its JWT is kept.
+/// Held by the one write that may give an account a name. Afterwards the account's own record has the name.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct IssuedUser {
-    pub account: AccountKey,
-    pub key: UserKey,
-    pub issuer: AccountKey,
-    pub name: String,
-    pub issued_at: UnixTime,
-    pub expires_at: Option<UnixTime>,
+pub struct NameClaim {
+    pub creation: Creation,
 }
 
-impl IssuedUser {
-    pub fn id(account: AccountKey, user: UserKey) -> String {
-        format!("{account}.{user}")
+impl Record for NameClaim {
+    const KIND: &str = "name";
+
+    fn expires_at(&self) -> Option<UnixTime> {
+        Some(self.creation.until)
     }
 }
 
-impl Record for IssuedUser {
-    const KIND: &str = "user";
+/// A record by which one write claims what must be unique.
+pub trait Claiming: Record + Send + 'static {
+    fn creation(&mut self) -> &mut Creation;
+}
 
-    fn owner(&self) -> Option<AccountKey> {
-        Some(self.account)
+impl Claiming for Idempotency {
+    fn creation(&mut self) -> &mut Creation {
+        &mut self.creation
+    }
+}
+
+impl Claiming for ExternalId {
+    fn creation(&mut self) -> &mut Creation {
+        &mut self.creation
+    }
+}
+
+impl Claiming for NameClaim {
+    fn creation(&mut self) -> &mut Creation {
+        &mut self.creation
     }
 }
 

@@ -34,7 +34,7 @@ impl Fixture {
         let push = Push::read(&claims.sign(&self.seed, issued_at))?;
         let account = account.unwrap_or_else(|| Account::new(push.key, "main", false, push.source()));
         let mut account = push.apply(account, PushOptions::default(), NOW)?;
-        account.render(&self.signing(), Room::Ordinary)?;
+        account.render(&self.signing(), SizeLimit::KeepReserve)?;
         Ok(account)
     }
 
@@ -76,19 +76,19 @@ fn a_servers_copy_of_a_jwt_that_was_forced_out_is_no_news() {
 fn a_pulled_jwt_cannot_bring_back_the_signing_key_of_a_deleted_account() {
     let fixture = Fixture::new();
     let (mut account, own) = (fixture.account(), AccountSeed::generate().public());
-    account.add_own_key(own, Sealed("sealed".into()));
-    account.render(&fixture.signing(), Room::Ordinary).unwrap();
+    account.add_own_key(own, Sealed("sealed".into()), None).unwrap();
+    account.render(&fixture.signing(), SizeLimit::KeepReserve).unwrap();
     let pulled = Push::read(&account.served.jwt).unwrap();
     assert_eq!(pulled.claims.json()["nats"]["signing_keys"], json!([own]));
 
     account.delete(Purge::NotAsked);
-    account.render(&fixture.signing(), Room::All).unwrap();
-    assert_eq!(account.own_seed(), None);
+    account.render(&fixture.signing(), SizeLimit::Full).unwrap();
+    assert_eq!(account.own_seed(None), None);
     let options = PushOptions { restore: true, force: false };
     assert_eq!(pulled.apply(account.clone(), options, NOW).unwrap_err().code, Code::Deleted);
     account.overlay.ending = false;
     let mut restored = pulled.apply(account, options, NOW).unwrap();
-    restored.render(&fixture.signing(), Room::Ordinary).unwrap();
+    restored.render(&fixture.signing(), SizeLimit::KeepReserve).unwrap();
     assert_eq!(restored.served_claims().unwrap().json()["nats"]["signing_keys"], json!([]));
 }
 
@@ -111,11 +111,11 @@ fn an_account_of_any_size_that_was_taken_can_be_revoked_with_a_star_and_locked_o
     assert_eq!(padded(1200).unwrap_err().code, Code::TooLarge);
 
     account.revoke(Target::Everyone, NOW).unwrap();
-    account.render(&fixture.signing(), Room::All).unwrap();
+    account.render(&fixture.signing(), SizeLimit::Full).unwrap();
     // As if max_payload had been lowered since these were added.
-    (0..20).for_each(|_| account.revoke(user(), FOREVER).unwrap());
+    (0..20).for_each(|_| account.revoke(user(), FAR_FUTURE).unwrap());
     account.suspend().unwrap();
-    account.render(&fixture.signing(), Room::All).unwrap();
+    account.render(&fixture.signing(), SizeLimit::Full).unwrap();
     assert!(account.served_claims().unwrap().is_locked_out());
     assert_eq!(account.overlay.revocations.len(), 21);
 }
@@ -127,7 +127,7 @@ fn a_lock_out_remembers_what_the_replaced_jwt_imported() {
     let import = json!({"nats": {"imports": [{"subject": "a", "type": "stream", "account": exporter}]}});
     let mut account = fixture.push(None, &fixture.claims.patched(&import).unwrap(), NOW).unwrap();
     account.suspend().unwrap();
-    account.render(&Signing { now: NOW + 3600, ..fixture.signing() }, Room::All).unwrap();
+    account.render(&Signing { now: NOW + 3600, ..fixture.signing() }, SizeLimit::Full).unwrap();
     assert_eq!(account.imports, [exporter].into());
     account.sign_again(&Signing { now: NOW + 7200, ..fixture.signing() }).unwrap();
     assert!(account.imports.is_empty());
@@ -170,18 +170,18 @@ fn order_case_and_the_default_port_do_not_change_a_url() {
 #[test]
 fn a_creation_frees_its_claims_only_when_it_can_never_finish() {
     let mut account = Fixture::new().account();
-    let creation = Creation { account: account.key, cluster: "main".into(), until: NOW };
+    let creation = Creation { account: account.key, cluster: "main".into(), until: NOW, reported: false };
     assert_eq!(creation.progress(None, NOW - 1), Progress::Running);
     assert_eq!(creation.progress(None, NOW), Progress::Failed);
-    for (standing, now, expected) in [
-        (Standing::Pending { until: NOW }, NOW - 1, Progress::Running),
-        (Standing::Pending { until: NOW }, NOW, Progress::Failed),
-        (Standing::Deleted { purge: Purge::Done, abandoned: true }, NOW - 1, Progress::Failed),
-        (Standing::Deleted { purge: Purge::NotAsked, abandoned: false }, NOW, Progress::Deleted),
-        (Standing::Suspended, NOW, Progress::Finished),
+    for (lifecycle, now, expected) in [
+        (Lifecycle::Pending { until: NOW }, NOW - 1, Progress::Running),
+        (Lifecycle::Pending { until: NOW }, NOW, Progress::Failed),
+        (Lifecycle::Deleted { purge: Purge::Done, abandoned: true }, NOW - 1, Progress::Failed),
+        (Lifecycle::Deleted { purge: Purge::NotAsked, abandoned: false }, NOW, Progress::Deleted),
+        (Lifecycle::Suspended, NOW, Progress::Finished),
     ] {
-        account.overlay.standing = standing;
-        assert_eq!(creation.progress(Some(&account), now), expected, "{standing:?}");
+        account.overlay.lifecycle = lifecycle;
+        assert_eq!(creation.progress(Some(&account), now), expected, "{lifecycle:?}");
     }
 }
 
@@ -196,5 +196,105 @@ fn times_and_durations_read_as_written() {
     }
     for wrong in ["90", "0s", "5M", "-1s", "1000y"] {
         assert!(parse_duration(wrong).is_err(), "{wrong}");
+    }
+}
+
+#[test]
+fn a_far_dated_user_extends_only_what_was_meant_to_keep_it_out_for_all_time() {
+    let (fixture, user) = (Fixture::new(), UserSeed::generate().public());
+    for (revoked_until, is_suspended, reach) in [
+        (None, false, None),
+        (Some(NOW), false, Some(NOW)),
+        (Some(FAR_FUTURE), false, Some(FOREVER)),
+        (None, true, Some(FOREVER)),
+    ] {
+        let mut account = Account { identity_dropped: true, ..fixture.account() };
+        revoked_until.into_iter().for_each(|time| account.revoke(Target::User(user), time).unwrap());
+        is_suspended.then(|| account.suspend().unwrap());
+        account.render(&fixture.signing(), SizeLimit::Full).unwrap();
+        for who in [Some(user), None] {
+            assert_eq!(account.is_denied_until_9999(&account.served_claims().unwrap(), who), reach == Some(FOREVER));
+        }
+
+        account.extend_denials_of(user);
+        account.render(&fixture.signing(), SizeLimit::Full).unwrap();
+
+        assert_eq!(account.served_claims().unwrap().revoked_until(user), reach);
+    }
+}
+
+#[test]
+fn a_jwt_that_is_stored_without_a_look_at_the_servers_outdates_only_what_the_store_has_served() {
+    let (fixture, (lifted, lost)) = (Fixture::new(), (user(), user()));
+    let mut claims = fixture.claims.clone();
+    claims.revoke(&[(lifted, NOW)].into());
+    let snapshot = fixture.push(None, &claims, NOW - 100).unwrap();
+    let mut later = snapshot.clone();
+    later.revoke(lost, FAR_FUTURE).unwrap();
+    later.render(&Signing { now: NOW - 50, ..fixture.signing() }, SizeLimit::Full).unwrap();
+
+    // The first and the last of these let a user back in.
+    let mut imported = snapshot.clone();
+    for (claims, issued_at) in [(&fixture.claims, NOW - 2), (&claims, NOW - 1), (&fixture.claims, NOW)] {
+        let earlier = imported;
+        imported = fixture.push(Some(earlier.clone()), claims, issued_at).unwrap();
+        imported.keep_watermarks_of(&earlier, false).unwrap();
+
+        let mut account = imported.clone();
+        account.adopt(&ObservedJwt::read(&snapshot.served.jwt).unwrap(), NOW).unwrap();
+        assert!(account.overlay.revocations.is_empty());
+        account.adopt(&ObservedJwt::read(&later.served.jwt).unwrap(), NOW).unwrap();
+        assert!(account.overlay.revocations.contains_key(&lost), "after the push of {issued_at}");
+    }
+}
+
+#[test]
+fn only_old_revocations_of_users_issued_here_are_shortened() {
+    let (mut account, [ours, foreign]) = (Fixture::new().account(), [user(), user()]);
+    account.overlay.revocations = [(ours, FOREVER), (foreign, FOREVER)].into();
+    let mut on_purpose = account.clone();
+    on_purpose.revoke(user(), FOREVER).unwrap();
+
+    for (mut account, expected) in [(account, FAR_FUTURE), (on_purpose, FOREVER)] {
+        account.shorten_revocations(|user| Ok::<_, ()>(Target::User(user) == ours)).unwrap();
+        assert_eq!([ours, foreign].map(|user| account.overlay.revocations[&user]), [expected, FOREVER]);
+    }
+}
+
+/// Whatever has happened to an account, none of its earlier JWTs changes it, and a copy from any earlier point comes
+/// to deny all that its latest JWT does.
+#[test]
+fn adoption_tells_an_accounts_earlier_jwts_from_those_that_it_has_lost() {
+    let (fixture, users) = (Fixture::new(), [user(), user()]);
+    let apply = |account: &mut Account, step: usize| match step {
+        0 | 1 => account.revoke(users[step], FAR_FUTURE).unwrap(),
+        2 => drop(account.lift(users[0]).unwrap()),
+        3 => account.suspend().unwrap(),
+        4 => account.resume(NOW).unwrap(),
+        _ => {
+            let exports = json!([{"subject": format!("s{}", account.generation), "type": "stream"}]);
+            let claims = account.source_claims().unwrap().patched(&json!({"nats": {"exports": exports}})).unwrap();
+            account.replace_claims(claims, NOW).unwrap();
+        }
+    };
+    for steps in (0..6_usize.pow(4)).map(|n| [1, 6, 36, 216].map(|place| n / place % 6)) {
+        let mut history = vec![fixture.account()];
+        for step in steps {
+            let mut account = history.last().unwrap().clone();
+            apply(&mut account, step);
+            account.render(&fixture.signing(), SizeLimit::Full).unwrap();
+            history.push(account);
+        }
+        let (latest, found) =
+            (history.last().unwrap(), |account: &Account| ObservedJwt::read(&account.served.jwt).unwrap());
+        for earlier in &history {
+            let mut unchanged = latest.clone();
+            unchanged.adopt(&found(earlier), NOW).unwrap();
+            assert_eq!(&unchanged, latest, "{steps:?} from generation {}", earlier.generation);
+
+            let mut restored = earlier.clone();
+            restored.adopt(&found(latest), NOW).unwrap();
+            assert!(!restored.relaxes(latest).unwrap(), "{steps:?} from generation {}", earlier.generation);
+        }
     }
 }

@@ -1,88 +1,119 @@
 //! The JetStream requests that the log needs.
 //!
-//! The client's own JetStream layer replaces a broken consumer by itself, which would hide that the stream has changed.
+//! The types are async-nats's, and the requests are ours. Its JetStream layer replaces a broken consumer by itself,
+//! which would hide that the stream has changed, and it never frees a request that gets no answer.
 
 use std::time::Duration;
 
+pub use async_nats::jetstream::stream::Info as StreamInfo;
 use async_nats::{
     HeaderMap, Message, StatusCode, Subscriber,
     header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_ID},
+    jetstream::{
+        ErrorCode,
+        consumer::{self, AckPolicy, DeliverPolicy, pull::BatchConfig},
+        publish::PublishAck,
+        stream::{Config, PurgeRequest, RawMessage},
+    },
 };
 use bytes::Bytes;
 use data_encoding::{BASE64, HEXLOWER};
 use futures_util::{FutureExt, StreamExt};
-use serde_json::{Value, json};
+use serde::{
+    Deserialize, Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{NatsError, Session};
 use crate::claims::text;
 
-/// Creating or deleting a stream takes an election.
-const SLOW_REQUESTS: u32 = 3;
+/// Creating or deleting a stream takes an election, so such a request gets this many times the usual timeout.
+const SLOW_REQUEST_FACTOR: u32 = 3;
 
 const PULL_MESSAGES: usize = 512;
 const PULL_BYTES: usize = 16 << 20;
-const PULL_LASTS: Duration = Duration::from_secs(2);
-const FIRST_PULLS: u64 = 25;
-const ABANDONED_AFTER: Duration = Duration::from_secs(15);
+const PULL_EXPIRY: Duration = Duration::from_secs(2);
+const MAX_PULLS_WITHOUT_RESPONDER: u64 = 25;
+const CONSUMER_INACTIVE_THRESHOLD: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum JetStreamError {
     /// A write may or may not have been stored.
     #[error(transparent)]
     Nats(#[from] NatsError),
-    #[error("JetStream answered: {description} ({code})")]
-    Api { code: u64, description: String },
+    #[error("JetStream answered: {description} ({})", code.0)]
+    Api { kind: ApiErrorKind, code: ErrorCode, description: String },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ApiErrorKind {
+    /// The subject's last sequence is not the expected one.
+    WrongLastSequence,
+    /// A sequence was expected, and the subject has no message.
+    SubjectEmpty,
+    /// Another write to the subject is being replicated.
+    WriteInFlight,
+    /// The stream, the account or the server has no room.
+    Full,
+    /// The stream or the message does not exist.
+    NotFound,
+    Other,
 }
 
 impl JetStreamError {
+    /// Some codes cover several causes, which only the description tells apart.
+    fn api(code: ErrorCode, description: &str) -> Self {
+        let kind = match code {
+            ErrorCode::STREAM_WRONG_LAST_SEQUENCE if description.ends_with(": 0") => ApiErrorKind::SubjectEmpty,
+            ErrorCode::STREAM_WRONG_LAST_SEQUENCE => ApiErrorKind::WrongLastSequence,
+            ErrorCode::STREAM_DUPLICATE_MESSAGE_CONFLICT | ErrorCode::STREAM_WRONG_LAST_SEQUENCE_CONSTANT => {
+                ApiErrorKind::WriteInFlight
+            }
+            ErrorCode::STREAM_STORE_FAILED if description.contains("maximum") => ApiErrorKind::Full,
+            ErrorCode::ACCOUNT_RESOURCES_EXCEEDED
+            | ErrorCode::INSUFFICIENT_RESOURCES
+            | ErrorCode::STORAGE_RESOURCES_EXCEEDED => ApiErrorKind::Full,
+            ErrorCode::STREAM_MESSAGE_DELETE_FAILED if description.contains("no message found") => {
+                ApiErrorKind::NotFound
+            }
+            ErrorCode::NO_MESSAGE_FOUND | ErrorCode::SEQUENCE_NOT_FOUND | ErrorCode::STREAM_NOT_FOUND => {
+                ApiErrorKind::NotFound
+            }
+            _ => ApiErrorKind::Other,
+        };
+        Self::Api { kind, code, description: text::scrub(description) }
+    }
+
     /// The subject's last sequence is another, or is about to be.
     pub fn is_conflict(&self) -> bool {
-        matches!(self, Self::Api { code: 10071 | 10158 | 10164, .. })
+        self.is_wrong_last_sequence() || matches!(self, Self::Api { kind: ApiErrorKind::WriteInFlight, .. })
     }
 
-    pub fn is_taken(&self) -> bool {
-        matches!(self, Self::Api { code: 10071, .. })
+    pub fn is_wrong_last_sequence(&self) -> bool {
+        matches!(self, Self::Api { kind: ApiErrorKind::WrongLastSequence | ApiErrorKind::SubjectEmpty, .. })
     }
 
-    pub fn is_conflict_with_nothing(&self) -> bool {
-        matches!(self, Self::Api { code: 10071, description } if description.ends_with(": 0"))
+    pub fn is_subject_empty(&self) -> bool {
+        matches!(self, Self::Api { kind: ApiErrorKind::SubjectEmpty, .. })
     }
 
     pub fn is_full(&self) -> bool {
-        matches!(self, Self::Api { code: 10077, description } if description.contains("maximum"))
-            || matches!(self, Self::Api { code: 10002 | 10023 | 10047, .. })
-    }
-
-    fn is_not_found(&self) -> bool {
-        matches!(self, Self::Api { code: 10037 | 10043 | 10059, .. })
-            || matches!(self, Self::Api { code: 10057, description } if description.contains("no message found"))
+        matches!(self, Self::Api { kind: ApiErrorKind::Full, .. })
     }
 }
 
 type Outcome<T> = Result<T, JetStreamError>;
 
-pub struct StreamInfo {
-    pub config: Value,
-    pub first_sequence: i64,
-    pub bytes: u64,
-}
-
-impl StreamInfo {
-    /// Its `max_bytes` and its number of copies.
-    pub fn limits(&self) -> Option<(u64, u8)> {
-        Some((self.config["max_bytes"].as_u64()?, self.config["num_replicas"].as_u64()?.try_into().ok()?))
-    }
-}
-
-pub struct Stored {
+pub struct StoredMessage {
     pub sequence: i64,
     pub payload: Bytes,
 }
 
 pub struct Delivered {
-    pub stored: Stored,
+    pub stored: StoredMessage,
     /// Whether the stream had nothing after it.
     pub is_last: bool,
 }
@@ -92,125 +123,137 @@ pub struct Stream {
     pub session: Session,
     pub name: &'static str,
     /// For one request. JetStream stays silent while it has no leader.
-    pub patience: Duration,
+    pub request_timeout: Duration,
 }
 
 impl Stream {
-    /// The stream's `duplicate_window`. A write that the leader took and then lost keeps its rivals out for this long.
-    pub const RIVALS_REFUSED_FOR: Duration = Duration::from_secs(2);
+    /// The stream's `duplicate_window`. If the leader takes a write and then loses it, it refuses other writes that
+    /// expect the same sequence for this long.
+    pub const DUPLICATE_WINDOW: Duration = Duration::from_secs(2);
 
     /// `None` if there is no such stream. Only a leader's answer counts.
     pub async fn info(&self) -> Outcome<Option<StreamInfo>> {
-        let Some(mut info) = found(self.call("STREAM.INFO", Value::Null, self.patience).await)? else {
-            return Ok(None);
-        };
-        let (state, is_leaderless) =
-            (&info["state"], info["cluster"].is_object() && info["cluster"]["leader"].is_null());
-        match (state["first_seq"].as_i64(), state["bytes"].as_u64()) {
-            (Some(first_sequence), Some(bytes)) if !is_leaderless => {
-                Ok(Some(StreamInfo { config: info["config"].take(), first_sequence, bytes }))
+        match found(self.request("STREAM.INFO", String::new(), self.request_timeout).await)? {
+            Some(StreamInfo { cluster: Some(cluster), .. }) if cluster.leader.is_none() => {
+                Err(NatsError::BadReply("the stream has no leader".into()).into())
             }
-            _ => Err(NatsError::Answered("the stream has no leader".into()).into()),
+            info => Ok(info),
         }
     }
 
     /// Of several who create it with different settings, one succeeds.
-    pub async fn create(&self, config: Value) -> Outcome<()> {
-        self.call("STREAM.CREATE", config, self.patience * SLOW_REQUESTS).await.map(drop)
+    pub async fn create(&self, config: Config) -> Outcome<()> {
+        self.slow_request("STREAM.CREATE", encode(&config)?).await
     }
 
-    pub async fn update(&self, config: Value) -> Outcome<()> {
-        self.call("STREAM.UPDATE", config, self.patience * SLOW_REQUESTS).await.map(drop)
+    pub async fn update(&self, config: Config) -> Outcome<()> {
+        self.slow_request("STREAM.UPDATE", encode(&config)?).await
     }
 
     pub async fn delete(&self) -> Outcome<()> {
-        found(self.call("STREAM.DELETE", Value::Null, self.patience * SLOW_REQUESTS).await).map(drop)
+        found(self.slow_request("STREAM.DELETE", String::new()).await).map(drop)
     }
 
     /// Returns the message's sequence. `expected` is that of the subject's last message, or 0 for none.
     ///
-    /// Rivals for one sequence share a message id, so the leader refuses all but the first before it replicates them.
-    /// 2.10 would replicate them and let each copy refuse. A server that restarts can lose count of such refusals, and
-    /// its copy then has other sequences than the rest.
+    /// Writes that expect the same sequence share a message id, so the leader refuses all but the first before it
+    /// replicates them. 2.10 would replicate them and let each copy refuse. A server that restarts can lose count of
+    /// such refusals, and its copy then has other sequences than the rest.
     pub async fn publish(&self, subject: String, expected: Option<i64>, payload: Bytes) -> Outcome<i64> {
         let (mut headers, mut replies) = (HeaderMap::new(), self.session.inbox());
         if let Some(sequence) = expected {
             headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, sequence.to_string());
             headers.insert(NATS_MESSAGE_ID, HEXLOWER.encode(&Sha256::digest(format!("{subject} {sequence}"))[..16]));
         }
-        replies.ask_with(subject, headers, payload).await?;
-        stored_at(&timeout(self.patience, replies.next()).await.map_err(|_| NatsError::Timeout)??)
+        replies.request_with_headers(subject, headers, payload).await?;
+        stored_at(&timeout(self.request_timeout, replies.next()).await.map_err(|_| NatsError::Timeout)??)
     }
 
-    pub async fn last_on(&self, subject: &str) -> Outcome<Option<Stored>> {
-        let reply = found(self.call("STREAM.MSG.GET", json!({"last_by_subj": subject}), self.patience).await)?;
-        let stored = |reply: Value| {
-            let payload = BASE64.decode(reply["message"]["data"].as_str().unwrap_or_default().as_bytes()).ok()?.into();
-            Some(Stored { sequence: reply["message"]["seq"].as_i64()?, payload })
+    pub async fn last_message(&self, subject: &str) -> Outcome<Option<StoredMessage>> {
+        #[derive(Deserialize)]
+        struct Reply {
+            message: RawMessage,
+        }
+        let request = json!({"last_by_subj": subject}).to_string();
+        let Some(Reply { message }) = found(self.request("STREAM.MSG.GET", request, self.request_timeout).await)?
+        else {
+            return Ok(None);
         };
-        reply.map(|reply| stored(reply).ok_or_else(|| unreadable("a message"))).transpose()
+        let payload = BASE64.decode(message.payload.as_bytes()).map_err(|_| unreadable("a message"))?.into();
+        Ok(Some(StoredMessage { sequence: signed(message.sequence)?, payload }))
     }
 
     /// One that is gone already is no error.
-    pub async fn remove(&self, sequence: i64) -> Outcome<()> {
-        found(self.call("STREAM.MSG.DELETE", json!({"seq": sequence, "no_erase": true}), self.patience).await).map(drop)
+    pub async fn delete_message(&self, sequence: i64) -> Outcome<()> {
+        let request = json!({"seq": sequence, "no_erase": true}).to_string();
+        found::<IgnoredAny>(self.request("STREAM.MSG.DELETE", request, self.request_timeout).await).map(drop)
     }
 
-    pub async fn remove_through(&self, filter: &str, sequence: i64) -> Outcome<()> {
-        self.call("STREAM.PURGE", json!({"filter": filter, "seq": sequence + 1}), self.patience * SLOW_REQUESTS)
-            .await
-            .map(drop)
+    pub async fn purge_through(&self, filter: &str, sequence: i64) -> Outcome<()> {
+        let request = PurgeRequest { filter: Some(filter.into()), sequence: Some(after(sequence)?), keep: None };
+        self.slow_request("STREAM.PURGE", encode(&request)?).await
     }
 
-    /// Reads the messages after a sequence, through a consumer that goes away by itself.
-    pub async fn read_after(&self, sequence: i64) -> Outcome<Reader> {
-        let config = json!({
-            "deliver_policy": "by_start_sequence", "opt_start_seq": sequence + 1, "ack_policy": "none",
-            "num_replicas": 1, "mem_storage": true, "inactive_threshold": nanoseconds(ABANDONED_AFTER),
-        });
-        let created =
-            self.call("CONSUMER.CREATE", json!({"stream_name": self.name, "config": config}), self.patience).await?;
-        let consumer = created["name"].as_str().ok_or_else(|| unreadable("a consumer"))?;
+    /// Reads the messages after a sequence, through an ephemeral consumer.
+    pub async fn read_after(&self, sequence: i64) -> Outcome<PullConsumer> {
+        let config = consumer::Config {
+            deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: after(sequence)? },
+            ack_policy: AckPolicy::None,
+            num_replicas: 1,
+            memory_storage: true,
+            inactive_threshold: CONSUMER_INACTIVE_THRESHOLD,
+            ..Default::default()
+        };
+        let request = json!({"stream_name": self.name, "config": config}).to_string();
+        let consumer: consumer::Info = self.request("CONSUMER.CREATE", request, self.request_timeout).await?;
         let (inbox, messages) = self.session.subscribe_to_new_inbox().await?;
-        Ok(Reader {
+        // A server's `max_request_batch` becomes the consumer's limit.
+        let limit = usize::try_from(consumer.config.max_batch).ok().filter(|&limit| limit > 0);
+        Ok(PullConsumer {
+            batch: limit.map_or(PULL_MESSAGES, |limit| PULL_MESSAGES.min(limit)),
             messages,
             session: self.session.clone(),
-            next: format!("$JS.API.CONSUMER.MSG.NEXT.{}.{consumer}", self.name),
+            pull_subject: format!("$JS.API.CONSUMER.MSG.NEXT.{}.{}", self.name, consumer.name),
             inbox,
             pulls: 0,
             wanted: 0,
-            pull_ends: Instant::now(),
+            pull_deadline: Instant::now(),
             delivered: 0,
         })
     }
 
-    async fn call(&self, verb: &str, body: Value, patience: Duration) -> Outcome<Value> {
-        let body = if body.is_null() { String::new() } else { body.to_string() };
-        read(&self.session.request(format!("$JS.API.{verb}.{}", self.name), body, patience).await?)
+    async fn slow_request(&self, verb: &str, body: String) -> Outcome<()> {
+        self.request::<IgnoredAny>(verb, body, self.request_timeout * SLOW_REQUEST_FACTOR).await.map(drop)
+    }
+
+    async fn request<T: DeserializeOwned>(&self, verb: &str, body: String, timeout: Duration) -> Outcome<T> {
+        decode(&self.session.request(format!("$JS.API.{verb}.{}", self.name), body, timeout).await?)
     }
 }
 
-pub struct Reader {
+pub struct PullConsumer {
     session: Session,
     messages: Subscriber,
-    next: String,
+    pull_subject: String,
     inbox: String,
+    /// How many messages a pull asks for.
+    batch: usize,
     pulls: u64,
     /// How many more messages the latest pull may bring.
     wanted: usize,
-    pull_ends: Instant,
+    pull_deadline: Instant,
     delivered: i64,
 }
 
-impl Reader {
+impl PullConsumer {
     /// Waits for a message, and returns it with those that have come after it. None is ever skipped.
     pub async fn next(&mut self) -> Outcome<Vec<Delivered>> {
         let mut batch = Vec::new();
         while batch.is_empty() {
-            if self.wanted == 0 || Instant::now() >= self.pull_ends {
+            if self.wanted == 0 || Instant::now() >= self.pull_deadline {
                 self.pull().await?;
             }
-            let Ok(first) = timeout_at(self.pull_ends, self.messages.next()).await else { continue };
+            let Ok(first) = timeout_at(self.pull_deadline, self.messages.next()).await else { continue };
             let mut next = Some(first.ok_or(NatsError::Closed)?);
             while let Some(message) = next {
                 batch.extend(self.take(message)?);
@@ -221,9 +264,13 @@ impl Reader {
     }
 
     async fn pull(&mut self) -> Outcome<()> {
-        (self.pulls, self.wanted, self.pull_ends) = (self.pulls + 1, PULL_MESSAGES, Instant::now() + PULL_LASTS * 2);
-        let request = json!({"batch": PULL_MESSAGES, "max_bytes": PULL_BYTES, "expires": nanoseconds(PULL_LASTS)});
-        Ok(self.session.publish_with_reply(self.next.clone(), self.pull_inbox(), request.to_string().into()).await?)
+        (self.pulls, self.wanted, self.pull_deadline) = (self.pulls + 1, self.batch, Instant::now() + PULL_EXPIRY * 2);
+        let request =
+            BatchConfig { batch: self.batch, max_bytes: PULL_BYTES, expires: Some(PULL_EXPIRY), ..Default::default() };
+        Ok(self
+            .session
+            .publish_with_reply(self.pull_subject.clone(), self.pull_inbox(), encode(&request)?.into())
+            .await?)
     }
 
     fn pull_inbox(&self) -> String {
@@ -233,14 +280,16 @@ impl Reader {
     fn take(&mut self, message: Message) -> Outcome<Option<Delivered>> {
         if let Some(status) = message.status {
             // A new consumer on another server takes a moment to be known on ours.
-            if status == StatusCode::NO_RESPONDERS && self.delivered == 0 && self.pulls < FIRST_PULLS {
-                self.pull_ends = Instant::now() + PULL_LASTS / 100;
+            if status == StatusCode::NO_RESPONDERS && self.delivered == 0 && self.pulls < MAX_PULLS_WITHOUT_RESPONDER {
+                self.pull_deadline = Instant::now() + PULL_EXPIRY / 100;
                 return Ok(None);
             }
             let description = text::scrub(&message.description.unwrap_or_default());
-            if status != StatusCode::TIMEOUT && !description.contains("MaxBytes") && !description.contains("Batch") {
+            // Only these mean that the pull is used up. One that is refused for a limit would be refused again.
+            let is_used_up = ["Message Size Exceeds MaxBytes", "Batch Completed"].contains(&description.as_str());
+            if status != StatusCode::TIMEOUT && !is_used_up {
                 return Err(
-                    NatsError::Answered(format!("the log's consumer has ended ({status} {description})")).into()
+                    NatsError::BadReply(format!("the log's consumer has ended ({status} {description})")).into()
                 );
             }
             if message.subject.as_str() == self.pull_inbox() {
@@ -249,54 +298,78 @@ impl Reader {
             return Ok(None);
         }
         let (sequence, delivered, pending) =
-            message.reply.and_then(|reply| counts(&reply)).ok_or_else(|| unreadable("a delivery"))?;
+            message.reply.and_then(|reply| parse_ack_subject(&reply)).ok_or_else(|| unreadable("a delivery"))?;
         if delivered != std::mem::replace(&mut self.delivered, delivered) + 1 {
-            return Err(NatsError::Answered("messages of the log were lost on the way".into()).into());
+            return Err(NatsError::BadReply("messages of the log were lost on the way".into()).into());
         }
         self.wanted = self.wanted.saturating_sub(1);
-        Ok(Some(Delivered { stored: Stored { sequence, payload: message.payload }, is_last: pending == 0 }))
+        Ok(Some(Delivered { stored: StoredMessage { sequence, payload: message.payload }, is_last: pending == 0 }))
     }
 }
 
 /// The stream's sequence, the consumer's, and how many messages are pending. The longer form of the subject has a
-/// domain and an account before the stream's name.
-fn counts(ack_subject: &str) -> Option<(i64, i64, i64)> {
+/// domain and an account before the stream's name. async-nats reads this only from its own consumers' messages.
+fn parse_ack_subject(ack_subject: &str) -> Option<(i64, i64, i64)> {
     let tokens: Vec<&str> = ack_subject.split('.').collect();
     let number = |index: usize| tokens.get(index + if tokens.len() == 9 { 0 } else { 2 })?.parse().ok();
     Some((number(5)?, number(6)?, number(8)?))
 }
 
-/// A duplicate is acknowledged, though it was not stored. It gets the error that it would have got without its id.
+/// JetStream acknowledges a duplicate without storing it. It gets the error that it would have got without its id.
 fn stored_at(ack: &[u8]) -> Outcome<i64> {
-    let ack = read(ack)?;
-    let conflict = |code, description| Err(JetStreamError::Api { code, description });
-    match (ack["seq"].as_i64().ok_or_else(|| unreadable("an acknowledgement"))?, ack["duplicate"] == true) {
-        (0, true) => conflict(10164, "another write to the subject is under way".into()),
-        (rival, true) => conflict(10071, format!("wrong last sequence: {rival}")),
-        (sequence, false) => Ok(sequence),
+    match decode(ack)? {
+        PublishAck { duplicate: false, sequence, .. } => signed(sequence),
+        PublishAck { sequence: 0, .. } => Err(JetStreamError::api(
+            ErrorCode::STREAM_WRONG_LAST_SEQUENCE_CONSTANT,
+            "another write to the subject is under way",
+        )),
+        PublishAck { sequence, .. } => {
+            Err(JetStreamError::api(ErrorCode::STREAM_WRONG_LAST_SEQUENCE, &format!("wrong last sequence: {sequence}")))
+        }
     }
 }
 
-fn read(reply: &[u8]) -> Outcome<Value> {
-    let reply: Value = serde_json::from_slice(reply).map_err(|_| unreadable("a reply"))?;
-    let Some(error) = reply.get("error") else { return Ok(reply) };
-    let description = text::scrub(error["description"].as_str().unwrap_or_default());
-    Err(JetStreamError::Api { code: error["err_code"].as_u64().unwrap_or(0), description })
+fn encode(request: &impl Serialize) -> Outcome<String> {
+    serde_json::to_string(request).map_err(|error| NatsError::NotSent(error.to_string()).into())
 }
 
-fn found(outcome: Outcome<Value>) -> Outcome<Option<Value>> {
+/// async-nats's `Response` hides an error's description, and can take an error that it cannot read for a success.
+fn decode<T: DeserializeOwned>(reply: &[u8]) -> Outcome<T> {
+    #[derive(Deserialize)]
+    struct Reply {
+        error: Option<ApiError>,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct ApiError {
+        err_code: ErrorCode,
+        description: String,
+    }
+    match serde_json::from_slice(reply).map_err(|_| unreadable("a reply"))? {
+        Reply { error: Some(error) } => Err(JetStreamError::api(error.err_code, &error.description)),
+        Reply { error: None } => serde_json::from_slice(reply).map_err(|_| unreadable("a reply")),
+    }
+}
+
+fn found<T>(outcome: Outcome<T>) -> Outcome<Option<T>> {
     match outcome {
-        Err(error) if error.is_not_found() => Ok(None),
+        Err(JetStreamError::Api { kind: ApiErrorKind::NotFound, .. }) => Ok(None),
         outcome => outcome.map(Some),
     }
 }
 
-fn unreadable(what: &str) -> JetStreamError {
-    NatsError::Answered(format!("{what} that cannot be read")).into()
+/// The store keeps sequences in SQLite's signed integers.
+fn signed(sequence: u64) -> Outcome<i64> {
+    sequence.try_into().map_err(|_| unreadable("a sequence"))
 }
 
-fn nanoseconds(duration: Duration) -> u64 {
-    duration.as_nanos() as u64
+fn after(sequence: i64) -> Outcome<u64> {
+    let negative = |_| NatsError::NotSent(format!("{sequence} is no sequence"));
+    Ok(u64::try_from(sequence).map_err(negative)? + 1)
+}
+
+fn unreadable(what: &str) -> JetStreamError {
+    NatsError::BadReply(format!("{what} that cannot be read")).into()
 }
 
 #[cfg(test)]
@@ -305,15 +378,32 @@ mod tests {
 
     #[test]
     fn a_duplicate_is_a_conflict_and_never_a_stored_write() {
-        assert_eq!(stored_at(br#"{"seq":7}"#), Ok(7));
-        for (ack, is_taken) in [
-            (r#"{"seq":7,"duplicate":true}"#, true),
-            (r#"{"seq":0,"duplicate":true}"#, false),
-            (r#"{"seq":0,"error":{"err_code":10158}}"#, false),
+        assert_eq!(stored_at(br#"{"stream":"S","seq":7}"#), Ok(7));
+        for (ack, is_wrong_last_sequence) in [
+            (r#"{"stream":"S","seq":7,"duplicate":true}"#, true),
+            (r#"{"stream":"S","seq":0,"duplicate":true}"#, false),
+            (r#"{"stream":"S","seq":0,"error":{"err_code":10158}}"#, false),
         ] {
             let error = stored_at(ack.as_bytes()).unwrap_err();
-            assert!(error.is_conflict() && !error.is_conflict_with_nothing(), "{ack}");
-            assert_eq!(error.is_taken(), is_taken, "{ack}");
+            assert!(error.is_conflict() && !error.is_subject_empty(), "{ack}");
+            assert_eq!(error.is_wrong_last_sequence(), is_wrong_last_sequence, "{ack}");
         }
+    }
+
+    #[test]
+    fn an_error_gets_its_kind_from_its_code_and_description() {
+        for (code, description, expected) in [
+            (10071, "wrong last sequence: 0", ApiErrorKind::SubjectEmpty),
+            (10071, "wrong last sequence: 10", ApiErrorKind::WrongLastSequence),
+            (10077, "maximum bytes exceeded", ApiErrorKind::Full),
+            (10077, "input/output error", ApiErrorKind::Other),
+            (10057, "no message found", ApiErrorKind::NotFound),
+            (10057, "message delete not permitted", ApiErrorKind::Other),
+        ] {
+            let reply = json!({"error": {"err_code": code, "description": description}}).to_string();
+            let error = decode::<IgnoredAny>(reply.as_bytes()).unwrap_err();
+            assert!(matches!(error, JetStreamError::Api { kind, .. } if kind == expected), "{error:?}");
+        }
+        decode::<IgnoredAny>(br#"{"error":"of an unknown shape"}"#).unwrap_err();
     }
 }

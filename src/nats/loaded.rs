@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{NatsError, replies::data};
-use crate::claims::{AccountClaims, UnixTime};
+use crate::{
+    claims::{AccountClaims, UnixTime},
+    model::{LATEST_DATE, parse_rfc3339},
+};
 
 /// An account as a server holds it in memory.
 #[derive(Debug, Clone, PartialEq)]
@@ -14,7 +16,7 @@ pub enum Loaded {
     Shown {
         jwt: String,
         expired: bool,
-        revoking: Revoking,
+        revoking: RevocationsInForce,
     },
     /// The server sent an empty reply. It does so for an account with a revocation past the year 9999, which its
     /// JSON encoder cannot write.
@@ -24,7 +26,7 @@ pub enum Loaded {
 /// The user revocations in force, beside those of the JWT that is shown. A server applies a JWT and then notes it,
 /// with no lock around the two. So they differ while it applies one, and may for good if it applied two at once.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Revoking {
+pub enum RevocationsInForce {
     AsShown,
     More,
     /// At least one is missing or has an earlier time.
@@ -38,12 +40,12 @@ impl Loaded {
             return Ok(Some(Self::Opaque));
         }
         match data(reply) {
-            Err(NatsError::Answered(error)) if error.ends_with("does not exist") => Ok(None),
+            Err(NatsError::NoSuchAccount(_)) => Ok(None),
             Err(error) => Err(error),
             Ok(data) => {
                 let detail = &data["account_detail"];
                 let jwt = detail["jwt"].as_str().unwrap_or_default().to_owned();
-                let (expired, revoking) = (detail["expired"] == true, Revoking::read(detail));
+                let (expired, revoking) = (detail["expired"] == true, RevocationsInForce::read(detail));
                 // A server that only routes for an account has an expired placeholder, and fetches the JWT when needed.
                 Ok((!jwt.is_empty() || !expired).then_some(Self::Shown { jwt, expired, revoking }))
             }
@@ -60,15 +62,16 @@ impl Loaded {
 
     /// Whether it shows one JWT and enforces another.
     pub fn is_torn(&self) -> bool {
-        matches!(self, Self::Shown { revoking: Revoking::More | Revoking::Less, .. })
+        matches!(self, Self::Shown { revoking: RevocationsInForce::More | RevocationsInForce::Less, .. })
     }
 }
 
-impl Revoking {
+impl RevocationsInForce {
     fn read(detail: &Value) -> Self {
-        let in_force = revocations(&detail["revoked_user"], |time| time.as_str()?.parse().ok());
+        let in_force =
+            revocations(&detail["revoked_user"], |time| Some(parse_rfc3339(time.as_str()?)?.unix_timestamp()));
         let shown = &detail["decoded_jwt"]["nats"]["revocations"];
-        let shown = revocations(shown, |time| Timestamp::from_second(time.as_i64()?).ok());
+        let shown = revocations(shown, Value::as_i64);
         if in_force == shown {
             Self::AsShown
         } else if shown.iter().all(|(user, time)| in_force.get(user) >= Some(time)) {
@@ -79,11 +82,11 @@ impl Revoking {
     }
 }
 
-/// `None` stands for a time that cannot be compared: one in the last day of 9999, which `Timestamp` cannot hold, or
+/// `None` stands for a time that cannot be compared: one after [`LATEST_DATE`], which stands for "for ever", or
 /// one before 1973. A server writes times in its own zone, and cuts the seconds off the offsets that zones had then.
-fn revocations(listed: &Value, read: impl Fn(&Value) -> Option<Timestamp>) -> BTreeMap<&str, Option<UnixTime>> {
+fn revocations(listed: &Value, read: impl Fn(&Value) -> Option<UnixTime>) -> BTreeMap<&str, Option<UnixTime>> {
     const START_OF_1973: UnixTime = 94_694_400;
-    let seconds = |time| read(time).map(Timestamp::as_second).filter(|&time| time >= START_OF_1973);
+    let seconds = |time| read(time).filter(|time| (START_OF_1973..=LATEST_DATE).contains(time));
     listed.as_object().into_iter().flatten().map(|(user, time)| (user.as_str(), seconds(time))).collect()
 }
 
@@ -105,23 +108,23 @@ mod tests {
     fn the_revocations_in_force_are_compared_with_those_of_the_shown_jwt() {
         let (seconds, written) = (1_800_000_000, "2027-01-15T08:00:00Z");
         for (shown, in_force, expected) in [
-            (Value::Null, Value::Null, Revoking::AsShown),
-            (json!({"U": seconds}), json!({"U": written}), Revoking::AsShown),
-            (json!({"U": seconds}), json!({"U": "2027-01-15T13:30:00+05:30"}), Revoking::AsShown),
-            (json!({"U": 1}), json!({"U": "1969-12-31T23:15:31-00:44"}), Revoking::AsShown),
-            (json!({"U": 253_402_300_799_i64}), json!({"U": "9999-12-31T23:59:59Z"}), Revoking::AsShown),
-            (Value::Null, json!({"U": written}), Revoking::More),
-            (json!({"U": seconds - 1}), json!({"U": written}), Revoking::More),
-            (json!({"U": seconds}), Value::Null, Revoking::Less),
-            (json!({"U": 253_402_300_799_i64}), Value::Null, Revoking::Less),
-            (json!({"U": seconds + 1}), json!({"U": written}), Revoking::Less),
-            (json!({"U": seconds}), json!({"V": written}), Revoking::Less),
+            (Value::Null, Value::Null, RevocationsInForce::AsShown),
+            (json!({"U": seconds}), json!({"U": written}), RevocationsInForce::AsShown),
+            (json!({"U": seconds}), json!({"U": "2027-01-15T13:30:00+05:30"}), RevocationsInForce::AsShown),
+            (json!({"U": 1}), json!({"U": "1969-12-31T23:15:31-00:44"}), RevocationsInForce::AsShown),
+            (json!({"U": 253_402_300_799_i64}), json!({"U": "9999-12-31T23:59:59Z"}), RevocationsInForce::AsShown),
+            (Value::Null, json!({"U": written}), RevocationsInForce::More),
+            (json!({"U": seconds - 1}), json!({"U": written}), RevocationsInForce::More),
+            (json!({"U": seconds}), Value::Null, RevocationsInForce::Less),
+            (json!({"U": 253_402_300_799_i64}), Value::Null, RevocationsInForce::Less),
+            (json!({"U": seconds + 1}), json!({"U": written}), RevocationsInForce::Less),
+            (json!({"U": seconds}), json!({"V": written}), RevocationsInForce::Less),
         ] {
             let detail = json!({"jwt": "J", "decoded_jwt": {"nats": {"revocations": shown}}, "revoked_user": in_force});
             let reply = json!({"data": {"account_detail": detail}}).to_string();
             let loaded = Loaded::read(reply.as_bytes()).unwrap().unwrap();
             assert_eq!(loaded, Loaded::Shown { jwt: "J".into(), expired: false, revoking: expected }, "{detail}");
-            assert_eq!(loaded.may_be("J"), expected == Revoking::AsShown, "{detail}");
+            assert_eq!(loaded.may_be("J"), expected == RevocationsInForce::AsShown, "{detail}");
         }
     }
 }

@@ -1,24 +1,30 @@
-//! One cluster's link, its roster, and the system requests.
+//! Connections to servers, the system requests, and what the replies mean.
 
 mod connections;
 mod dial;
+mod dial_target;
+mod error;
 mod jetstream;
-mod link;
 mod loaded;
-mod muster;
+mod log_throttle;
 mod replies;
 mod requests;
-mod roster;
+mod roll_call;
 mod session;
 
 #[cfg(test)]
 mod tests;
 
-pub use dial::{Route, connect_to_any};
-pub use jetstream::{JetStreamError, Stored, Stream, StreamInfo};
-pub use link::{Link, LinkState, Listening};
-pub use loaded::{Loaded, Revoking};
-pub use replies::{Ack, Facts, Presence, Standalone, is_at_least};
-pub use requests::{AUTH_REQUESTS, Event, NSC_PUSHES, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE};
-pub use roster::{Member, Roster, Wiring};
-pub use session::{Endpoint, NatsError, Replies, Role, Session, is_from_claimward, log_in};
+pub use dial::connect_to_any;
+pub use dial_target::DialTarget;
+pub use error::NatsError;
+pub use jetstream::{JetStreamError, StoredMessage, Stream, StreamInfo};
+pub use loaded::{Loaded, RevocationsInForce};
+pub use log_throttle::LogThrottle;
+pub use replies::{Ack, Facts, PingReply, StandaloneStorage, is_at_least, unsupported};
+pub use requests::{
+    AUTH_REQUESTS, Announcement, CONNECTS, LOOKUP_WINDOW, NSC_PUSHES, REPLIES_TO_SERVERS, SYSTEM_PUBLISH,
+    SYSTEM_SUBSCRIBE,
+};
+pub use roll_call::RollCall;
+pub use session::{Endpoint, Replies, Role, Session, is_from_claimward, log_in};

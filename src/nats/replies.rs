@@ -1,11 +1,12 @@
 //! What servers' replies mean. Whatever cannot be understood confirms nothing.
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::NatsError;
 use crate::{
-    claims::{AccountKey, OperatorKey, Reservation, UnixTime, text, trusted_keys},
-    model::{Outcome, parse_time},
+    claims::{AccountKey, OperatorKey, Release, Reservation, UnixTime, text, trusted_keys},
+    model::{Outcome, parse_rfc3339, parse_time},
 };
 
 /// A reply to a push.
@@ -45,7 +46,7 @@ impl Ack {
 
 /// A server's answer to the roll call.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Presence {
+pub struct PingReply {
     pub id: String,
     pub name: String,
     /// The names of the servers that it has routes to.
@@ -54,25 +55,29 @@ pub struct Presence {
     pub known_servers: usize,
     /// What its clock says.
     pub time: Option<UnixTime>,
+    /// By that clock, in Unix milliseconds.
+    pub started: Option<i64>,
 }
 
-impl Presence {
+impl PingReply {
     pub fn read(reply: &[u8]) -> Option<Self> {
         let reply = parse(reply);
         let id = server_id(&reply["server"])?;
         let name = |holder: &Value| Some(clean(&holder["name"])).filter(|name| !name.is_empty());
+        let started = reply["statsz"]["start"].as_str().and_then(parse_rfc3339);
         Some(Self {
             name: name(&reply["server"]).unwrap_or_else(|| id.clone()),
             peers: reply["statsz"]["routes"].as_array().into_iter().flatten().filter_map(name).collect(),
             known_servers: reply["statsz"]["active_servers"].as_u64().unwrap_or(1) as usize,
             time: reply["server"]["time"].as_str().and_then(|time| parse_time(time).ok()),
+            started: started.and_then(|time| (time.unix_timestamp_nanos() / 1_000_000).try_into().ok()),
             id,
         })
     }
 }
 
 /// What a server says about itself in VARZ.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Facts {
     pub version: String,
     pub address: String,
@@ -83,14 +88,15 @@ pub struct Facts {
     pub max_payload: usize,
     pub max_control_line: usize,
     pub jetstream: bool,
+    pub takes_leaf_nodes: bool,
     /// Whether JetStream has each write on disk before it acknowledges it.
     pub syncs_always: bool,
     /// Set if it has JetStream and no peers. Only such a server reserves storage for accounts.
-    pub standalone: Option<Standalone>,
+    pub standalone: Option<StandaloneStorage>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Standalone {
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct StandaloneStorage {
     pub capacity: Reservation,
     pub reserved_by_streams: Reservation,
 }
@@ -100,7 +106,7 @@ impl Facts {
         let varz = data(reply)?;
         let (Some(loaded), Some(max_payload)) = (varz["config_load_time"].as_str(), varz["max_payload"].as_u64())
         else {
-            return Err(NatsError::Answered("a VARZ without config_load_time or max_payload".into()));
+            return Err(NatsError::BadReply("a VARZ without config_load_time or max_payload".into()));
         };
         let (config, stats) = (&varz["jetstream"]["config"], &varz["jetstream"]["stats"]);
         let bytes = |memory: &Value, disk: &Value| Reservation {
@@ -119,12 +125,52 @@ impl Facts {
             max_payload: max_payload as usize,
             max_control_line: varz["max_control_line"].as_u64().unwrap_or(4096) as usize,
             jetstream: config.is_object(),
+            takes_leaf_nodes: varz["leaf"]["port"].as_i64().is_some_and(|port| port != 0),
             syncs_always: config["sync_always"] == true,
-            standalone: (config.is_object() && !clustered).then(|| Standalone {
+            standalone: (config.is_object() && !clustered).then(|| StandaloneStorage {
                 capacity: bytes(&config["max_memory"], &config["max_storage"]),
                 reserved_by_streams: bytes(&stats["reserved_memory"], &stats["reserved_storage"]),
             }),
         })
+    }
+
+    /// One without an operator, such as a leaf node that links its system account for monitoring, holds no JWTs.
+    pub fn has_operator(&self) -> bool {
+        !self.trusted.is_empty() || self.system_account.is_some()
+    }
+
+    pub fn release(&self) -> Release {
+        match &self.version {
+            version if is_at_least(version, &[2, 15, 1]) => Release::V2_15_1,
+            version if is_at_least(version, &[2, 12]) => Release::V2_12,
+            version if is_at_least(version, &[2, 11]) => Release::V2_11,
+            _ => Release::V2_10,
+        }
+    }
+
+    pub fn limits_leaf_payload(&self) -> bool {
+        has_fix(&self.version, [2, 11, 16], [2, 12, 7])
+    }
+
+    /// Whether it gives connected clients the account's new `default_permissions`.
+    pub fn updates_default_permissions(&self) -> bool {
+        has_fix(&self.version, [2, 12, 12], [2, 14, 3])
+    }
+
+    /// Older ones close JetStream's internal clients with the account's others, and never make new ones.
+    pub fn spares_internal_clients(&self) -> bool {
+        has_fix(&self.version, [2, 10, 28], [2, 11, 2])
+    }
+
+    /// Older single servers miss a tier's limit on streams if the request has no `num_replicas`.
+    pub fn limits_streams_in_a_tier(&self) -> bool {
+        self.standalone.is_none() || is_at_least(&self.version, &[2, 12, 5])
+    }
+
+    /// Whether a second CONNECT ends a connection's subscriptions. It takes the version that a callout's request names,
+    /// as that server may not have been inspected.
+    pub fn drops_subscriptions_at_connect(version: &str) -> bool {
+        has_fix(version, [2, 11, 17], [2, 12, 8])
     }
 
     /// Releases before 2.14 are not known to load an account that imports one service from two accounts.
@@ -133,25 +179,47 @@ impl Facts {
     }
 }
 
+/// Why a server of this version is not supported, if it is not.
+pub fn unsupported(version: &str) -> Option<String> {
+    (!is_at_least(version, &[2, 10, 17])).then(|| {
+        format!("it runs {version}, which cannot be trusted to close a connection; upgrade it to 2.10.17 or later")
+    })
+}
+
 /// Compares a server's version, such as `2.11.2-RC.1`.
 pub fn is_at_least(version: &str, oldest: &[u32]) -> bool {
     let numbers: Vec<u32> = version.trim().split(['.', '-']).map_while(|number| number.parse().ok()).collect();
     numbers[..] >= *oldest
 }
 
+/// For a fix that every release has from `fixed` on, and one earlier series from `backported` on.
+fn has_fix(version: &str, backported: [u32; 3], fixed: [u32; 3]) -> bool {
+    let next_series = [backported[0], backported[1] + 1];
+    is_at_least(version, &fixed) || (is_at_least(version, &backported) && !is_at_least(version, &next_series))
+}
+
 /// The `data` of a reply that has no `error`.
 pub(super) fn data(reply: &[u8]) -> Result<Value, NatsError> {
     match without_error(reply)?.get_mut("data").map(Value::take) {
         Some(data @ Value::Object(_)) => Ok(data),
-        _ => Err(NatsError::Answered("a reply without data".into())),
+        _ => Err(NatsError::BadReply("a reply without data".into())),
     }
 }
 
 pub(super) fn without_error(reply: &[u8]) -> Result<Value, NatsError> {
     match parse(reply) {
-        reply if !reply.is_object() => Err(NatsError::Answered("a reply that is not a JSON object".into())),
-        reply if !reply["error"].is_null() => Err(NatsError::Answered(error_text(&reply["error"]))),
+        reply if !reply.is_object() => Err(NatsError::BadReply("a reply that is not a JSON object".into())),
+        reply if !reply["error"].is_null() => Err(classify(error_text(&reply["error"]))),
         reply => Ok(reply),
+    }
+}
+
+/// The system requests have no error codes, so only the text tells their errors apart.
+fn classify(text: String) -> NatsError {
+    match text {
+        _ if text.contains("no such client") => NatsError::NoSuchClient(text),
+        _ if text.ends_with("does not exist") => NatsError::NoSuchAccount(text),
+        _ => NatsError::BadReply(text),
     }
 }
 

@@ -3,11 +3,14 @@
 use std::{collections::HashSet, time::Duration};
 
 use async_nats::{Message, Subscriber};
-use futures_util::{Stream, StreamExt, stream::select_all};
+use futures_util::{
+    Stream, StreamExt,
+    stream::{BoxStream, select_all},
+};
 use serde_json::json;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Facts, Loaded, NatsError, Replies, Session, replies};
+use super::{Facts, Loaded, NatsError, PingReply, Replies, RollCall, Session, replies};
 use crate::claims::{AccountKey, AccountSeed};
 
 /// All that the system user has to be allowed.
@@ -26,8 +29,21 @@ pub const SYSTEM_PUBLISH: &[&str] = &[
     // Replies to nsc.
     "_INBOX.>",
 ];
-pub const SYSTEM_SUBSCRIBE: &[&str] =
-    &["_INBOX.claimward.>", LOOKUPS, HEARTBEATS, SHUTDOWNS, LAME_DUCKS, PUSHES, OLD_PUSHES, NSC_PUSHES, PACKS];
+pub const SYSTEM_SUBSCRIBE: &[&str] = &[
+    "_INBOX.claimward.>",
+    LOOKUPS,
+    STATISTICS,
+    SHUTDOWNS,
+    LAME_DUCKS,
+    PUSHES,
+    OLD_PUSHES,
+    NSC_PUSHES,
+    PACKS,
+    CONNECTS,
+];
+
+/// The one subscription that claimward can do without. Clients and leaf nodes are both announced here.
+pub const CONNECTS: &str = "$SYS.ACCOUNT.*.CONNECT";
 
 /// These two are all that the callout user has to be allowed.
 pub const AUTH_REQUESTS: &str = "$SYS.REQ.USER.AUTH";
@@ -39,17 +55,20 @@ const OLD_PUSHES: &str = "$SYS.ACCOUNT.*.CLAIMS.UPDATE";
 pub const NSC_PUSHES: &str = "$SYS.REQ.CLAIMS.UPDATE";
 const LISTS: &str = "$SYS.REQ.CLAIMS.LIST";
 const PACKS: &str = "$SYS.REQ.CLAIMS.PACK";
-const HEARTBEATS: &str = "$SYS.SERVER.*.STATSZ";
+const STATISTICS: &str = "$SYS.SERVER.*.STATSZ";
 const SHUTDOWNS: &str = "$SYS.SERVER.*.SHUTDOWN";
 const LAME_DUCKS: &str = "$SYS.SERVER.*.LAMEDUCK";
 
-/// A server's system requests can be stuck behind one of its lookups, which gives up after 1.9 s.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// For how long after it has asked a server can apply the answer to a lookup. It gives up after 1.9 s.
+pub const LOOKUP_WINDOW: Duration = Duration::from_secs(2);
+
+/// A server's system requests can be stuck behind one of its lookups.
+const REQUEST_TIMEOUT: Duration = LOOKUP_WINDOW.saturating_add(Duration::from_secs(1));
 
 /// Something that the server with this id announced.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Event {
-    Heartbeat(String),
+pub enum Announcement {
+    Stats(String),
     LameDuck(String),
     Shutdown(String),
 }
@@ -57,30 +76,60 @@ pub enum Event {
 impl Replies {
     /// Every server answers, also while its other requests are stuck.
     pub async fn roll_call(&self) -> Result<(), NatsError> {
-        self.ask("$SYS.REQ.SERVER.PING.STATSZ".into(), String::new()).await
+        self.request("$SYS.REQ.SERVER.PING.STATSZ".into(), String::new()).await
+    }
+
+    /// The same, to the server that the session is connected to.
+    pub async fn ping(&self) -> Result<(), NatsError> {
+        self.request(format!("$SYS.REQ.SERVER.{}.STATSZ", self.session().server().server_id), String::new()).await
     }
 
     /// Every kind of resolver listens on this subject, for the bare JWT.
     pub async fn push(&self, account: AccountKey, jwt: &str) -> Result<(), NatsError> {
-        self.ask(format!("$SYS.REQ.ACCOUNT.{account}.CLAIMS.UPDATE"), jwt.to_owned()).await
+        self.request(format!("$SYS.REQ.ACCOUNT.{account}.CLAIMS.UPDATE"), jwt.to_owned()).await
     }
 }
 
 impl Session {
-    pub async fn events(&self) -> Result<impl Stream<Item = Event> + Unpin + use<>, NatsError> {
-        let subscriptions =
-            [self.listen(HEARTBEATS).await?, self.listen(SHUTDOWNS).await?, self.listen(LAME_DUCKS).await?];
-        Ok(select_all(subscriptions).map(|message: Message| {
-            let id = message.subject.split('.').nth(2).unwrap_or_default().to_owned();
-            match message.subject.rsplit('.').next() {
-                Some("SHUTDOWN") => Event::Shutdown(id),
-                Some("LAMEDUCK") => Event::LameDuck(id),
-                _ => Event::Heartbeat(id),
-            }
+    pub async fn departures(&self) -> Result<impl Stream<Item = Announcement> + Unpin + use<>, NatsError> {
+        let subscriptions = [self.listen(SHUTDOWNS).await?, self.listen(LAME_DUCKS).await?];
+        Ok(select_all(subscriptions).map(|message| match message.subject.ends_with(".SHUTDOWN") {
+            true => Announcement::Shutdown(announcer(&message)),
+            false => Announcement::LameDuck(announcer(&message)),
         }))
     }
 
-    /// What others push straight to the servers. Our own pushes are not among it, and one replica gets each of nsc's.
+    /// The id of each server that sends its statistics, as each does on joining and every 10 s.
+    pub async fn statistics(&self) -> Result<BoxStream<'static, String>, NatsError> {
+        Ok(self.listen(STATISTICS).await?.map(|message| announcer(&message)).boxed())
+    }
+
+    /// One roll call. No reply lists the servers behind gateways and leaf nodes, so it always lasts `at_least`. While a
+    /// server with a route is silent, it lasts `at_most`. `inspect` sees each reply as it comes.
+    pub async fn call_roll(
+        &self,
+        at_least: Duration,
+        at_most: Duration,
+        mut inspect: impl FnMut(&[u8]),
+    ) -> Result<RollCall, NatsError> {
+        let (mut replies, mut answers, began_at) = (self.inbox(), RollCall::default(), Instant::now());
+        replies.roll_call().await?;
+        loop {
+            let is_complete = !answers.is_empty() && answers.silent_peers().is_empty();
+            let ends_at = began_at + if is_complete { at_least } else { at_most };
+            match timeout_at(ends_at, replies.next()).await {
+                Ok(reply) if Instant::now() <= ends_at => {
+                    let reply = reply?;
+                    inspect(&reply);
+                    PingReply::read(&reply).into_iter().for_each(|answer| answers.add(answer));
+                }
+                _ if answers.is_empty() => return Err(NatsError::Timeout),
+                _ => return Ok(answers),
+            }
+        }
+    }
+
+    /// What others push straight to the servers. This session's own pushes are not among it.
     pub async fn direct_pushes(&self) -> Result<impl Stream<Item = Message> + Unpin + use<>, NatsError> {
         Ok(select_all([
             self.listen(PUSHES).await?,
@@ -103,9 +152,9 @@ impl Session {
     /// request to a server with a directory.
     pub async fn has_full_resolver(&self, server: &str) -> Result<bool, NatsError> {
         let (nobody, mut replies) = (AccountSeed::generate().public(), self.inbox());
-        replies.ask(LOOKUPS.replace('*', nobody.as_str()), String::new()).await?;
+        replies.request(LOOKUPS.replace('*', nobody.as_str()), String::new()).await?;
         self.read_back(server, nobody).await?;
-        match timeout(PATIENCE / 30, replies.next()).await {
+        match timeout(REQUEST_TIMEOUT / 30, replies.next()).await {
             Ok(Err(NatsError::NoResponders)) | Err(_) => Ok(false),
             Ok(file) => file.map(|_| true),
         }
@@ -136,10 +185,10 @@ impl Session {
     /// Up to `expected` replies, and at least one. The rest get less time, as a server may have just gone.
     async fn gather(&self, subject: String, expected: usize) -> Result<Vec<bytes::Bytes>, NatsError> {
         let mut replies = self.inbox();
-        replies.ask(subject, String::new()).await?;
-        let mut gathered = vec![timeout(PATIENCE, replies.next()).await.map_err(|_| NatsError::Timeout)??];
+        replies.request(subject, String::new()).await?;
+        let mut gathered = vec![timeout(REQUEST_TIMEOUT, replies.next()).await.map_err(|_| NatsError::Timeout)??];
         while gathered.len() < expected
-            && let Ok(reply) = timeout(PATIENCE / 4, replies.next()).await
+            && let Ok(reply) = timeout(REQUEST_TIMEOUT / 4, replies.next()).await
         {
             gathered.push(reply?);
         }
@@ -152,31 +201,31 @@ impl Session {
 
     /// Whether the server with this id is on the same system network.
     pub async fn reaches(&self, server: &str) -> Result<bool, NatsError> {
-        match self.ask_server(server, "STATSZ", String::new()).await {
+        match self.request_server(server, "STATSZ", String::new()).await {
             Err(NatsError::NoResponders) => Ok(false),
             reply => reply.map(|_| true),
         }
     }
 
     pub async fn facts(&self, server: &str) -> Result<Facts, NatsError> {
-        Facts::read(&self.ask_server(server, "VARZ", String::new()).await?)
+        Facts::read(&self.request_server(server, "VARZ", String::new()).await?)
     }
 
     /// Makes the server ask its resolver for the account, unless it has loaded it.
     pub async fn load(&self, server: &str, account: AccountKey) -> Result<(), NatsError> {
-        replies::data(&self.ask_server(server, "CONNZ", json!({"acc": account, "limit": 1}).to_string()).await?)
+        replies::data(&self.request_server(server, "CONNZ", json!({"acc": account, "limit": 1}).to_string()).await?)
             .map(drop)
     }
 
     /// Does not make the server load the account.
     pub async fn read_back(&self, server: &str, account: AccountKey) -> Result<Option<Loaded>, NatsError> {
-        Loaded::read(&self.ask_server(server, "ACCOUNTZ", json!({"account": account}).to_string()).await?)
+        Loaded::read(&self.request_server(server, "ACCOUNTZ", json!({"account": account}).to_string()).await?)
     }
 
     pub async fn loaded_accounts(&self, server: &str) -> Result<Vec<AccountKey>, NatsError> {
-        let data = replies::data(&self.ask_server(server, "ACCOUNTZ", String::new()).await?)?;
+        let data = replies::data(&self.request_server(server, "ACCOUNTZ", String::new()).await?)?;
         let accounts =
-            data["accounts"].as_array().ok_or_else(|| NatsError::Answered("an ACCOUNTZ without accounts".into()))?;
+            data["accounts"].as_array().ok_or_else(|| NatsError::BadReply("an ACCOUNTZ without accounts".into()))?;
         // The global account, `$G`, has no key.
         Ok(accounts.iter().filter_map(|key| key.as_str()?.parse().ok()).collect())
     }
@@ -184,25 +233,29 @@ impl Session {
     /// The answer says "initiated" whatever comes of it, so check with [`Self::stream_count`].
     pub async fn purge_streams(&self, account: AccountKey) -> Result<(), NatsError> {
         replies::without_error(
-            &self.request(format!("$JS.API.ACCOUNT.PURGE.{account}"), String::new(), PATIENCE).await?,
+            &self.request(format!("$JS.API.ACCOUNT.PURGE.{account}"), String::new(), REQUEST_TIMEOUT).await?,
         )
         .map(drop)
     }
 
     pub async fn stream_count(&self, server: &str, account: AccountKey) -> Result<usize, NatsError> {
         let options = json!({"account": account, "accounts": true, "streams": true});
-        let data = replies::data(&self.ask_server(server, "JSZ", options.to_string()).await?)?;
+        let data = replies::data(&self.request_server(server, "JSZ", options.to_string()).await?)?;
         let details =
             data["account_details"].as_array().into_iter().flatten().filter(|detail| detail["id"] == account.as_str());
         Ok(details.filter_map(|detail| detail["stream_detail"].as_array()).map(Vec::len).sum())
     }
 
-    pub(super) async fn ask_server(
+    pub(super) async fn request_server(
         &self,
         server: &str,
         endpoint: &str,
         body: String,
     ) -> Result<bytes::Bytes, NatsError> {
-        self.request(format!("$SYS.REQ.SERVER.{server}.{endpoint}"), body, PATIENCE).await
+        self.request(format!("$SYS.REQ.SERVER.{server}.{endpoint}"), body, REQUEST_TIMEOUT).await
     }
+}
+
+fn announcer(message: &Message) -> String {
+    message.subject.split('.').nth(2).unwrap_or_default().to_owned()
 }

@@ -14,16 +14,16 @@ const WITHOUT_A_POD: Duration = Duration::from_secs(600);
 
 /// The configuration that all replicas were heard to have, and the record meanwhile. An agreement from before the
 /// record changed is void, since the replica that changed it may no longer be part of it.
-pub type Terms = (String, ClusterRecord);
+pub type Consensus = (String, ClusterRecord);
 
 #[derive(Default)]
-pub struct Agreement(Option<(Terms, Instant)>);
+pub struct Agreement(Option<(Consensus, Instant)>);
 
 impl Agreement {
     /// `None` says that the replicas differ, or that it is not known.
-    pub fn observe(&mut self, terms: Option<Terms>, now: Instant) {
-        if self.0.as_ref().map(|(known, _)| known) != terms.as_ref() {
-            self.0 = terms.map(|terms| (terms, now));
+    pub fn observe(&mut self, consensus: Option<Consensus>, now: Instant) {
+        if self.0.as_ref().map(|(known, _)| known) != consensus.as_ref() {
+            self.0 = consensus.map(|consensus| (consensus, now));
         }
     }
 
@@ -43,7 +43,7 @@ mod tests {
         let before = ClusterRecord::new("nats://127.0.0.1:4222".parse().unwrap(), String::new());
         let after = ClusterRecord { signing_key: Some(OperatorSeed::generate().public()), ..before.clone() };
         let (mut agreement, start) = (Agreement::default(), Instant::now());
-        for (second, terms, expected) in [
+        for (second, consensus, expected) in [
             (0, Some(("old", &before)), (false, false)),
             (4, Some(("old", &before)), (true, false)),
             (601, Some(("old", &before)), (true, true)),
@@ -54,7 +54,7 @@ mod tests {
             (612, Some(("new", &after)), (false, false)),
         ] {
             let now = start + Duration::from_secs(second);
-            agreement.observe(terms.map(|(configuration, record)| (configuration.into(), record.clone())), now);
+            agreement.observe(consensus.map(|(configuration, record)| (configuration.into(), record.clone())), now);
             assert_eq!((agreement.holds(false, now), agreement.holds(true, now)), expected, "at {second} s");
         }
     }

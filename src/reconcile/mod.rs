@@ -4,73 +4,48 @@
 
 mod agreement;
 mod apply;
-mod forget;
+mod controller;
+mod duties;
 mod lock_out;
 mod moves;
 mod reload;
-mod replicas;
+mod report;
+mod reseed;
 mod rotation;
+mod services;
 mod status;
-mod steward;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use futures_util::future::join_all;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use moves::OldCluster;
-pub use status::ClusterStatus;
+pub use report::ClusterStatus;
+pub use services::Services;
 
 use crate::{
-    accounts::{Accounts, Write},
+    accounts::Write,
     config::Config,
-    delivery::Clusters,
-    log::{Keeper, Log},
-    logins::Logins,
-    lookup::Resolver,
-    metrics::Metrics,
     model::{Code, Failure},
-    store::Store,
 };
-use steward::Steward;
-
-/// The parts that a configuration is applied to.
-#[derive(Clone)]
-pub struct Parts {
-    pub store: Store,
-    pub log: Log,
-    pub clusters: Arc<Clusters>,
-    pub resolver: Arc<Resolver>,
-    pub keeper: Arc<Keeper>,
-    pub logins: Arc<Logins>,
-    pub accounts: Arc<Accounts>,
-    pub metrics: Arc<Metrics>,
-}
+use controller::Controller;
 
 pub struct Reconciler {
-    parts: Parts,
+    services: Services,
     config: watch::Sender<Arc<Config>>,
-    stewards: RwLock<BTreeMap<String, Arc<Steward>>>,
+    controllers: RwLock<BTreeMap<String, Arc<Controller>>>,
     reload_error: Mutex<Option<String>>,
     tasks: TaskTracker,
     crashed: CancellationToken,
 }
 
 impl Reconciler {
-    /// Applies the first configuration, and starts each cluster's background work. It does not wait for NATS.
-    pub async fn start(parts: Parts, config: Config) -> Result<Self, Failure> {
-        let config = Arc::new(config);
-        let reconciler = Self {
-            parts,
-            config: watch::Sender::new(config.clone()),
-            stewards: RwLock::default(),
-            reload_error: Mutex::default(),
-            tasks: TaskTracker::new(),
-            crashed: CancellationToken::new(),
-        };
-        reconciler.apply(config).await?;
-        Ok(reconciler)
+    fn new(services: Services, config: Arc<Config>) -> Self {
+        let (controllers, reload_error, tasks, crashed) = Default::default();
+        Self { services, config: watch::Sender::new(config), controllers, reload_error, tasks, crashed }
     }
 
     /// The configuration in force.
@@ -84,11 +59,9 @@ impl Reconciler {
     }
 
     pub async fn stop(&self) {
-        if let Some(replica) = self.parts.log.replica() {
-            replica.say_goodbye().await;
-        }
-        let stewards = std::mem::take(&mut *self.stewards.write());
-        stewards.values().for_each(|steward| steward.stopped.cancel());
+        let controllers = std::mem::take(&mut *self.controllers.write());
+        join_all(controllers.values().map(|controller| controller.deliverer.stop())).await;
+        controllers.values().for_each(|controller| controller.stopped.cancel());
         self.tasks.close();
         self.tasks.wait().await;
     }
@@ -101,14 +74,15 @@ impl Reconciler {
         });
     }
 
-    fn steward_for(&self, write: &Write, name: &str) -> Result<Arc<Steward>, Failure> {
+    fn controller_for(&self, write: &Write, name: &str) -> Result<Arc<Controller>, Failure> {
         write.caller.require_cluster(name)?;
-        self.steward(name).inspect(|steward| write.is_in(&steward.courier))
+        self.controller(name).inspect(|controller| write.is_in(&controller.deliverer))
     }
 
-    fn steward(&self, name: &str) -> Result<Arc<Steward>, Failure> {
-        self.parts.clusters.get(Some(name))?;
-        let steward = self.stewards.read().get(name).cloned();
-        steward.ok_or_else(|| Failure::new(Code::ClusterUnavailable, "the cluster is starting or stopping; try again"))
+    fn controller(&self, name: &str) -> Result<Arc<Controller>, Failure> {
+        self.services.clusters.get(Some(name))?;
+        let controller = self.controllers.read().get(name).cloned();
+        controller
+            .ok_or_else(|| Failure::new(Code::ClusterUnavailable, "the cluster is starting or stopping; try again"))
     }
 }

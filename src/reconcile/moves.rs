@@ -2,29 +2,26 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::debug;
 use utoipa::ToSchema;
 
-use super::{ClusterStatus, Reconciler, Steward};
+use super::{
+    Reconciler,
+    controller::Controller,
+    report::{ClusterStatus, Evidence},
+};
 use crate::{
     accounts::Write,
-    delivery::Settings,
-    model::{ClusterRecord, Code, Failure, Moved, Receipt},
-    nats::{NatsError, Session, Wiring},
+    delivery::{Replicas, Settings},
+    model::{ClusterRecord, Code, Failure, Moved, Receipt, Versioned},
+    nats::{NatsError, Session},
+    protocol::Wiring,
 };
 
 const POLL: Duration = Duration::from_millis(100);
-const INVESTIGATE_EVERY: Duration = Duration::from_secs(2);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Evidence {
-    SameCluster,
-    DifferentCluster,
-    Unknown,
-}
+const COMPARE_EVERY: Duration = Duration::from_secs(2);
 
 /// What becomes of the accounts on the cluster that is left.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, ToSchema)]
@@ -43,8 +40,8 @@ impl Reconciler {
         code: &str,
         old: OldCluster,
     ) -> Result<ClusterStatus, Failure> {
-        let steward = self.steward_for(write, name)?;
-        let settings = steward.cluster().settings();
+        let controller = self.controller_for(write, name)?;
+        let settings = controller.cluster().settings();
         let (record, to) = (&settings.record, &settings.config.url);
         let is_repeat = *to == record.url && record.moved.as_ref().is_some_and(|moved| moved.code == code);
         if is_repeat {
@@ -55,7 +52,7 @@ impl Reconciler {
                     record.call_off_lock_out();
                     Ok(())
                 };
-                steward.update_record(Some(write.entry()), call_off).await?;
+                controller.update_record(Some(write.entry()), call_off).await?;
             } else if record.moved.as_ref().is_some_and(|moved| moved.left_open) {
                 return Err(Failure::new(
                     Code::CannotLockOut,
@@ -77,7 +74,7 @@ impl Reconciler {
                 return Err(Failure::new(Code::CannotLockOut, detail));
             }
             let locking_out =
-                if old == OldCluster::LockOut { Some(steward.check_lock_out(&settings).await?) } else { None };
+                if old == OldCluster::LockOut { Some(controller.check_lock_out(&settings).await?) } else { None };
             let switch = |record: &mut ClusterRecord| {
                 check(record)?;
                 let from = std::mem::replace(&mut record.url, to.clone());
@@ -86,32 +83,34 @@ impl Reconciler {
                 record.redeliver = true;
                 Ok(())
             };
-            steward.update_record(Some(write.entry()), switch).await?;
+            controller.update_record(Some(write.entry()), switch).await?;
         }
         let stored = Receipt { cluster: Some(name.to_owned()), stored: true, ..Receipt::default() };
-        steward.await_move().await.map_err(|failure| failure.with_receipt(stored))?;
+        controller.await_move().await.map_err(|failure| failure.with_receipt(stored))?;
         self.status(name).await
     }
 }
 
-impl Steward {
-    pub(super) async fn keep_investigating(&self) {
+impl Controller {
+    pub(super) async fn keep_comparing_urls(&self) {
+        let mut changes = self.cluster().settings_changes();
         loop {
-            let settings = self.cluster().settings();
+            let settings = changes.borrow_and_update().clone();
             if settings.config.url == settings.record.url {
                 *self.evidence.lock() = None;
-                sleep(POLL).await;
+                // The sender lives as long as `self`.
+                changes.changed().await.ok();
                 continue;
             }
-            let evidence = self.investigate(&settings).await;
+            let evidence = self.compare_urls(&settings).await;
             *self.evidence.lock() = Some((settings.config.url.clone(), evidence));
-            sleep(if evidence == Evidence::Unknown { INVESTIGATE_EVERY / 4 } else { INVESTIGATE_EVERY }).await;
+            sleep(if evidence == Evidence::Unknown { COMPARE_EVERY / 4 } else { COMPARE_EVERY }).await;
         }
     }
 
     /// Clusters have no lasting identity, so the old one is asked whether it reaches the servers at the new URL.
     /// Those see only a login.
-    async fn investigate(&self, settings: &Settings) -> Evidence {
+    async fn compare_urls(&self, settings: &Settings) -> Evidence {
         let (link, Ok(endpoint)) = (&self.cluster().link, settings.endpoint()) else { return Evidence::Unknown };
         let ask = |server: &str| {
             let (server, endpoint) = (server.to_owned(), &endpoint);
@@ -144,7 +143,7 @@ impl Steward {
         let cannot =
             |reason: &str| Err(Failure::new(Code::CannotLockOut, format!("{reason}; mend that, or choose \"leave\"")));
         cluster.link.wait(Instant::now() + settings.config.deadline / 2, |link| link.writable().ok()).await;
-        let evidence = self.investigate(settings).await;
+        let evidence = self.compare_urls(settings).await;
         if evidence == Evidence::SameCluster {
             return Err(Failure::new(
                 Code::SameCluster,
@@ -177,13 +176,15 @@ impl Steward {
     }
 
     async fn await_move(&self) -> Result<(), Failure> {
-        let (cluster, store) = (self.cluster(), &self.parts.store);
-        let (deadline, moved_at) = (cluster.deadline(), store.position()?);
+        let (cluster, store) = (self.cluster(), &self.services.store);
+        let deadline = cluster.deadline();
         loop {
-            let record = cluster.settings().record.clone();
-            let obstacle = if let Err(failure) = cluster.link.read(|link| link.writable()) {
+            let stored = store.record::<ClusterRecord>(&cluster.name)?;
+            let Versioned { version, value: record } =
+                stored.ok_or_else(|| Failure::new(Code::StoreUnavailable, "the cluster's record is gone"))?;
+            let failure = if let Err(failure) = cluster.link.read(|link| link.writable()) {
                 failure
-            } else if record.redeliver || store.delivered_through(&cluster.name)? < moved_at {
+            } else if record.redeliver || Replicas::of(cluster).delivered_through()? < version {
                 Failure::new(Code::Undelivered, "the new cluster has not confirmed every account yet")
             } else if record.moved.is_some_and(|moved| moved.locking_out.is_some()) {
                 let cause = self.lock_out_error.lock().clone().unwrap_or_else(|| "it is under way".into());
@@ -195,7 +196,7 @@ impl Steward {
                 return Ok(());
             };
             if Instant::now() + POLL >= deadline {
-                return Err(obstacle);
+                return Err(failure);
             }
             sleep(POLL).await;
         }

@@ -11,7 +11,7 @@ use tracing::{error, info, warn};
 
 use super::Reconciler;
 use crate::{
-    config::{Config, Fingerprint, Origin, Reading},
+    config::{Config, ConfigSource, Fingerprint, LoadedConfig},
     model::Caller,
 };
 
@@ -22,15 +22,15 @@ const RETRY_REJECTED: Duration = Duration::from_secs(5);
 
 impl Reconciler {
     /// Never returns.
-    pub async fn follow(&self, origin: Origin, fingerprint: Fingerprint, asked: &Notify) {
+    pub async fn follow(&self, source: ConfigSource, fingerprint: Fingerprint, asked: &Notify) {
         let (mut fingerprint, mut read_at) = (Arc::new(fingerprint), Instant::now());
         loop {
             let was_asked = timeout(POLL, asked.notified()).await.is_ok();
             let due = was_asked || (self.reload_error.lock().is_some() && read_at.elapsed() > RETRY_REJECTED);
-            let (origin, seen) = (origin.clone(), fingerprint.clone());
-            match spawn_blocking(move || (due || seen.is_outdated()).then(|| origin.read())).await {
+            let (source, seen) = (source.clone(), fingerprint.clone());
+            match spawn_blocking(move || (due || seen.is_outdated()).then(|| source.read())).await {
                 Ok(None) => {}
-                Ok(Some(Reading { config, tokens, fingerprint: read })) => {
+                Ok(Some(LoadedConfig { config, tokens, fingerprint: read })) => {
                     (fingerprint, read_at) = (Arc::new(read), Instant::now());
                     self.reload(config.map_err(|error| error.to_string()), tokens, was_asked).await;
                 }
@@ -41,7 +41,7 @@ impl Reconciler {
 
     async fn reload(&self, config: Result<Config, String>, tokens: Option<Vec<Caller>>, was_asked: bool) {
         // Confirmations that are still on their way to the disk count too.
-        let config = self.parts.store.settle().await.map_err(|error| error.to_string()).and(config);
+        let config = self.services.store.flush_lazy_writes().await.map_err(|error| error.to_string()).and(config);
         let outcome = match config.and_then(|config| self.check_reload(config)) {
             Ok(config) => self.apply(Arc::new(config)).await.map_err(|failure| failure.detail),
             Err(reason) => Err(reason),
@@ -49,7 +49,7 @@ impl Reconciler {
         if let (Err(_), Some(tokens)) = (&outcome, tokens) {
             self.keep_only(&tokens);
         }
-        self.parts.metrics.config_rejected.set(outcome.is_err().into());
+        self.services.metrics.config_rejected.set(outcome.is_err().into());
         let earlier = std::mem::replace(&mut *self.reload_error.lock(), outcome.clone().err());
         match outcome {
             Ok(()) => info!("reloaded the configuration"),
@@ -85,7 +85,7 @@ impl Reconciler {
             ));
         }
         for name in old.clusters.keys().filter(|name| !new.clusters.contains_key(*name)) {
-            let deletions = self.parts.store.unfinished_deletions(name).map_err(|error| error.to_string())?;
+            let deletions = self.services.store.unfinished_deletions(name).map_err(|error| error.to_string())?;
             if deletions > 0 {
                 return Err(format!(
                     "the servers of cluster {name} have not confirmed {deletions} deletions; if they are gone for good, remove it by a restart"
@@ -99,7 +99,7 @@ impl Reconciler {
                 return Err(reason.clone());
             }
         }
-        match (self.parts.keeper.problem(), self.parts.keeper.problem_with(&new.master_key)) {
+        match (self.services.master_keys.problem(), self.services.master_keys.problem_with(&new.master_key)) {
             (None, Some(problem)) => Err(problem.detail),
             _ => Ok(new),
         }

@@ -9,11 +9,12 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::Steward;
+use super::controller::Controller;
 use crate::{
     claims::{AccountKey, OperatorKey},
     clock,
-    model::{Action, AuditEntry, ClusterRecord, Code, Failure, Phase, Rotation},
+    delivery::Replicas,
+    model::{Action, AuditEntry, ClusterRecord, Code, Failure, Hello, Phase, Rotation},
 };
 
 /// Accounts that share a commit. Few, so that a revocation never waits long behind them.
@@ -22,10 +23,10 @@ const BATCH: u32 = 64;
 /// A delivery asks every server for the list of what it has loaded, which is too much to do for each batch.
 const BATCHES_PER_DELIVERY: u32 = 8;
 
-impl Steward {
+impl Controller {
     /// One step. `leftover` is how many accounts the last pass had to leave with a retired key.
     pub(super) async fn rotate(&self, leftover: &mut i64) -> Result<(), Failure> {
-        let (cluster, store) = (self.cluster(), &self.parts.store);
+        let (cluster, store) = (self.cluster(), &self.services.store);
         let record = cluster.settings().record.clone();
         let Some(rotation) = record.rotation else { return Ok(()) };
         let entry = |outcome| {
@@ -40,8 +41,9 @@ impl Steward {
                 Ok(())
             }
         };
-        let retired =
-            || store.census(&cluster.name).map(|census| census.signed_by(|key| record.retired_keys.contains(&key)));
+        let retired = || {
+            store.account_counts(&cluster.name).map(|counts| counts.signed_by(|key| record.retired_keys.contains(&key)))
+        };
         match rotation.phase {
             _ if !self.may_sign(rotation) => {}
             Phase::Waiting => {
@@ -60,9 +62,9 @@ impl Steward {
                     }
                     sleep(Duration::from_millis(100)).await;
                 }
-                let census = store.census(&cluster.name)?;
+                let counts = store.account_counts(&cluster.name)?;
                 let finished =
-                    Phase::Finished { done: census.signed_by(|key| key == rotation.to), total: census.total() };
+                    Phase::Finished { done: counts.signed_by(|key| key == rotation.to), total: counts.total() };
                 self.update_record(entry("delivered"), if_unchanged(ClusterRecord::set_phase, finished)).await?;
             }
             // A write that was checked before the rotation began, or made while a server still needed the old key.
@@ -87,26 +89,34 @@ impl Steward {
             && settings.config.seed.as_ref().is_some_and(|seed| seed.public() == rotation.to)
             && self.cluster().link.read(|link| link.usable().is_ok())
             && self.waiting_for(rotation.to).is_empty()
-            && self
-                .cluster()
-                .replica
-                .as_ref()
-                .is_none_or(|replica| replica.leads(|other| other.signing_key == Some(rotation.to)))
+            && self.is_signer(rotation.to)
+    }
+
+    /// The lease holder signs. While it lacks the new key, the first replica by name that has it does.
+    fn is_signer(&self, key: OperatorKey) -> bool {
+        let (log, has_key) =
+            (&self.services.log, |other: &Hello| other.is_current() && other.report.signing_key == Some(key));
+        let comes_first = |other: &Hello| has_key(other) && Some(&other.name) < log.process().replica.as_ref();
+        log.leads()
+            || (log.is_current()
+                && !Replicas::of(self.cluster()).holder().as_ref().is_some_and(has_key)
+                && !log.peers().iter().any(comes_first))
     }
 
     /// Says whether it got through. It stops when a server appears that does not trust the key.
     async fn sign_all(&self, rotation: Rotation, chosen: impl Fn(OperatorKey) -> bool + Copy) -> Result<bool, Failure> {
         let (mut after, mut batches) = (0, 0);
         while self.may_sign(rotation) {
-            let batch = self.parts.store.not_signed_by(&self.cluster().name, Some(rotation.to), after, BATCH).await?;
+            let batch =
+                self.services.store.not_signed_by(&self.cluster().name, Some(rotation.to), after, BATCH).await?;
             let Some(last) = batch.last() else {
-                self.courier.retry_soon();
+                self.deliverer.retry_soon();
                 return Ok(true);
             };
             (after, batches) = (last.version, batches + 1);
             let signed = join_all(batch.iter().map(|account| self.sign(account.value, rotation.to, chosen))).await;
             if batches % BATCHES_PER_DELIVERY == 0 {
-                self.courier.retry_soon();
+                self.deliverer.retry_soon();
             }
             signed.into_iter().collect::<Result<(), _>>()?;
         }
@@ -120,7 +130,7 @@ impl Steward {
         chosen: impl Fn(OperatorKey) -> bool,
     ) -> Result<(), Failure> {
         let cluster = self.cluster();
-        let signed = self.parts.log.update_account(cluster.id(key), None, |stored| {
+        let signed = self.services.log.update_account(cluster.id(key), None, |stored| {
             let mut account =
                 stored.ok_or_else(|| Failure::new(Code::StoreUnavailable, format!("the record of {key} is gone")))?;
             let settings = cluster.settings();
@@ -135,7 +145,9 @@ impl Steward {
         });
         match signed.await {
             Ok(updated) => cluster.metrics.resigned.inc_by(u64::from(updated.account.generation != updated.replaced)),
-            Err(error) if error.code.is_temporary() => return Err(error),
+            Err(error) if error.code.is_temporary() && !self.services.store.is_damaged(&cluster.name, key) => {
+                return Err(error);
+            }
             Err(error) => warn!(cluster = cluster.name, account = %key, %error, "an account keeps its old signature"),
         }
         Ok(())

@@ -1,145 +1,82 @@
 //! A cluster's status, for the API, the readiness check and the metrics.
 
-use serde::Serialize;
 use tokio::time::Instant;
-use utoipa::ToSchema;
 
-use super::{Reconciler, Steward, moves::Evidence, replicas::ReplicationStatus};
+use super::{
+    Reconciler,
+    controller::Controller,
+    report::{
+        CalloutStatus, ClusterState, ClusterStatus, Evidence, MoveStatus, ReplicaStatus, ReplicationStatus,
+        RotationStatus, ServerStatus,
+    },
+};
 use crate::{
-    claims::{AccountKey, OperatorKey, UnixTime},
+    accounts::Write,
+    claims::{
+        UnixTime,
+        text::{quote, scrub},
+    },
     clock,
-    delivery::Settings,
-    metrics::Levels,
-    model::{ClusterRecord, Code, Failure, Phase, State, rfc3339},
-    store::Census,
+    delivery::{Replicas, Settings},
+    metrics::{Levels, ReplicaLevels},
+    model::{ClusterRecord, Code, Failure, Hello, Phase, State, rfc3339},
+    store::AccountCounts,
 };
 
 /// How long before an expiry status warns of it.
 const EXPIRY_NOTICE: UnixTime = 14 * 24 * 3600;
 
-#[derive(Serialize, ToSchema)]
-#[schema(as = Cluster)]
-pub struct ClusterStatus {
-    pub name: String,
-    /// Where accounts are delivered. During a pending move it is still the old URL.
-    pub url: String,
-    pub writable: bool,
-    /// Why it is not writable.
-    pub reason: Option<String>,
-    pub state: ClusterState,
-    #[schema(value_type = Option<String>)]
-    pub signing_key: Option<OperatorKey>,
-    #[schema(value_type = Option<String>)]
-    pub system_account: Option<AccountKey>,
-    /// In every state, the system account included.
-    pub accounts: i64,
-    pub undelivered_accounts: i64,
-    /// The present servers.
-    pub servers: Vec<ServerStatus>,
-    pub absent: Vec<String>,
-    pub rotation: Option<RotationStatus>,
-    #[serde(rename = "move")]
-    pub pending_move: Option<MoveStatus>,
-    /// Null if the cluster has no auth callout.
-    pub callout: Option<CalloutStatus>,
-    /// Null for a single node.
-    pub replication: Option<ReplicationStatus>,
-    pub warnings: Vec<String>,
-    /// Why the latest reload of the configuration was rejected.
-    pub reload_error: Option<String>,
-    #[serde(skip)]
-    pub levels: Levels,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum ClusterState {
-    Ready,
-    Unavailable,
-    RotationWaiting,
-    Rotating,
-    MovePending,
-    RemovalBlocked,
-}
-
-#[derive(Serialize, ToSchema)]
-#[schema(as = Server)]
-pub struct ServerStatus {
-    pub id: String,
-    pub name: String,
-    pub version: Option<String>,
-    /// It has been seen to ask this claimward for an account.
-    pub wired: bool,
-    /// About the configured key. False while that is not known, or without one.
-    pub trusts_signing_key: bool,
-}
-
-#[derive(Serialize, ToSchema)]
-#[schema(as = Rotation)]
-pub struct RotationStatus {
-    #[schema(value_type = String)]
-    pub from: OperatorKey,
-    #[schema(value_type = String)]
-    pub to: OperatorKey,
-    pub done: i64,
-    pub total: i64,
-    /// The servers that have yet to trust the new key.
-    pub waiting_for: Vec<String>,
-    pub old_key_removable: bool,
-}
-
-#[derive(Serialize, ToSchema)]
-#[schema(as = Move)]
-pub struct MoveStatus {
-    pub from: String,
-    pub to: String,
-    pub evidence: Evidence,
-    pub code: String,
-}
-
-#[derive(Serialize, ToSchema)]
-#[schema(as = Callout)]
-pub struct CalloutStatus {
-    #[schema(value_type = String)]
-    pub account: AccountKey,
-    pub connected: bool,
-    /// Why the callout account cannot work or is unsafe. While there is any, every login is denied.
-    pub problems: Vec<String>,
-}
-
 impl Reconciler {
     /// Why the cluster cannot take writes, if it cannot.
     pub fn writable(&self, name: &str) -> Result<(), Failure> {
-        let steward = self.steward(name)?;
-        steward.replicas_writable()?;
-        steward.cluster().link.read(|link| link.writable().and_then(|()| link.hears_nsc()))?;
-        self.parts.store.fault().map_or(Ok(()), |fault| Err(fault.into()))
+        let controller = self.controller(name)?;
+        let (cluster, replicas) = (controller.cluster(), Replicas::of(controller.cluster()));
+        self.services.store.fault().map_or(Ok(()), Err)?;
+        replicas.writable()?;
+        cluster.link.read(|link| link.writable())?;
+        replicas.has_pusher()?;
+        // Servers with a directory answer nsc's pulls themselves.
+        if !cluster.link.read(|link| link.has_directories()) && !cluster.listening.borrow().for_packs {
+            return Err(Failure::new(Code::ClusterUnavailable, "the servers do not pass on nsc's requests yet"));
+        }
+        Ok(())
+    }
+
+    /// Takes an absent server off the roster. One that answers again is back on it.
+    pub async fn forget_server(&self, write: &Write, name: &str, server: &str) -> Result<ClusterStatus, Failure> {
+        let controller = self.controller_for(write, name)?;
+        write.describe(quote(server));
+        controller.deliverer.forget_server(server).await?;
+        // So that the answer no longer lists it.
+        self.services.log.catch_up().await?;
+        Replicas::of(controller.cluster()).await_roster(controller.cluster().deadline()).await?;
+        self.status(name).await
     }
 
     pub fn cluster_names(&self) -> Vec<String> {
-        self.parts.clusters.names()
+        self.services.clusters.names()
     }
 
     pub async fn status(&self, name: &str) -> Result<ClusterStatus, Failure> {
-        let (store, now) = (&self.parts.store, clock::now());
-        let steward = match self.steward(name) {
+        let (store, now) = (&self.services.store, clock::now());
+        let controller = match self.controller(name) {
             Err(failure) if failure.code == Code::RemovalBlocked => None,
-            steward => Some(steward?),
+            controller => Some(controller?),
         };
-        store.settle().await?;
+        store.flush_lazy_writes().await?;
         let (backlog, expiring) = (store.backlog(name).await?, store.expiring(name, now + EXPIRY_NOTICE).await?);
-        // The record first: if it says that a rotation has finished, the census is from after that.
+        // The record first: if it says that a rotation has finished, the counts are from after that.
         let record = store
             .record::<ClusterRecord>(name)?
             .ok_or_else(|| Failure::new(Code::StoreUnavailable, "the cluster's record is gone"))?
             .value;
-        let (census, writable) = (store.census(name)?, self.writable(name));
+        let (counts, writable) = (store.account_counts(name)?, self.writable(name));
         let mut status = ClusterStatus {
             name: name.to_owned(),
             url: record.url.to_string(),
             writable: writable.is_ok(),
             levels: Levels {
-                accounts: State::ALL.map(|state| (state, census.in_state(state))).into(),
+                accounts: State::ALL.map(|state| (state, counts.in_state(state))).into(),
                 undelivered: backlog.accounts,
                 oldest_undelivered_seconds: backlog.oldest.map_or(0, |since| (now - since).max(0)),
                 writable: writable.is_ok(),
@@ -150,7 +87,7 @@ impl Reconciler {
             state: ClusterState::RemovalBlocked,
             signing_key: record.signing_key,
             system_account: record.known_system_account(),
-            accounts: census.total(),
+            accounts: counts.total(),
             undelivered_accounts: backlog.accounts,
             servers: Vec::new(),
             absent: Vec::new(),
@@ -158,27 +95,30 @@ impl Reconciler {
             pending_move: None,
             callout: None,
             replication: None,
-            warnings: self.parts.keeper.problem().map(|problem| problem.detail).into_iter().collect(),
+            warnings: self.services.master_keys.problem().map(|problem| problem.detail).into_iter().collect(),
             reload_error: self.reload_error.lock().clone(),
         };
-        if let Some(steward) = steward {
-            let settings = steward.cluster().settings();
-            steward.describe_servers(&mut status, &settings);
-            steward.describe_changes(&mut status, &settings, &record, &census);
-            steward.describe_callout(&mut status, &settings);
-            steward.describe_replicas(&mut status);
-            steward.warn(&mut status, &settings, &census, now);
+        if let Some(controller) = controller {
+            let settings = controller.cluster().settings();
+            let nearly_full_from = controller.cluster().signing(&settings).nearly_full_from();
+            status.levels.nearly_full = store.at_least_of_size(name, nearly_full_from).await?;
+            controller.describe_servers(&mut status, &settings);
+            controller.describe_changes(&mut status, &settings, &record, &counts);
+            controller.describe_callout(&mut status, &settings);
+            controller.describe_replicas(&mut status);
+            controller.describe_store(&mut status);
+            controller.warn(&mut status, &settings, &counts, now);
         }
         Ok(status)
     }
 }
 
-impl Steward {
+impl Controller {
     fn describe_servers(&self, status: &mut ClusterStatus, settings: &Settings) {
         let key = settings.config.seed.as_ref().map(|seed| seed.public());
         self.cluster().link.read(|link| {
             let now = Instant::now();
-            let server = |member: &crate::nats::Member| ServerStatus {
+            let server = |member: &crate::protocol::Member| ServerStatus {
                 id: member.id.clone(),
                 name: member.name.clone(),
                 version: member.facts.as_ref().map(|facts| facts.version.clone()),
@@ -197,20 +137,20 @@ impl Steward {
         status: &mut ClusterStatus,
         settings: &Settings,
         record: &ClusterRecord,
-        census: &Census,
+        counts: &AccountCounts,
     ) {
         status.rotation = record.rotation.map(|rotation| {
             let (done, total, finished) = match rotation.phase {
                 Phase::Finished { done, total } => (done, total, true),
-                _ => (census.signed_by(|key| key == rotation.to), census.total(), false),
+                _ => (counts.signed_by(|key| key == rotation.to), counts.total(), false),
             };
             let mut waiting_for = if finished { Vec::new() } else { self.waiting_for(rotation.to) };
             waiting_for.sort();
             // A replica that has not been updated still signs with it.
             let old_key_removable =
-                finished && census.signed_by(|key| key == rotation.from) == 0 && self.cluster().replicas_agree();
+                finished && counts.signed_by(|key| key == rotation.from) == 0 && Replicas::of(self.cluster()).agree();
             status.levels.rotation_remaining =
-                if finished { census.signed_by(|key| key == rotation.from) } else { total - done };
+                if finished { counts.signed_by(|key| key == rotation.from) } else { total - done };
             status.levels.rotation_waiting = !waiting_for.is_empty();
             RotationStatus { from: rotation.from, to: rotation.to, done, total, waiting_for, old_key_removable }
         });
@@ -236,9 +176,44 @@ impl Steward {
         };
     }
 
+    fn describe_store(&self, status: &mut ClusterStatus) {
+        let (freshness, adopted) = (self.cluster().lookup.freshness.state(), self.deliverer.adopter.adopted());
+        let (damaged, warnings) = (self.services.store.damaged(), &mut status.warnings);
+        if freshness.is_restored {
+            warnings.push(
+                "the store is a restored one; servers load no tenant until any move is confirmed and they have all been compared with it".into(),
+            );
+        } else if !freshness.is_proven {
+            warnings.push("this replica has not shown that it is current, so its server admits no user of an account that it loads".into());
+        }
+        if adopted.unknown_accounts + adopted.unadopted > 0 && self.services.store.was_empty() {
+            warnings.push(format!(
+                "claimward started with an empty data folder beside servers that hold accounts, and adopted {}; seeds, logins and \
+                 whatever no server shows are missing. If the folder was lost, run `claimward restore`",
+                adopted.unknown_accounts
+            ));
+        }
+        if adopted.with_denials > 0 {
+            warnings.push(format!(
+                "the store was behind the servers, and took over revocations or a lock-out of {} accounts; repeat what else was \
+                 denied since the backup",
+                adopted.with_denials
+            ));
+        }
+        warnings.extend(adopted.locked_out.iter().map(|key| {
+            format!(
+                "account {key} was found locked out, which can hide revocations and changes; repeat those before you resume it"
+            )
+        }));
+        status.levels.damaged = damaged.len() as i64;
+        warnings.extend(
+            damaged.iter().map(|record| format!("{record} is damaged, and is not used; run `claimward restore`")),
+        );
+    }
+
     fn describe_callout(&self, status: &mut ClusterStatus, settings: &Settings) {
         let Some(callout) = &settings.config.callout else { return };
-        let (responder, problems) = (self.cluster().link.read(|link| link.responder.clone()), self.callout_problems());
+        let (responder, problems) = (self.cluster().responder.borrow().state.clone(), self.callout_problems());
         status.levels.callout_ready = Some(responder.is_ok() && problems.is_empty());
         status.warnings.extend(problems.clone());
         status
@@ -247,7 +222,71 @@ impl Steward {
         status.callout = Some(CalloutStatus { account: callout.account(), connected: responder.is_ok(), problems });
     }
 
-    fn warn(&self, status: &mut ClusterStatus, settings: &Settings, census: &Census, now: UnixTime) {
+    fn describe_replicas(&self, status: &mut ClusterStatus) {
+        let (cluster, Some(replica)) = (self.cluster(), self.services.log.replica()) else { return };
+        let in_touch: Vec<String> = replica.peers.in_touch().into_iter().map(|peer| peer.name).collect();
+        let describe = |hello: Hello| {
+            let in_touch = hello.name == replica.peers.name || in_touch.contains(&hello.name);
+            ReplicaStatus {
+                in_touch,
+                caught_up: in_touch && hello.is_current(),
+                lag: Some(replica.peers.lag_of(&hello.place)),
+                problem: hello.problem.as_deref().map(scrub),
+                name: hello.name,
+            }
+        };
+        let known: Vec<Hello> = replica.peers.table.borrow().all().map(|peer| peer.hello.clone()).collect();
+        let mut replicas: Vec<_> = known.into_iter().chain([replica.peers.hello()]).map(describe).collect();
+        let servers: Vec<_> = cluster.link.read(|link| link.roster.members().cloned().collect());
+        let to_restart = cluster.server_to_restart.lock().clone();
+        for server in &servers {
+            if replicas.iter().all(|known| known.name != server.replica()) {
+                replicas.push(ReplicaStatus {
+                    name: server.replica().into(),
+                    in_touch: false,
+                    caught_up: false,
+                    lag: None,
+                    problem: None,
+                });
+            }
+            if to_restart.as_ref() == Some(&server.id) {
+                status.warnings.push(format!("{} started before its replica had every account; restart it, or its copy of their streams stays dead", server.name));
+            }
+            if server.facts.as_ref().is_some_and(|facts| facts.jetstream && !facts.syncs_always) {
+                status.warnings.push(format!(
+                    "{} lacks `sync_interval: always`, so a power failure can lose writes of the log",
+                    server.name
+                ));
+            }
+        }
+        replicas.sort_by(|a, b| a.name.cmp(&b.name));
+        if cluster.settings().config.seed.is_none() {
+            status.warnings.push(
+                "there is no operator seed, so after a cold start each server needs a second start for its streams"
+                    .into(),
+            );
+        }
+        let ours = cluster.settings().configuration();
+        for peer in replica.peers.in_touch().iter().filter(|peer| peer.report.configuration != ours) {
+            status.warnings.push(format!(
+                "replica {} is configured with another operator JWT, signing key, callout account or log",
+                peer.name
+            ));
+        }
+        let (bytes, max_bytes) = replica.progress.usage();
+        let lease_holder = cluster.link.read(|link| link.lease().holder.clone()?.replica);
+        status.levels.replication = Some(ReplicaLevels {
+            replicas: replicas.iter().map(|replica| (replica.name.clone(), replica.in_touch, replica.lag)).collect(),
+            bytes: bytes as i64,
+            max_bytes: max_bytes as i64,
+            copies: cluster.settings().config.replication.as_ref().map_or(0, |own| own.replicas),
+            restart_needed: servers.iter().any(|server| to_restart.as_ref() == Some(&server.id)),
+        });
+        status.replication =
+            Some(ReplicationStatus { replica: replica.peers.name.clone(), lease_holder, bytes, max_bytes, replicas });
+    }
+
+    fn warn(&self, status: &mut ClusterStatus, settings: &Settings, counts: &AccountCounts, now: UnixTime) {
         let (operator, warnings, levels) = (&settings.config.operator, &mut status.warnings, &mut status.levels);
         warnings.extend(self.preload_errors.lock().clone());
         levels.operator_expires_at = operator.expires_at();
@@ -261,7 +300,13 @@ impl Steward {
         if levels.expiring > 0 {
             warnings.push(format!("{} account JWTs have expired, or expire within 14 days", levels.expiring));
         }
-        levels.untrusted = census.signed_by(|key| !operator.trusts(key));
+        if levels.nearly_full > 0 {
+            warnings.push(format!(
+                "{} account JWTs are 70% full or more; rotate their signing keys, so that revocations can be dropped",
+                levels.nearly_full
+            ));
+        }
+        levels.untrusted = counts.signed_by(|key| !operator.trusts(key));
         if levels.untrusted > 0 {
             warnings.push(format!(
                 "{} accounts are signed by a key that is no longer trusted; push them again, or rotate",

@@ -2,13 +2,19 @@
 
 use rusqlite::{Connection, Row, ToSql, params};
 
-use super::{Store, StoreError, audit, execute, next_version, progress::Origin, row, rows};
+use super::{
+    Store, StoreError, audit,
+    checksum::verify_account,
+    progress::mark_change_undelivered,
+    sql::{execute, key, next_version, row, rows},
+};
 use crate::{
     claims::{AccountKey, OperatorKey, Reservation, UnixTime},
     model::{Account, AuditEntry, State, Version, Versioned},
 };
 
-const SELECT: &str = "SELECT version, served, body FROM accounts";
+/// As [`account`] expects them.
+const SELECT: &str = "SELECT key, cluster, served, body, version, checksum FROM accounts";
 
 /// A page ends early at this size, so that large accounts cannot make it take gigabytes.
 const MAX_PAGE_BYTES: usize = 4 * 1024 * 1024;
@@ -26,9 +32,9 @@ pub struct AccountFilter {
 
 /// How many accounts a cluster has, by state and issuer.
 #[derive(Debug, Clone, Default)]
-pub struct Census(Vec<(String, OperatorKey, i64)>);
+pub struct AccountCounts(Vec<(String, OperatorKey, i64)>);
 
-impl Census {
+impl AccountCounts {
     pub fn total(&self) -> i64 {
         self.signed_by(|_| true)
     }
@@ -44,8 +50,8 @@ impl Census {
 
 impl Store {
     pub fn served_jwt(&self, cluster: &str, key: AccountKey) -> Result<Option<String>, StoreError> {
-        let sql = "SELECT served FROM accounts WHERE key = ? AND cluster = ?";
-        self.read(|db| row(db, sql, [key.as_str(), cluster], |row| Ok(row.get(0)?)))
+        let sql = "SELECT key, cluster, served, body, version, checksum FROM accounts WHERE key = ? AND cluster = ?";
+        self.read(|db| row(db, sql, [key.as_str(), cluster], |row| verify_account(row).and_then(|()| Ok(row.get(2)?))))
     }
 
     pub fn account(&self, cluster: &str, key: AccountKey) -> Result<Option<Versioned<Account>>, StoreError> {
@@ -59,9 +65,10 @@ impl Store {
 
     /// A page in order of key and cluster, and whether more follow.
     pub async fn list_accounts(&self, filter: AccountFilter) -> Result<(Vec<Account>, bool), StoreError> {
+        let store = self.clone();
         self.scan(move |db| {
             let clusters = filter.clusters.map(|names| serde_json::to_string(&names)).transpose()?;
-            // Spelled out, because a condition that may be off would not use the index of names.
+            // The SQL is built for each case, because an optional condition would not use the index of names.
             let named = if filter.name.is_some() { "name = ?5" } else { "?5 IS NULL" };
             let mut statement = db.prepare_cached(&format!(
                 "{SELECT} WHERE (key, cluster) > (?1, ?2) AND (?3 IS NULL OR cluster IN (SELECT value FROM json_each(?3)))
@@ -69,7 +76,7 @@ impl Store {
             ))?;
             let parameters = params![filter.after.0, filter.after.1, clusters, filter.state.map(State::name), filter.name];
             let (mut page, mut bytes) = (Vec::new(), 0);
-            for found in statement.query_and_then(parameters, account)? {
+            for found in statement.query_and_then(parameters, account)?.filter_map(|found| store.unless_damaged(found)) {
                 if page.len() == filter.limit || bytes > MAX_PAGE_BYTES {
                     return Ok((page, true));
                 }
@@ -106,21 +113,36 @@ impl Store {
         self.scan(move |db| rows(db, sql, [serde_json::to_string(&keys)?, cluster], |row| key(row, 0))).await
     }
 
-    /// Creations past their deadline, and purges under way.
-    pub fn unfinished(&self, cluster: &str, now: UnixTime, limit: u32) -> Result<Vec<AccountKey>, StoreError> {
-        let sql =
-            "SELECT key FROM accounts WHERE cluster = ? AND unfinished_from <= ? ORDER BY unfinished_from DESC LIMIT ?";
-        self.read(|db| rows(db, sql, (cluster, now, limit), |row| key(row, 0)))
+    /// A page of the accounts that have a step left, in order of key.
+    pub fn unfinished(
+        &self,
+        cluster: &str,
+        now: UnixTime,
+        after: Option<AccountKey>,
+        limit: u32,
+    ) -> Result<Vec<AccountKey>, StoreError> {
+        let sql = "SELECT key FROM accounts INDEXED BY accounts_unfinished
+            WHERE cluster = ? AND unfinished_from <= ? AND key > ? ORDER BY key LIMIT ?";
+        let after = after.as_ref().map_or("", AccountKey::as_str);
+        self.read(|db| rows(db, sql, (cluster, now, after, limit), |row| key(row, 0)))
     }
 
-    pub fn census(&self, cluster: &str) -> Result<Census, StoreError> {
+    pub fn account_counts(&self, cluster: &str) -> Result<AccountCounts, StoreError> {
         let sql = "SELECT state, issuer, count FROM account_counts WHERE cluster = ? AND count > 0";
-        self.read(|db| rows(db, sql, [cluster], |row| Ok((row.get(0)?, key(row, 1)?, row.get(2)?)))).map(Census)
+        self.read(|db| rows(db, sql, [cluster], |row| Ok((row.get(0)?, key(row, 1)?, row.get(2)?)))).map(AccountCounts)
     }
 
     pub async fn expiring(&self, cluster: &str, by: UnixTime) -> Result<i64, StoreError> {
         let sql = "SELECT count(*) FROM accounts WHERE cluster = ? AND expires_at <= ?";
         let parameters = (cluster.to_owned(), by);
+        self.scan(move |db| Ok(db.prepare_cached(sql)?.query_one(parameters, |row| row.get(0))?)).await
+    }
+
+    /// How many accounts that are not deleted have a JWT of at least this size, and of more than 2 KiB.
+    pub async fn at_least_of_size(&self, cluster: &str, bytes: usize) -> Result<i64, StoreError> {
+        let sql = "SELECT count(*) FROM accounts INDEXED BY accounts_large
+                   WHERE cluster = ? AND octet_length(served) > 2048 AND state != 'deleted' AND octet_length(served) >= ?";
+        let parameters = (cluster.to_owned(), bytes as i64);
         self.scan(move |db| Ok(db.prepare_cached(sql)?.query_one(parameters, |row| row.get(0))?)).await
     }
 
@@ -151,7 +173,7 @@ impl Store {
             }
             let (version, replaced) = (next_version(db)?, here.map_or(0, |(.., generation)| *generation));
             if replaced != account.generation {
-                Origin::Own.owe(db, &account, version, replaced)?;
+                mark_change_undelivered(db, &account, version, replaced)?;
             }
             write_account(db, account, version)?;
             entry.map(|entry| audit::append(db, &entry)).transpose()?;
@@ -179,11 +201,12 @@ pub(super) fn write_account(db: &Connection, mut account: Account, version: Vers
         &jwt,
         &serde_json::to_string(&account)?,
     ];
-    let sql = "INSERT INTO accounts VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13) ON CONFLICT DO UPDATE SET
-               (version, generation, state, issuer, expires_at, unfinished_from, reserved_memory, reserved_disk, served, body)
-               = (?3, ?4, ?5, ?7, ?8, ?9, ?10, ?11, ?12, ?13)";
+    let sql = "INSERT INTO accounts VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, digest(?1, ?2, ?12, ?13) + ?3)
+        ON CONFLICT DO UPDATE SET
+               (version, generation, state, issuer, expires_at, unfinished_from, reserved_memory, reserved_disk, served, body, checksum)
+               = (?3, ?4, ?5, ?7, ?8, ?9, ?10, ?11, ?12, ?13, excluded.checksum)";
     execute(db, sql, columns)?;
-    // Apart, because setting even the same name would write a page of its index.
+    // A statement of its own, because setting even the same name would write a page of its index.
     let rename = "UPDATE accounts SET name = ?3 WHERE key = ?1 AND cluster = ?2 AND name != ?3";
     execute(db, rename, [account.key.as_str(), &account.cluster, &served.name]).map(drop)
 }
@@ -195,14 +218,8 @@ pub(super) fn next_account(db: &Connection, after: (&str, &str)) -> Result<Optio
 }
 
 pub(super) fn account(row: &Row) -> Result<Versioned<Account>, StoreError> {
-    let mut account: Account = serde_json::from_str(&row.get::<_, String>(2)?)?;
-    account.served.jwt = row.get(1)?;
-    Ok(Versioned { version: row.get(0)?, value: account })
-}
-
-pub(super) fn key<T: std::str::FromStr<Err = crate::claims::ClaimError>>(
-    row: &Row,
-    column: usize,
-) -> Result<T, StoreError> {
-    Ok(row.get::<_, String>(column)?.parse()?)
+    verify_account(row)?;
+    let mut account: Account = serde_json::from_str(&row.get::<_, String>(3)?)?;
+    account.served.jwt = row.get(2)?;
+    Ok(Versioned { version: row.get(4)?, value: account })
 }

@@ -2,7 +2,10 @@
 
 use rusqlite::{Connection, Row, params};
 
-use super::{Store, StoreError, execute, rows};
+use super::{
+    Store, StoreError,
+    sql::{execute, rows},
+};
 use crate::{
     claims::{AccountKey, UnixTime},
     model::{AuditEntry, Version},
@@ -22,13 +25,13 @@ pub struct AuditFilter {
 pub(super) const COLUMNS: &str = "id, time, actor, action, account, cluster, outcome, detail";
 
 impl Store {
-    /// For how a request ended. The entry for a change is committed with the change.
-    pub fn note(&self, entry: AuditEntry) {
+    /// Records how a request ended. The entry for a change is committed with the change instead.
+    pub fn append_audit_lazily(&self, entry: AuditEntry) {
         self.0.writer.commit_lazily(move |db| append(db, &entry));
     }
 
     /// Entries with their ids, oldest first.
-    pub async fn audit_trail(&self, filter: AuditFilter) -> Result<Vec<(i64, AuditEntry)>, StoreError> {
+    pub async fn audit_log(&self, filter: AuditFilter) -> Result<Vec<(i64, AuditEntry)>, StoreError> {
         self.scan(move |db| {
             let account = if filter.account.is_some() { "account = ?1" } else { "?1 IS NULL" };
             let sql = format!(
@@ -44,7 +47,7 @@ impl Store {
     }
 
     /// Removes those of the `limit` oldest entries that are from before a time, and says how many.
-    pub async fn trim_audit_trail(&self, before: UnixTime, limit: u32) -> Result<i64, StoreError> {
+    pub async fn trim_audit_log(&self, before: UnixTime, limit: u32) -> Result<i64, StoreError> {
         let sql = "DELETE FROM audit WHERE id IN (SELECT id FROM audit ORDER BY id LIMIT ?) AND time < ?";
         self.0.writer.commit(move |db| Ok(execute(db, sql, (limit, before))? as i64)).await
     }

@@ -9,13 +9,24 @@ use std::{
 
 use rusqlite::{Connection, OpenFlags};
 
-use super::StoreError;
+use super::{
+    StoreError,
+    files::{Files, is_backup},
+};
+use crate::model::{ClusterRecord, Record};
 
 /// `user_version` counts how many of these have run. A released one never changes.
-const MIGRATIONS: &[&str] = &[include_str!("../../sql/0001_records.sql"), include_str!("../../sql/0002_replicas.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("../../sql/0001_records.sql"),
+    include_str!("../../sql/0002_replicas.sql"),
+    include_str!("../../sql/0003_checksums.sql"),
+];
 
 pub const FORMAT: i64 = MIGRATIONS.len() as i64;
 pub const FILE: &str = "claimward.db";
+
+/// A restore keeps the files that it replaces in this folder of the data folder, until it has finished.
+pub const RESTORING: &str = "restoring";
 
 const HEADER_BYTES: u64 = 100;
 
@@ -34,6 +45,13 @@ pub enum OpenError {
         "{0} is cut short, or gone from beside its journal; restore a backup, or remove the data folder to start anew"
     )]
     Lost(PathBuf),
+    #[error(
+        "{0} is a backup, and the {FILE}-wal beside it is another database's; put that database back and run \
+         `claimward restore`, or remove the -wal file and lose the changes in it"
+    )]
+    ForeignJournal(PathBuf),
+    #[error("a restore into {0} was cut short; run `claimward restore` again")]
+    Restoring(PathBuf),
     #[error("cannot use the data folder {0}: {1}")]
     Folder(PathBuf, io::Error),
     #[error("cannot open {0}: {1}")]
@@ -41,29 +59,45 @@ pub enum OpenError {
 }
 
 pub struct Opened {
-    pub path: PathBuf,
+    pub files: Files,
     pub connection: Connection,
     pub lock: File,
     pub was_empty: bool,
 }
 
-pub fn open(folder: &Path) -> Result<Opened, OpenError> {
+/// Creates the folder if need be, and keeps other processes out of it for as long as the file is open.
+pub fn lock(folder: &Path) -> Result<File, OpenError> {
     let unusable = |error| OpenError::Folder(folder.to_owned(), error);
-    let create = |path: &Path| File::options().append(true).create(true).mode(0o600).open(path).map_err(unusable);
     DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(unusable)?;
-    let lock = create(&folder.join("lock"))?;
+    let lock = create(&folder.join("lock")).map_err(unusable)?;
     lock.try_lock().map_err(|error| match error {
         TryLockError::WouldBlock => OpenError::InUse(folder.to_owned()),
         TryLockError::Error(error) => unusable(error),
     })?;
+    Ok(lock)
+}
+
+fn create(path: &Path) -> io::Result<File> {
+    File::options().append(true).create(true).mode(0o600).open(path)
+}
+
+pub fn open(folder: &Path) -> Result<Opened, OpenError> {
+    let (lock, unusable) = (lock(folder)?, |error| OpenError::Folder(folder.to_owned(), error));
+    let create = |path: &Path| create(path).map_err(unusable);
+    if size_of(&folder.join(RESTORING)).map_err(unusable)?.is_some() {
+        return Err(OpenError::Restoring(folder.to_owned()));
+    }
 
     let path = folder.join(FILE);
     let failed = |error| OpenError::Database(path.clone(), error);
+    let has_journal = size_of(&folder.join(format!("{FILE}-wal"))).map_err(unusable)? > Some(0);
     match size_of(&path).map_err(unusable)? {
         // SQLite would take these for a new database, and every account and revocation would be forgotten.
         Some(0..HEADER_BYTES) => return Err(OpenError::Lost(path)),
-        None if size_of(&folder.join(format!("{FILE}-wal"))).map_err(unusable)? > Some(0) => {
-            return Err(OpenError::Lost(path));
+        None if has_journal => return Err(OpenError::Lost(path)),
+        // SQLite would write the journal's pages into the backup.
+        Some(_) if has_journal && File::open(&path).and_then(|file| is_backup(&file)).map_err(unusable)? => {
+            return Err(OpenError::ForeignJournal(path));
         }
         // It gets its name when it has a header, so that no crash leaves an empty one.
         None => {
@@ -86,7 +120,7 @@ pub fn open(folder: &Path) -> Result<Opened, OpenError> {
         return Err(OpenError::Foreign(path));
     }
     let connection = migrate(&path, found).map_err(failed)?;
-    Ok(Opened { path, connection, lock, was_empty: found == 0 })
+    Ok(Opened { files: Files::at(path).map_err(unusable)?, connection, lock, was_empty: found == 0 })
 }
 
 fn size_of(path: &Path) -> io::Result<Option<u64>> {
@@ -111,15 +145,27 @@ fn migrate(path: &Path, found: i64) -> rusqlite::Result<Connection> {
     connection.set_prepared_statement_cache_capacity(64);
     // secure_delete, so that an erased seed does not stay in a free page.
     connection.execute_batch(
-        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;
+        "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;
          PRAGMA journal_size_limit = 67108864; PRAGMA temp_store = MEMORY;",
     )?;
+    super::checksum::register(&connection)?;
+    // Only a backup is a store without a write-ahead log. It gets one when that has been noted.
+    let is_backup =
+        found > 0 && connection.pragma_query_value(None, "journal_mode", |row| row.get::<_, String>(0))? != "wal";
+    if !is_backup {
+        connection.pragma_update(None, "journal_mode", "WAL")?;
+    }
     for (version, sql) in (1..).zip(MIGRATIONS).filter(|(version, _)| *version > found) {
         let transaction = connection.transaction()?;
         transaction.execute_batch(sql)?;
         transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
         transaction.pragma_update(None, "user_version", version)?;
         transaction.commit()?;
+    }
+    if is_backup {
+        connection
+            .execute("INSERT OR IGNORE INTO restored SELECT id FROM records WHERE kind = ?", [ClusterRecord::KIND])?;
+        connection.pragma_update(None, "journal_mode", "WAL")?;
     }
     // A restored backup has no journal until it is read, and the writer watches that file from now on.
     connection.query_one("SELECT version FROM position", [], |_| Ok(()))?;

@@ -2,7 +2,10 @@
 
 use rusqlite::{Connection, params};
 
-use super::{Store, StoreError, audit, execute, row, rows};
+use super::{
+    Store, StoreError, audit,
+    sql::{execute, row, rows},
+};
 use crate::{
     claims::UnixTime,
     model::{AuditEntry, Change, Entry, Version},
@@ -17,12 +20,12 @@ const WRITERS_TURN: UnixTime = 10;
 const LONG_AGO: UnixTime = 3600;
 
 impl Store {
-    pub fn queue(&self, id: String, entry: AuditEntry) {
-        self.0.writer.commit_lazily(move |db| queue(db, &id, &entry, 0));
+    pub fn add_to_outbox(&self, id: String, entry: AuditEntry) {
+        self.0.writer.commit_lazily(move |db| add_to_outbox(db, &id, &entry, 0));
     }
 
-    pub fn unqueue(&self, id: String) {
-        self.0.writer.commit_lazily(move |db| unqueue(db, &id));
+    pub fn remove_from_outbox(&self, id: String) {
+        self.0.writer.commit_lazily(move |db| remove_from_outbox(db, &id));
     }
 
     /// The entries that are due, in order, each with the number to go on after.
@@ -52,8 +55,8 @@ pub(super) fn queue_for_change(
     now: UnixTime,
 ) -> Result<(), StoreError> {
     match is_own {
-        true => queue(db, id, entry, 0),
-        false if entry.time > now - LONG_AGO => queue(db, id, entry, now + WRITERS_TURN),
+        true => add_to_outbox(db, id, entry, 0),
+        false if entry.time > now - LONG_AGO => add_to_outbox(db, id, entry, now + WRITERS_TURN),
         false => Ok(()),
     }
 }
@@ -66,7 +69,7 @@ pub(super) fn write_logged(
     entry: &AuditEntry,
 ) -> Result<(), StoreError> {
     audit::insert(db, Some(number), Some(version), entry)?;
-    unqueue(db, id)
+    remove_from_outbox(db, id)
 }
 
 /// Numbers and versions rise together, and a number is never above its version.
@@ -82,7 +85,7 @@ pub(super) fn empty(db: &Connection) -> Result<(), StoreError> {
     execute(db, "DELETE FROM outbox", []).map(drop)
 }
 
-fn queue(db: &Connection, id: &str, entry: &AuditEntry, due: UnixTime) -> Result<(), StoreError> {
+fn add_to_outbox(db: &Connection, id: &str, entry: &AuditEntry, due: UnixTime) -> Result<(), StoreError> {
     execute(db, "INSERT OR IGNORE INTO outbox VALUES (?, ?, ?)", params![id, due, serde_json::to_string(entry)?])?;
     if execute(db, "DELETE FROM outbox WHERE rowid <= (SELECT max(rowid) FROM outbox) - ?", [MAX_WAITING])? > 0 {
         tracing::error!("an audit entry was dropped, as too many are waiting for the log");
@@ -90,6 +93,6 @@ fn queue(db: &Connection, id: &str, entry: &AuditEntry, due: UnixTime) -> Result
     Ok(())
 }
 
-fn unqueue(db: &Connection, id: &str) -> Result<(), StoreError> {
+fn remove_from_outbox(db: &Connection, id: &str) -> Result<(), StoreError> {
     execute(db, "DELETE FROM outbox WHERE id = ?", [id]).map(drop)
 }

@@ -2,17 +2,22 @@
 
 use rusqlite::Connection;
 
-use super::{Store, StoreError, accounts, execute, row, rows};
+use super::{
+    Store, StoreError,
+    sql::{self, execute, row, rows},
+};
 use crate::{
     claims::{AccountKey, UnixTime},
     model::{Account, Version, Versioned},
 };
 
 #[derive(Debug, Clone)]
-pub struct Owed {
+pub struct PendingDelivery {
     /// The last generation that every server confirmed.
     pub observed: i64,
     pub error: Option<String>,
+    /// A server was away or has drifted, and so may have an earlier generation than `observed`.
+    pub is_repair: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -21,45 +26,46 @@ pub struct Backlog {
     pub oldest: Option<UnixTime>,
 }
 
-/// Who wrote a change that is owed. Another replica's word that it is delivered counts for both. It does not count
-/// for a `repair`, of whose cause only this one knows.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Origin {
-    Own,
-    Peer,
-}
-
-impl Origin {
-    pub fn owe(self, db: &Connection, account: &Account, version: Version, observed: i64) -> Result<(), StoreError> {
-        let sql = "INSERT INTO undelivered VALUES (?1, ?2, ?3, ?4, ?5, NULL, ?6)
-                   ON CONFLICT DO UPDATE SET origin = ?6 WHERE origin = 'peer' AND ?6 = 'own'";
-        let origin = if self == Self::Own { "own" } else { "peer" };
-        execute(db, sql, (&account.cluster, account.key.as_str(), version, observed, account.served.since, origin))
-            .map(drop)
-    }
+/// Marks a change as undelivered. Any replica's word that it is delivered ends that. It does not end a `repair`, of
+/// whose cause only this one knows.
+pub(super) fn mark_change_undelivered(
+    db: &Connection,
+    account: &Account,
+    version: Version,
+    observed: i64,
+) -> Result<(), StoreError> {
+    let sql = "INSERT INTO undelivered VALUES (?1, ?2, ?3, ?4, ?5, NULL, 'change') ON CONFLICT DO NOTHING";
+    execute(db, sql, (&account.cluster, account.key.as_str(), version, observed, account.served.since)).map(drop)
 }
 
 impl Store {
-    pub fn owed(&self, cluster: &str, key: AccountKey) -> Result<Option<Owed>, StoreError> {
-        let sql = "SELECT observed, error FROM undelivered WHERE cluster = ? AND key = ?";
+    pub fn pending_delivery(&self, cluster: &str, key: AccountKey) -> Result<Option<PendingDelivery>, StoreError> {
+        let sql = "SELECT observed, error, origin = 'repair' FROM undelivered WHERE cluster = ? AND key = ?";
         self.read(|db| {
-            row(db, sql, [cluster, key.as_str()], |row| Ok(Owed { observed: row.get(0)?, error: row.get(1)? }))
+            row(db, sql, [cluster, key.as_str()], |row| {
+                Ok(PendingDelivery { observed: row.get(0)?, error: row.get(1)?, is_repair: row.get(2)? })
+            })
         })
     }
 
-    /// Undelivered accounts below a version, latest change first. Other replicas' changes are among them only if they
-    /// were made by `peers_until`.
+    /// Undelivered accounts below a version, latest change first. Or only the repairs among them.
     pub fn undelivered(
         &self,
         cluster: &str,
         before: Version,
-        peers_until: Option<UnixTime>,
+        only_repairs: bool,
         limit: u32,
     ) -> Result<Vec<Versioned<AccountKey>>, StoreError> {
-        let sql = "SELECT version, key FROM undelivered WHERE cluster = ? AND version < ? AND (origin != 'peer' OR since <= ?)
+        let sql =
+            "SELECT version, key FROM undelivered WHERE cluster = ? AND version < ? AND (origin = 'repair' OR NOT ?)
                    ORDER BY version DESC LIMIT ?";
-        let owed = |row: &rusqlite::Row| Ok(Versioned { version: row.get(0)?, value: accounts::key(row, 1)? });
-        self.read(|db| rows(db, sql, (cluster, before, peers_until, limit), owed))
+        let pending = |row: &rusqlite::Row| Ok(Versioned { version: row.get(0)?, value: sql::key(row, 1)? });
+        self.read(|db| rows(db, sql, (cluster, before, only_repairs, limit), pending))
+    }
+
+    pub fn repairs(&self, cluster: &str) -> Result<Vec<AccountKey>, StoreError> {
+        let sql = "SELECT key FROM undelivered WHERE cluster = ? AND origin = 'repair'";
+        self.read(|db| rows(db, sql, [cluster], |row| sql::key(row, 0)))
     }
 
     pub async fn backlog(&self, cluster: &str) -> Result<Backlog, StoreError> {
@@ -91,7 +97,7 @@ impl Store {
         self.confirm(cluster, key, generation, true);
     }
 
-    pub fn note_delivered_by_peer(&self, cluster: &str, key: AccountKey, generation: i64) {
+    pub fn note_change_delivered(&self, cluster: &str, key: AccountKey, generation: i64) {
         self.confirm(cluster, key, generation, false);
     }
 
@@ -122,19 +128,24 @@ impl Store {
     }
 
     /// Marks an account as undelivered again.
-    pub async fn owe(&self, cluster: &str, key: AccountKey, now: UnixTime) -> Result<(), StoreError> {
+    pub async fn mark_undelivered(&self, cluster: &str, key: AccountKey, now: UnixTime) -> Result<(), StoreError> {
         let parameters = (cluster.to_owned(), key.to_string(), now);
-        self.0.writer.commit(move |db| Ok(execute(db, &owe_where("key = ?2"), parameters)? as i64)).await.map(drop)
+        self.0.writer.commit(move |db| Ok(execute(db, &mark_where("key = ?2"), parameters)? as i64)).await.map(drop)
     }
 
     /// Marks every account that changed after a version as undelivered again, and says how many were not already.
-    pub async fn owe_since(&self, cluster: &str, after: Version, now: UnixTime) -> Result<i64, StoreError> {
+    pub async fn mark_undelivered_since(
+        &self,
+        cluster: &str,
+        after: Version,
+        now: UnixTime,
+    ) -> Result<i64, StoreError> {
         let parameters = (cluster.to_owned(), after, now);
-        self.0.writer.commit(move |db| Ok(execute(db, &owe_where("version > ?2"), parameters)? as i64)).await
+        self.0.writer.commit(move |db| Ok(execute(db, &mark_where("version > ?2"), parameters)? as i64)).await
     }
 }
 
-fn owe_where(condition: &str) -> String {
+fn mark_where(condition: &str) -> String {
     format!(
         "INSERT INTO undelivered SELECT cluster, key, version, generation - 1, ?3, NULL, 'repair' FROM accounts
          WHERE cluster = ?1 AND {condition} ON CONFLICT DO UPDATE SET origin = 'repair' WHERE origin != 'repair'"

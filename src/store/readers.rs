@@ -6,7 +6,6 @@
 use std::{
     any::{Any, TypeId},
     collections::HashMap,
-    path::PathBuf,
     sync::Arc,
 };
 
@@ -14,7 +13,7 @@ use parking_lot::Mutex;
 use rusqlite::Connection;
 use tracing::warn;
 
-use super::{Store, StoreError, execute, files::Files, open};
+use super::{StoreError, files::Files, open, sql::execute};
 use crate::claims::AccountKey;
 
 const MAX_DERIVED: usize = 1024;
@@ -33,33 +32,33 @@ struct State {
 }
 
 impl State {
-    /// Names the time between two commits.
-    fn lull(&self) -> Option<u64> {
+    /// Identifies the period between two commits. `None` during a commit.
+    fn quiet_period(&self) -> Option<u64> {
         (!self.committing).then_some(self.commits)
     }
 
-    fn is_still(&self, lull: Option<u64>) -> bool {
-        lull.is_some() && lull == self.lull()
+    fn is_still(&self, quiet_period: Option<u64>) -> bool {
+        quiet_period.is_some() && quiet_period == self.quiet_period()
     }
 }
 
 impl Readers {
-    pub fn new(path: PathBuf) -> Self {
-        Self { files: Files::at(path), state: Mutex::default() }
+    pub fn new(files: Files) -> Self {
+        Self { files, state: Mutex::default() }
     }
 
     /// A connection whose query has failed is not used again.
     pub fn read<T>(&self, query: impl FnOnce(&Connection) -> Result<T, StoreError>) -> Result<T, StoreError> {
         let mut state = self.state.lock();
-        let (idle, lull) = (state.idle.pop(), state.lull());
+        let (idle, quiet_period) = (state.idle.pop(), state.quiet_period());
         drop(state);
         let connection = idle.map_or_else(|| self.files.check().and_then(|()| open::reader(&self.files.path)), Ok)?;
-        if lull.is_some() && connection.is_autocommit() {
+        if quiet_period.is_some() && connection.is_autocommit() {
             execute(&connection, "BEGIN", [])?;
         }
         let result = query(&connection)?;
         let mut state = self.state.lock();
-        if state.is_still(lull) || end_snapshot(&connection) {
+        if state.is_still(quiet_period) || end_snapshot(&connection) {
             state.idle.push(connection);
         }
         Ok(result)
@@ -78,6 +77,30 @@ impl Readers {
         outcome
     }
 
+    pub fn derived<T: Any + Send + Sync, E>(
+        &self,
+        account: AccountKey,
+        fits: impl FnOnce(&T) -> bool,
+        derive: impl FnOnce() -> Result<T, E>,
+    ) -> Result<Arc<T>, E> {
+        let id = (TypeId::of::<T>(), account);
+        let state = self.state.lock();
+        let (known, quiet_period) = (state.derived.get(&id).cloned(), state.quiet_period());
+        drop(state);
+        if let Some(known) = known.and_then(|known| known.downcast::<T>().ok()).filter(|known| fits(known)) {
+            return Ok(known);
+        }
+        let value = Arc::new(derive()?);
+        let mut state = self.state.lock();
+        if state.is_still(quiet_period) {
+            if state.derived.len() >= MAX_DERIVED {
+                state.derived.clear();
+            }
+            state.derived.insert(id, value.clone());
+        }
+        Ok(value)
+    }
+
     /// The writer's connection has to be the last, since only it can move the journal into the database.
     pub fn close(&self) {
         self.state.lock().idle.clear();
@@ -92,35 +115,6 @@ fn end_snapshot(connection: &Connection) -> bool {
             .is_ok()
 }
 
-impl Store {
-    /// What `derive` makes of the records about an account, kept until the next commit.
-    ///
-    /// `fits` compares whatever else went into the value. A failure is not kept.
-    pub fn derived<T: Any + Send + Sync, E>(
-        &self,
-        account: AccountKey,
-        fits: impl FnOnce(&T) -> bool,
-        derive: impl FnOnce() -> Result<T, E>,
-    ) -> Result<Arc<T>, E> {
-        let (readers, id) = (&self.0.readers, (TypeId::of::<T>(), account));
-        let state = readers.state.lock();
-        let (known, lull) = (state.derived.get(&id).cloned(), state.lull());
-        drop(state);
-        if let Some(known) = known.and_then(|known| known.downcast::<T>().ok()).filter(|known| fits(known)) {
-            return Ok(known);
-        }
-        let value = Arc::new(derive()?);
-        let mut state = readers.state.lock();
-        if state.is_still(lull) {
-            if state.derived.len() >= MAX_DERIVED {
-                state.derived.clear();
-            }
-            state.derived.insert(id, value.clone());
-        }
-        Ok(value)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::cell::Cell;
@@ -131,7 +125,7 @@ mod tests {
     use crate::{
         claims::{AccountSeed, OperatorSeed},
         model::{Account, Source, Version},
-        store::AccountFilter,
+        store::{AccountFilter, Store},
     };
 
     async fn put(store: &Store, key: AccountKey, text: &str, expected: Option<Version>) -> Version {

@@ -1,29 +1,39 @@
 //! The table of every record that is not an account.
 
+use std::collections::HashMap;
+
 use rusqlite::{Connection, Row};
 
-use super::{Store, StoreError, audit, execute, next_version, row, rows};
+use super::{
+    Store, StoreError, audit,
+    checksum::{RECORD, verify_record},
+    sql::{execute, next_version, row, rows},
+};
 use crate::{
     claims::{AccountKey, UnixTime},
-    model::{AuditEntry, RawRecord, Record, Version, Versioned},
+    model::{AuditEntry, IssuedUser, RawRecord, Record, Version, Versioned},
 };
+
+/// A record with its id, unless it is damaged.
+type Checked<R> = Result<(String, Versioned<R>), StoreError>;
 
 impl Store {
     pub fn record<R: Record>(&self, id: &str) -> Result<Option<Versioned<R>>, StoreError> {
         let found = self.read(|db| {
-            row(db, "SELECT id, version, body FROM records WHERE kind = ? AND id = ?", [R::KIND, id], record)
+            row(db, &format!("SELECT {RECORD} FROM records WHERE kind = ? AND id = ?"), [R::KIND, id], record)
         })?;
         Ok(found.map(|(_, record)| record))
     }
 
-    /// For kinds of which there are few.
-    pub fn all<R: Record>(&self) -> Result<Vec<(String, Versioned<R>)>, StoreError> {
-        self.read(all)
+    /// For kinds of which there are few. In order of id, for a search that may end before a damaged one.
+    pub fn each<R: Record>(&self) -> Result<Vec<Checked<R>>, StoreError> {
+        let sql = &format!("SELECT {RECORD} FROM records WHERE kind = ? ORDER BY id");
+        self.read(|db| rows(db, sql, [R::KIND], |row| Ok(self.record_damage(record(row)))))
     }
 
     pub fn page<R: Record>(&self, after: &str, limit: u32) -> Result<Vec<(String, Versioned<R>)>, StoreError> {
-        let sql = "SELECT id, version, body FROM records WHERE kind = ? AND id > ? ORDER BY id LIMIT ?";
-        self.read(|db| rows(db, sql, (R::KIND, after, limit), record))
+        let sql = &format!("SELECT {RECORD} FROM records WHERE kind = ? AND id > ? ORDER BY id");
+        self.intact(sql, (R::KIND, after), limit)
     }
 
     pub fn unfinished_records<R: Record>(
@@ -31,9 +41,17 @@ impl Store {
         after: &str,
         limit: u32,
     ) -> Result<Vec<(String, Versioned<R>)>, StoreError> {
-        let sql = "SELECT id, version, body FROM records INDEXED BY records_unfinished
-                   WHERE kind = ? AND unfinished AND id > ? ORDER BY id LIMIT ?";
-        self.read(|db| rows(db, sql, (R::KIND, after, limit), record))
+        let sql = &format!(
+            "SELECT {RECORD} FROM records INDEXED BY records_unfinished
+                   WHERE kind = ? AND unfinished AND id > ? ORDER BY id"
+        );
+        self.intact(sql, (R::KIND, after), limit)
+    }
+
+    /// Damaged ones count too, as a replica may repair them at any time.
+    pub fn has_unfinished_records<R: Record>(&self) -> Result<bool, StoreError> {
+        let sql = "SELECT 1 FROM records INDEXED BY records_unfinished WHERE kind = ? AND unfinished LIMIT 1";
+        self.read(|db| Ok(row(db, sql, [R::KIND], |_| Ok(()))?.is_some()))
     }
 
     /// An account's records of one kind, in order of id.
@@ -43,9 +61,46 @@ impl Store {
         after: &str,
         limit: u32,
     ) -> Result<Vec<(String, Versioned<R>)>, StoreError> {
-        let sql = "SELECT id, version, body FROM records INDEXED BY records_by_owner
-                   WHERE kind = ? AND owner = ? AND id > ? ORDER BY id LIMIT ?";
-        self.read(|db| rows(db, sql, (R::KIND, owner.as_str(), after, limit), record))
+        let sql = &format!(
+            "SELECT {RECORD} FROM records INDEXED BY records_by_owner
+                   WHERE kind = ? AND owner = ? AND id > ? ORDER BY id"
+        );
+        self.intact(sql, (R::KIND, owner.as_str(), after), limit)
+    }
+
+    /// Fails if [`Self::owned_by`] leaves one out as damaged.
+    pub async fn check_owned_by<R: Record>(&self, owner: AccountKey) -> Result<(), StoreError> {
+        self.scan(move |db| {
+            let sql = format!("SELECT {RECORD} FROM records INDEXED BY records_by_owner WHERE kind = ? AND owner = ?");
+            rows(db, &sql, [R::KIND, owner.as_str()], verify_record).map(drop)
+        })
+        .await
+    }
+
+    /// What a write has to expect to replace a record that fails its checksum.
+    pub fn unchecked_version<R: Record>(&self, id: &str) -> Result<Option<Version>, StoreError> {
+        let sql = "SELECT version FROM records WHERE kind = ? AND id = ?";
+        self.read(|db| row(db, sql, [R::KIND, id], |row| Ok(row.get(0)?)))
+    }
+
+    /// Each record's stored checksum, by id, whether or not it holds. For kinds of which there are few.
+    pub fn checksums<R: Record>(&self) -> Result<HashMap<String, i64>, StoreError> {
+        let sql = "SELECT id, checksum FROM records WHERE kind = ?";
+        let found = self.read(|db| rows(db, sql, [R::KIND], |row| Ok(row.get(0).ok().zip(row.get(1).ok()))))?;
+        Ok(found.into_iter().flatten().collect())
+    }
+
+    fn intact<R: Record>(
+        &self,
+        sql: &str,
+        parameters: impl rusqlite::Params,
+        limit: u32,
+    ) -> Result<Vec<(String, Versioned<R>)>, StoreError> {
+        self.read(|db| {
+            let mut statement = db.prepare_cached(sql)?;
+            let found = statement.query_and_then(parameters, record)?;
+            found.filter_map(|found| self.unless_damaged(found)).take(limit as usize).collect()
+        })
     }
 
     /// Stores the record if its version is as expected.
@@ -67,15 +122,21 @@ impl Store {
         self.0.writer.commit(write).await
     }
 
-    /// Removes up to `limit` records whose time is over, and says how many.
-    pub async fn remove_expired(&self, now: UnixTime, limit: u32) -> Result<i64, StoreError> {
-        let sql = "DELETE FROM records WHERE rowid IN (SELECT rowid FROM records WHERE expires_at <= ? LIMIT ?)";
-        self.0.writer.commit(move |db| Ok(execute(db, sql, (now, limit))? as i64)).await
+    /// Removes up to `limit` records whose time is over, and says how many. A user goes only if it expired by `users_by`.
+    pub async fn remove_expired(
+        &self,
+        now: UnixTime,
+        users_by: Option<UnixTime>,
+        limit: u32,
+    ) -> Result<i64, StoreError> {
+        let sql = "DELETE FROM records WHERE rowid IN (SELECT rowid FROM records WHERE expires_at <= ? AND (kind != ? OR expires_at <= ?)
+            AND checksum = digest(kind, id, owner, expires_at, unfinished, body) + version LIMIT ?)";
+        self.0.writer.commit(move |db| Ok(execute(db, sql, (now, IssuedUser::KIND, users_by, limit))? as i64)).await
     }
 }
 
 pub(super) fn all<R: Record>(db: &Connection) -> Result<Vec<(String, Versioned<R>)>, StoreError> {
-    rows(db, "SELECT id, version, body FROM records WHERE kind = ? ORDER BY id", [R::KIND], record)
+    rows(db, &format!("SELECT {RECORD} FROM records WHERE kind = ? ORDER BY id"), [R::KIND], record)
 }
 
 pub(super) fn write_record<R: Record>(db: &Connection, id: &str, record: &R) -> Result<Version, StoreError> {
@@ -86,17 +147,22 @@ pub(super) fn write_record<R: Record>(db: &Connection, id: &str, record: &R) -> 
 pub(super) fn write_raw(db: &Connection, record: &RawRecord, version: Version) -> Result<(), StoreError> {
     let RawRecord { kind, id, owner, expires_at, unfinished, body } = record;
     let columns = (kind, id, version, owner.as_ref().map(AccountKey::as_str), expires_at, unfinished, body);
-    execute(db, "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", columns).map(drop)
+    execute(
+        db,
+        "INSERT OR REPLACE INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, digest(?1, ?2, ?4, ?5, ?6, ?7) + ?3)",
+        columns,
+    )
+    .map(drop)
 }
 
-pub(super) const RAW: &str = "kind, id, owner, expires_at, unfinished, body";
-
-pub(super) fn raw(row: &Row) -> Result<RawRecord, StoreError> {
-    let (kind, id, owner, expires_at, unfinished, body) = row.try_into()?;
+pub(super) fn raw(row: &Row) -> Result<Versioned<RawRecord>, StoreError> {
+    verify_record(row)?;
+    let (kind, id, owner, expires_at, unfinished, body, version) = row.try_into()?;
     let owner = Option::map(owner, |key: String| key.parse()).transpose()?;
-    Ok(RawRecord { kind, id, owner, expires_at, unfinished, body })
+    Ok(Versioned { version, value: RawRecord { kind, id, owner, expires_at, unfinished, body } })
 }
 
 fn record<R: Record>(row: &Row) -> Result<(String, Versioned<R>), StoreError> {
-    Ok((row.get(0)?, Versioned { version: row.get(1)?, value: serde_json::from_str(&row.get::<_, String>(2)?)? }))
+    verify_record(row)?;
+    Ok((row.get(1)?, Versioned { version: row.get(6)?, value: serde_json::from_str(&row.get::<_, String>(5)?)? }))
 }

@@ -1,18 +1,25 @@
-//! Applies a replicated log, and reads the store out to seed one.
+//! Applies a replicated log, and exports the store to fill one.
 
 use rusqlite::{Connection, Row};
 
-use super::{Store, StoreError, accounts, audit, execute, outbox, progress::Origin, records, row, rows};
+use super::{
+    RowName, Store, StoreError, accounts, audit,
+    checksum::{ACCOUNT, RECORD, verify_account, verify_record},
+    outbox,
+    progress::mark_change_undelivered,
+    records,
+    sql::{execute, next_version, row, rows},
+};
 use crate::{
     claims::UnixTime,
-    model::{Account, Change, Entry, Header, PROVISIONAL, Place, RawRecord, Record, RosterRecord, Version},
+    model::{Account, Change, Entry, Header, LegacyRoster, LogPosition, PROVISIONAL, Record, Version},
 };
 
 /// An entry as it was read from the log.
-pub struct Arrival {
+pub struct ReceivedEntry {
     pub version: Version,
     pub entry: Entry,
-    /// This process wrote it, and is delivering it.
+    /// This process wrote it.
     pub is_own: bool,
 }
 
@@ -24,8 +31,8 @@ pub struct Cursor {
 }
 
 impl Store {
-    pub fn place(&self) -> Result<Place, StoreError> {
-        self.read(place)
+    pub fn log_position(&self) -> Result<LogPosition, StoreError> {
+        self.read(log_position)
     }
 
     /// The highest version or audit number.
@@ -39,9 +46,9 @@ impl Store {
     /// `Conflict` means that an entry replaces an older version than the store has, so the log has lost writes.
     pub async fn apply(
         &self,
-        arrivals: Vec<Arrival>,
+        arrivals: Vec<ReceivedEntry>,
         header: &Header,
-        reached: Place,
+        reached: LogPosition,
         now: UnixTime,
     ) -> Result<(), StoreError> {
         let base = header.base;
@@ -58,8 +65,8 @@ impl Store {
             }
             let latest = news.last().map_or(0, |arrival| arrival.version);
             news.into_iter().try_for_each(|arrival| write_entry(db, arrival, now))?;
-            if place(db)?.holds.history != reached.holds.history {
-                drop_unseeded(db, base)?;
+            if log_position(db)?.holds.history != reached.holds.history {
+                drop_superseded(db, base)?;
             }
             let sql = "UPDATE position SET version = max(version, ?), place = ?";
             Ok(execute(db, sql, (latest, serde_json::to_string(&reached)?))? as i64)
@@ -67,7 +74,7 @@ impl Store {
         self.0.writer.commit(write).await.map(drop)
     }
 
-    pub async fn set_place(&self, place: &Place) -> Result<(), StoreError> {
+    pub async fn set_log_position(&self, place: &LogPosition) -> Result<(), StoreError> {
         let json = serde_json::to_string(place)?;
         self.0.writer.commit(move |db| Ok(execute(db, "UPDATE position SET place = ?", [json])? as i64)).await.map(drop)
     }
@@ -85,33 +92,58 @@ impl Store {
         self.0.writer.commit(write).await.map(drop)
     }
 
-    /// The roster is this process's own view, and never goes into a log.
-    pub async fn put_roster(
-        &self,
-        cluster: &str,
-        roster: impl FnOnce() -> RosterRecord + Send + 'static,
-    ) -> Result<(), StoreError> {
-        let cluster = cluster.to_owned();
-        // Taken in the writer's turn, so that an older view cannot replace a newer one.
+    pub fn version_of(&self, change: &Change) -> Result<Option<Version>, StoreError> {
+        self.read(|db| held_version(db, change))
+    }
+
+    pub fn change_named(&self, name: &RowName) -> Result<Option<(Version, Change)>, StoreError> {
+        self.read(|db| change_named(db, name))
+    }
+
+    /// Stores a sound copy of a row, unless the row has been replaced meanwhile.
+    pub async fn repair(&self, name: RowName, change: Change, version: Version) -> Result<(), StoreError> {
         let write = move |db: &Connection| {
-            records::write_raw(db, &RawRecord::of(&cluster, &roster())?, PROVISIONAL).map(|()| 0)
+            match (change_named(db, &name), change) {
+                (Err(StoreError::Damaged(_)), Change::Account(account)) => {
+                    accounts::write_account(db, *account, version)?
+                }
+                (Err(StoreError::Damaged(_)), Change::Record(record)) => records::write_raw(db, &record, version)?,
+                _ => {}
+            }
+            Ok(0)
         };
         self.0.writer.commit(write).await.map(drop)
     }
 
-    pub fn version_of(&self, change: &Change) -> Result<Option<Version>, StoreError> {
-        self.read(|db| held_version(db, change))
+    /// Stores rows whatever the store has in their place, as changes that every server has to confirm. Versions then
+    /// go on above `position`, so that the store counts as having all that another had up to there.
+    pub async fn overwrite(&self, changes: Vec<Change>, position: Version) -> Result<(), StoreError> {
+        let write = move |db: &Connection| {
+            execute(db, "UPDATE position SET version = max(version, ?)", [position])?;
+            for change in changes {
+                match change {
+                    Change::Account(account) => write_account(db, *account, next_version(db)?)?,
+                    Change::Record(record) if record.kind == LegacyRoster::KIND => {
+                        records::write_raw(db, &record, PROVISIONAL)?
+                    }
+                    Change::Record(record) => records::write_raw(db, &record, next_version(db)?)?,
+                    _ => {}
+                }
+            }
+            Ok(0)
+        };
+        self.0.writer.commit(write).await.map(drop)
     }
 
     /// To be called before a write that goes through no replicated log. A replica's store then starts a history of
     /// its own, so that it cannot pass for a copy of the log. Says whether it was a replica's.
     pub async fn stand_alone(&self, history: String) -> Result<bool, StoreError> {
-        let before = self.place()?;
+        let before = self.log_position()?;
         if before.following.is_none() {
             return Ok(false);
         }
-        let holds = crate::model::Mark { history, version: 0 };
-        let alone = serde_json::to_string(&Place { holds, ancestors: before.lineage(), following: None })?;
+        let holds = crate::model::HistoryVersion { history, version: 0 };
+        let alone = serde_json::to_string(&LogPosition { holds, ancestors: before.lineage(), following: None })?;
         let write = move |db: &Connection| {
             outbox::empty(db)?;
             execute(db, "UPDATE undelivered SET origin = 'repair'", [])?;
@@ -121,19 +153,15 @@ impl Store {
     }
 
     /// The next few accounts, records or audit entries. None are left when it gives none.
-    pub async fn read_out(&self, mut cursor: Cursor, limit: u32) -> Result<(Vec<Change>, Cursor), StoreError> {
+    pub async fn export_page(&self, mut cursor: Cursor, limit: u32) -> Result<(Vec<Change>, Cursor), StoreError> {
         type Table = (String, fn(&Row) -> Result<Change, StoreError>);
         let tables: [Table; 3] = [
-            ("version, served, body, rowid FROM accounts WHERE version > 0 AND".into(), |row| {
+            (format!("{ACCOUNT}, rowid FROM accounts WHERE version > 0 AND"), |row| {
                 Ok(Change::Account(accounts::account(row)?.value.into()))
             }),
             (
-                format!(
-                    "{}, rowid FROM records WHERE version > 0 AND kind != '{}' AND",
-                    records::RAW,
-                    RosterRecord::KIND
-                ),
-                |row| records::raw(row).map(Change::Record),
+                format!("{RECORD}, rowid FROM records WHERE version > 0 AND kind != '{}' AND", LegacyRoster::KIND),
+                |row| records::raw(row).map(|found| Change::Record(found.value)),
             ),
             (format!("{}, rowid FROM audit WHERE", audit::COLUMNS), |row| {
                 audit::entry(row).map(|(number, entry)| Change::Audit { number: Some(number), entry })
@@ -155,51 +183,74 @@ impl Store {
         .await
     }
 
-    /// The ids and versions of records that may leave the log.
-    pub fn removable(&self, now: UnixTime, limit: u32) -> Result<Vec<(String, Version)>, StoreError> {
+    /// The ids and versions of the records of a kind that expired by a time.
+    pub fn expired(&self, kind: &str, by: UnixTime, limit: u32) -> Result<Vec<(String, Version)>, StoreError> {
         let sql =
-            "SELECT id, version FROM records INDEXED BY records_expiring WHERE expires_at <= ? AND kind = ? LIMIT ?";
-        self.read(|db| rows(db, sql, (now, RawRecord::REMOVABLE, limit), |row| Ok(row.try_into()?)))
+            &format!("SELECT {RECORD} FROM records INDEXED BY records_expiring WHERE expires_at <= ? AND kind = ?");
+        self.read(|db| {
+            let mut statement = db.prepare_cached(sql)?;
+            let found =
+                statement.query_and_then((by, kind), |row| records::raw(row).map(|it| (it.value.id, it.version)))?;
+            found.filter_map(|found| self.unless_damaged(found)).take(limit as usize).collect()
+        })
     }
 
-    pub fn remove(&self, id: String, version: Version) {
+    pub fn remove(&self, kind: &'static str, id: String, version: Version) {
         let sql = "DELETE FROM records WHERE kind = ? AND id = ? AND version = ?";
-        self.0.writer.commit_lazily(move |db| execute(db, sql, (RawRecord::REMOVABLE, id, version)).map(drop));
+        self.0.writer.commit_lazily(move |db| execute(db, sql, (kind, id, version)).map(drop));
     }
 }
 
-pub(super) fn place(db: &Connection) -> Result<Place, StoreError> {
+pub(super) fn log_position(db: &Connection) -> Result<LogPosition, StoreError> {
     let (position, json): (Version, String) =
         db.prepare_cached("SELECT version, place FROM position")?.query_one([], |row| row.try_into())?;
-    let mut place: Place = serde_json::from_str(&json)?;
+    let mut place: LogPosition = serde_json::from_str(&json)?;
     if place.following.is_none() {
         place.holds.version = position;
     }
     Ok(place)
 }
 
-fn held_version(db: &Connection, change: &Change) -> Result<Option<Version>, StoreError> {
-    let (sql, names) = match change {
-        Change::Account(account) => {
-            ("SELECT version FROM accounts WHERE key = ? AND cluster = ?", [account.key.as_str(), &account.cluster])
+pub(super) fn change_named(db: &Connection, name: &RowName) -> Result<Option<(Version, Change)>, StoreError> {
+    match name {
+        RowName::Account { key, cluster } => {
+            let sql = format!("SELECT {ACCOUNT} FROM accounts WHERE key = ? AND cluster = ?");
+            let found = row(db, &sql, [key, cluster], accounts::account)?;
+            Ok(found.map(|found| (found.version, Change::Account(found.value.into()))))
         }
-        Change::Record(record) => {
-            ("SELECT version FROM records WHERE kind = ? AND id = ?", [record.kind.as_str(), &record.id])
+        RowName::Record { kind, id } => {
+            let found =
+                row(db, &format!("SELECT {RECORD} FROM records WHERE kind = ? AND id = ?"), [kind, id], records::raw)?;
+            Ok(found.map(|found| (found.version, Change::Record(found.value))))
         }
-        _ => return Ok(None),
-    };
-    row(db, sql, names, |row| Ok(row.get(0)?))
+    }
 }
 
-fn write_entry(db: &Connection, arrival: Arrival, now: UnixTime) -> Result<(), StoreError> {
-    let Arrival { version, entry: Entry { id, change, audit, .. }, is_own } = arrival;
+/// A damaged row has none, so that any entry replaces it.
+fn held_version(db: &Connection, change: &Change) -> Result<Option<Version>, StoreError> {
+    let version = match change {
+        Change::Account(account) => {
+            let sql = format!("SELECT {ACCOUNT} FROM accounts WHERE key = ? AND cluster = ?");
+            row(db, &sql, [account.key.as_str(), &account.cluster], |row| {
+                verify_account(row).and_then(|()| Ok(row.get(4)?))
+            })
+        }
+        Change::Record(record) => {
+            let sql = format!("SELECT {RECORD} FROM records WHERE kind = ? AND id = ?");
+            row(db, &sql, [&record.kind, &record.id], |row| verify_record(row).and_then(|()| Ok(row.get(6)?)))
+        }
+        _ => Ok(None),
+    };
+    if matches!(version, Err(StoreError::Damaged(_))) { Ok(None) } else { version }
+}
+
+fn write_entry(db: &Connection, arrival: ReceivedEntry, now: UnixTime) -> Result<(), StoreError> {
+    let ReceivedEntry { version, entry: Entry { id, change, audit, .. }, is_own } = arrival;
     if let Some(entry) = audit {
         outbox::queue_for_change(db, &id, &entry, is_own, now)?;
     }
     match change {
-        Change::Account(account) => {
-            write_account(db, *account, version, if is_own { Origin::Own } else { Origin::Peer })
-        }
+        Change::Account(account) => write_account(db, *account, version),
         Change::Record(record) => records::write_raw(db, &record, version),
         Change::Audit { number, entry } => outbox::write_logged(db, &id, number.unwrap_or(version), version, &entry),
         Change::Trim { through } => outbox::trim_logged(db, through),
@@ -207,20 +258,25 @@ fn write_entry(db: &Connection, arrival: Arrival, now: UnixTime) -> Result<(), S
     }
 }
 
-fn write_account(db: &Connection, account: Account, version: Version, origin: Origin) -> Result<(), StoreError> {
+fn write_account(db: &Connection, account: Account, version: Version) -> Result<(), StoreError> {
     let sql = "SELECT generation, served = ? FROM accounts WHERE key = ? AND cluster = ? AND version > 0";
     let held: Option<(i64, bool)> =
         row(db, sql, [&account.served.jwt, account.key.as_str(), &account.cluster], |row| Ok(row.try_into()?))?;
     let (replaced, is_same) = held.unwrap_or_default();
     if !is_same {
-        origin.owe(db, &account, version, replaced.min(account.generation - 1))?;
+        mark_change_undelivered(db, &account, version, replaced.min(account.generation - 1))?;
     }
     accounts::write_account(db, account, version)
 }
 
-/// The seed has replaced all that this store held, but for what had expired there or was never acknowledged.
-fn drop_unseeded(db: &Connection, base: Version) -> Result<(), StoreError> {
-    execute(db, "DELETE FROM records WHERE version BETWEEN 1 AND ? AND kind != ?", (base, RosterRecord::KIND))?;
+/// The log's initial entries have replaced all that this store held, but for what had expired there or was never acknowledged.
+fn drop_superseded(db: &Connection, base: Version) -> Result<(), StoreError> {
+    execute(db, "DELETE FROM records WHERE version BETWEEN 1 AND ? AND kind != ?", (base, LegacyRoster::KIND))?;
     execute(db, "DELETE FROM audit WHERE coalesce(version, 0) <= ?", [base])?;
-    execute(db, "UPDATE accounts SET version = ?2 WHERE version BETWEEN 1 AND ?1", (base, PROVISIONAL)).map(drop)
+    execute(
+        db,
+        "UPDATE accounts SET version = ?2, checksum = checksum - version + ?2 WHERE version BETWEEN 1 AND ?1",
+        (base, PROVISIONAL),
+    )
+    .map(drop)
 }

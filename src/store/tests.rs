@@ -1,3 +1,4 @@
+use rusqlite::Connection;
 use tempfile::TempDir;
 
 use super::*;
@@ -22,12 +23,12 @@ async fn of_two_writers_that_read_the_same_version_one_loses() {
     let version = store.put_account(account("a", key), None, false, None).await.unwrap();
     let write = || store.put_account(account("a", key), Some(version), false, Some(AuditEntry::own(1, Action::Push)));
     assert_eq!(tokio::join!(write(), write()), (Ok(version + 1), Err(StoreError::Conflict)));
-    assert_eq!(store.audit_trail(AuditFilter { limit: 9, ..AuditFilter::default() }).await.unwrap().len(), 1);
+    assert_eq!(store.audit_log(AuditFilter { limit: 9, ..AuditFilter::default() }).await.unwrap().len(), 1);
 
     assert_eq!(store.put_account(account("b", key), None, false, None).await, Err(StoreError::Conflict));
     store.put_account(account("b", key), None, true, None).await.unwrap();
     assert_eq!(store.clusters_of(key).unwrap(), ["a", "b"]);
-    assert_eq!((store.census("a").unwrap().total(), store.census("b").unwrap().total()), (1, 1));
+    assert_eq!((store.account_counts("a").unwrap().total(), store.account_counts("b").unwrap().total()), (1, 1));
 }
 
 #[tokio::test]
@@ -41,11 +42,11 @@ async fn an_account_is_owed_until_its_latest_generation_is_confirmed() {
     drop(store);
 
     let store = Store::open(folder.path()).unwrap();
-    assert_eq!(store.owed("a", key).unwrap().unwrap().observed, 1);
+    assert_eq!(store.pending_delivery("a", key).unwrap().unwrap().observed, 1);
     assert!(store.delivered_through("a").unwrap() < second);
     store.note_delivered("a", key, 2);
-    store.settle().await.unwrap();
-    assert!(store.owed("a", key).unwrap().is_none());
+    store.flush_lazy_writes().await.unwrap();
+    assert!(store.pending_delivery("a", key).unwrap().is_none());
     assert_eq!(store.delivered_through("a"), Ok(second));
 }
 
@@ -74,12 +75,12 @@ async fn a_rekey_that_fails_half_way_changes_nothing() {
     keys.sort();
     for (key, vault) in keys.into_iter().zip([vault(1), vault(9)]) {
         let mut account = account("a", key);
-        account.add_own_key(key, vault.seal(&account.seal_context(), "seed"));
+        account.add_own_key(key, vault.seal(&account.seal_context(), "seed"), None).unwrap();
         store.put_account(account, None, false, None).await.unwrap();
     }
     store.rekey(Some(vault(1)), vault(2), AuditEntry::own(1, Action::Rekey)).await.unwrap_err();
     let first = store.account("a", keys[0]).unwrap().unwrap().value;
-    assert_eq!(*vault(1).open(&first.seal_context(), first.own_seed().unwrap()).unwrap(), "seed");
+    assert_eq!(*vault(1).open(&first.seal_context(), first.own_seed(None).unwrap()).unwrap(), "seed");
 }
 
 #[test]

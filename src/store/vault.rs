@@ -8,7 +8,7 @@ use data_encoding::{BASE64, HEXLOWER};
 use rusqlite::Connection;
 use sha2::{Digest, Sha256};
 
-use super::{Store, StoreError, accounts, audit, next_version, records};
+use super::{Store, StoreError, accounts, audit, records, sql::next_version};
 use crate::{
     claims::text::Secret,
     config::MasterKey,

@@ -23,7 +23,8 @@ const MAX_GROUP: usize = 1024;
 /// How long lazy jobs wait for a commit to share.
 const LAZY_DELAY: Duration = Duration::from_millis(100);
 
-/// After a failed commit. Those who go by the fault send no write that would clear it.
+/// How often to try a write after a failed commit. A load balancer sends none while readiness reports the fault, so
+/// nothing else would clear it.
 const PROBE_EVERY: Duration = Duration::from_secs(5);
 
 /// A job may return `Conflict` only before it has written. Any other error fails its whole group.
@@ -76,7 +77,7 @@ impl Writer {
         }
     }
 
-    pub async fn settle(&self) -> Result<(), StoreError> {
+    pub async fn flush_lazy_writes(&self) -> Result<(), StoreError> {
         if self.status.lazy_jobs.load(Ordering::SeqCst) > 0 {
             match self.commit(|_| Ok(0)).await {
                 // The writer has reported the loss, and what is stored can still be read.
@@ -123,8 +124,8 @@ fn probe(status: &Status) -> Job {
 }
 
 fn next_group(jobs: &Receiver<Job>, status: &Status) -> Option<Vec<Job>> {
-    let patience = if status.fault.lock().is_some() { PROBE_EVERY } else { Duration::MAX };
-    let mut group = vec![match jobs.recv_timeout(patience) {
+    let timeout = if status.fault.lock().is_some() { PROBE_EVERY } else { Duration::MAX };
+    let mut group = vec![match jobs.recv_timeout(timeout) {
         Ok(job) => job,
         Err(RecvTimeoutError::Timeout) => probe(status),
         Err(RecvTimeoutError::Disconnected) => return None,

@@ -29,10 +29,11 @@ async fn every_route_takes_exactly_the_scope_that_it_names() {
 
 /// Scope, method, path, body, and the status for a caller who has the scope. Each works without the others.
 async fn routes(rig: &Rig) -> Vec<(&'static str, &'static str, String, String, u16)> {
-    let mut pushed = rig.account("pushed").await;
+    let mut pushed = rig.account(&format!("pushed {}", Key::user().public())).await;
     let created = rig.api.tenant("created").await;
     let (revoked, doomed, purged) = (Key::user().public(), rig.account("a").await, rig.account("b").await);
     rig.api.revoke(&created.id, &revoked).await.delivered();
+    rig.api.delete_account(&purged.id).await.delivered();
     let at = |rest: &str| format!("/v1/accounts/{}{rest}", created.id);
     let nsc = format!("/jwt/v1/accounts/{}", pushed.id);
     let none = String::new;
@@ -101,4 +102,53 @@ async fn anonymous_pull_opens_the_nsc_gets_and_nothing_else() {
     assert_eq!(anyone.get("/jwt/v1/operator").await.text, operator.jwt());
     Reply::to(anyone.request("POST", &path).body(jwt)).await.problem(401, "unauthenticated");
     anyone.get("/v1/accounts").await.problem(401, "unauthenticated");
+}
+
+on!(scope_purge_alone_deletes_no_live_account: one_url);
+async fn scope_purge_alone_deletes_no_live_account(setup: Setup) {
+    let mut rig = Rig::prepare(setup);
+    let (purger, both) = (rig.ward.add_token("purger", &["purge"]), rig.ward.add_token("both", &["purge", "revoke"]));
+    rig.up().await;
+    let (mut account, other) = (rig.account("orders").await, rig.account("other").await);
+
+    assert_mentions(&purger.purge(&account.id).await.problem(403, "forbidden")["detail"], "revoke");
+    rig.api.suspend(&account.id).await.delivered();
+    purger.purge(&account.id).await.problem(403, "forbidden");
+    both.purge(&other.id).await.delivered();
+
+    // Whichever comes first, the purge does not delete what was restored.
+    for _ in 0..5 {
+        rig.api.delete_account(&account.id).await.delivered();
+        let jwt = rig.sign(account.revise());
+        let (restored, purged) = tokio::join!(rig.api.push_with(&jwt, "?restore=true"), purger.purge(&account.id));
+        assert!([200, 410].contains(&restored.status) && [200, 403].contains(&purged.status), "{restored} {purged}");
+        assert_eq!(rig.api.account(&account.id).await["state"] == "active", restored.status == 200);
+    }
+}
+
+#[tokio::test]
+async fn a_flood_of_refused_requests_takes_few_audit_entries_and_all_are_counted() {
+    let mut rig = Rig::prepare(Setup::plain());
+    let (reader, pusher) = (rig.ward.add_token("reader", &["read"]), rig.ward.add_token("pusher", &["push"]));
+    rig.ward.start().await;
+    let (api, target) = (rig.api.clone(), Key::account().public());
+    let trail = async |actor: &str| api.pages(&format!("/v1/audit?actor={actor}"), "entries").await.concat();
+
+    for _ in 0..50 {
+        reader.suspend(&target).await.problem(403, "forbidden");
+    }
+    assert_eq!(column(&trail("reader").await.into(), "account"), [&target]);
+    for n in 0..100 {
+        reader.delete_account(&Key::account().public()).await.problem(403, "forbidden");
+        pusher.put(&format!("/v1/accounts/{target}?unknown{n}"), "").await.problem(400, "malformed");
+    }
+    rig.ward.restart().await;
+
+    for (actor, requests) in [("reader", 150), ("pusher", 100)] {
+        let entries = trail(actor).await;
+        let count =
+            |entry: &Value| text(&entry["detail"]).split_once(" more since ").map_or(1, |(n, _)| n.parse().unwrap());
+        assert!(entries.len() <= 12, "{entries:?}");
+        assert_eq!(entries.iter().map(count).sum::<u32>(), requests, "{entries:?}");
+    }
 }

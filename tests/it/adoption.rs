@@ -215,8 +215,37 @@ async fn an_older_jwt_on_an_accounts_own_subject_is_undone_without_waiting_for_t
 
     rig.nats.push_directly(&account.id, &rig.sign(&account)).await;
 
-    eventually("it is noticed", async || rig.api.trail(&account.id).await.contains(&"repair delivered".into())).await;
+    let pushes = async || rig.api.trail(&account.id).await.iter().filter(|entry| *entry == "push delivered").count();
+    eventually("it is noticed", async || pushes().await == 2).await;
     rig.nats.assert_refuses(&user).await;
+}
+
+on!(what_nats_auth_pushes_to_an_accounts_own_subject_is_stored: one_url, one_cache);
+async fn what_nats_auth_pushes_to_an_accounts_own_subject_is_stored(setup: Setup) {
+    let mut rig = Rig::start(setup).await;
+    let (mut known, mut patched, new) =
+        (rig.account("known").await, rig.account("patched").await, Account::named("new"));
+    let (ours, theirs, also_theirs) = (known.user(), known.user(), patched.user());
+    rig.api.revoke(&known.id, &ours.id).await.delivered();
+    rig.api.patch(&patched.id, json!({"nats": {"limits": {"conn": 7}}})).await.delivered();
+    rig.nats.assert_admits(&theirs).await;
+
+    // The second is older than the patch, so only its revocation can be kept.
+    for account in [&*known.revise_revoking(&theirs), patched.revise_revoking(&also_theirs), &new] {
+        rig.nats.push_directly(&account.id, &rig.sign(account)).await;
+    }
+
+    for (id, user) in [(&known.id, &theirs), (&patched.id, &also_theirs)] {
+        rig.api.get_when(&format!("/v1/accounts/{id}/revocations"), |all| all.to_string().contains(&user.id)).await;
+    }
+    rig.api.wait_until_delivered(&new.id).await;
+    rig.status_when(|status| status["undelivered_accounts"] == 0).await;
+    rig.restart_servers().await;
+    for user in [&ours, &theirs, &also_theirs] {
+        rig.nats.assert_refuses(user).await;
+    }
+    rig.nats.assert_admits(&new.user()).await;
+    assert_eq!(rig.api.account(&patched.id).await["claims"]["nats"]["limits"]["conn"], 7);
 }
 
 on!(nsc_can_pull_under_a_url_resolver_and_cannot_prune: one_url);
@@ -290,4 +319,21 @@ async fn with_a_server_absent_the_other_caches_still_get_a_revocation(setup: Set
     rig.api.revoke(&account.id, &user.id).await.problem(503, "undelivered");
 
     rig.nats.assert_refuses(&user).await;
+}
+
+on!(a_jwt_that_was_pulled_during_a_suspension_does_not_bring_it_back: one_full, one_cache);
+async fn a_jwt_that_was_pulled_during_a_suspension_does_not_bring_it_back(setup: Setup) {
+    let rig = Rig::start(setup).await;
+    let mut account = rig.account("orders").await;
+    rig.nats.assert_admits(&account.user()).await;
+    rig.api.suspend(&account.id).await.delivered();
+    account.claims = claims_of(&rig.stored(&account.id).await);
+    rig.api.resume(&account.id).await.delivered();
+
+    account.claims["iat"] = json!(now() + 60);
+    rig.nats.push_directly(&account.id, &rig.sign(&account)).await;
+
+    eventually("it is undone", async || rig.api.trail(&account.id).await.contains(&"repair delivered".into())).await;
+    assert_eq!(rig.api.account(&account.id).await["state"], "active");
+    rig.nats.assert_admits(&account.user()).await;
 }

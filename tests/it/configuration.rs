@@ -76,6 +76,29 @@ async fn files_and_bodies_are_read_in_every_form_that_tools_give_them() {
 }
 
 #[tokio::test]
+async fn no_encoding_is_guessed_and_the_message_says_how_to_save_the_text() {
+    let mut rig = Rig::prepare(Setup::plain());
+    let forms: [fn(&str) -> Vec<u8>; 4] = [
+        |plain| plain.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        |plain| plain.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        |plain| format!("\u{feff}{plain}").chars().flat_map(|c| u32::from(c).to_le_bytes()).collect(),
+        |plain| [plain.as_bytes(), b"\xE9"].concat(),
+    ];
+    let system = rig.nats.operator.system.clone();
+    rig.up().await;
+
+    for form in forms {
+        let reply = rig.api.put(&format!("/v1/accounts/{}", system.id), form(&rig.sign(&system))).await;
+        assert_mentions(&reply.problem(400, "malformed")["detail"], "byte order mark; save it as UTF-8");
+    }
+
+    rig.ward.stop().await;
+    rig.folder.write("admin.token", forms[0](ADMIN_TOKEN));
+    let said = rig.ward.refusal_to_start().await;
+    assert!(said.contains("admin.token") && said.contains("save it as UTF-8"), "{said}");
+}
+
+#[tokio::test]
 async fn nscs_decoration_and_a_json_wrapper_are_taken_off() {
     let mut rig = Rig::prepare(Setup::plain());
     for (file, kind) in [

@@ -60,16 +60,17 @@ async fn a_servers_reason_for_refusing_reaches_the_receipt(setup: Setup) {
     let rig = Rig::start(setup).await;
     let account = Account::named("orders");
     let file = rig.nats[0].jwt_file(&account.id);
-    fs::create_dir_all(&file).unwrap();
+    // The server can tell that it lacks the account, and cannot write it.
+    std::os::unix::fs::symlink("missing/file", &file).unwrap();
 
     let problem = rig.push(&account).await.unavailable("undelivered", setup.deadline);
 
     assert_eq!(problem["stored"], true);
     assert_eq!(problem["servers"][0]["outcome"], "refused");
-    assert_mentions(&problem["servers"][0]["reason"], "is a directory");
+    assert_mentions(&problem["servers"][0]["reason"], "no such file");
     assert!(rig.ward.metric("claimward_acks_total", &["outcome=refused"]).await >= 1.0);
 
-    fs::remove_dir(file).unwrap();
+    fs::remove_file(file).unwrap();
     rig.api.wait_until_delivered(&account.id).await;
     rig.nats.assert_admits(&account.user()).await;
 }

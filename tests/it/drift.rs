@@ -103,10 +103,13 @@ async fn drift_is_repaired_in_an_account_that_the_servers_cannot_show(setup: Set
     let mut rig = Rig::prepare(setup);
     leave_it_to_the_audit(&mut rig);
     rig.up().await;
-    let (account, _) = account_with_revoked_user(&rig).await;
+    let mut account = Account::named("orders");
+    account.claims["nats"]["revocations"][Key::user().public()] = json!(i64::MAX);
+    rig.push(&account).await.delivered();
+    rig.nats.assert_admits(&account.user()).await;
     let (older, user) = (rig.stored(&account.id).await, account.user());
     rig.api.revoke(&account.id, &user.id).await.delivered();
-    assert_eq!(rig.nats[0].loaded(&account.id).await, None, "a revocation for all time no longer hides the JWT");
+    assert_eq!(rig.nats[0].loaded(&account.id).await, None, "a revocation past the year 9999 no longer hides the JWT");
     // Frozen, so that the drift is seen before its repair.
     rig.ward.process.signal(rustix::process::Signal::STOP);
     rig.nats.push_directly(&account.id, &older).await;

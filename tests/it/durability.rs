@@ -13,7 +13,7 @@ use crate::rig::*;
 on!(a_crash_amid_pushes_loses_none_that_was_answered: one_full);
 async fn a_crash_amid_pushes_loses_none_that_was_answered(setup: Setup) {
     let mut rig = Rig::start(setup).await;
-    let mut accounts = join_all((0..16).map(|_| rig.account("busy"))).await;
+    let mut accounts = join_all((0..16).map(async |n| rig.account(&format!("busy {n}")).await)).await;
     let mut random = Random(2);
 
     for _ in 0..3 {

@@ -12,7 +12,6 @@ on!(init_writes_files_that_work_together_for_everything: one_url);
 async fn init_writes_files_that_work_together_for_everything(setup: Setup) {
     let mut rig = Rig::prepare(setup);
     Finished::run(init(&rig).arg(rig.folder.path("site"))).await.succeeded();
-    make_site_patient(&rig.folder);
     let mut serve = Ward::command();
     serve.args(["serve", "--config"]).arg(rig.folder.path("site/claimward.toml"));
     rig.ward.start_as(&mut serve).await;

@@ -234,7 +234,7 @@ async fn account_with_stream(rig: &mut Rig, storage: i64) -> Account {
 }
 
 fn holds_stream(server: &Server, account: &Account) -> bool {
-    let files = files_under(&server.path(&format!("store/jetstream/{}/streams/ORDERS/msgs", account.id)));
+    let files = files_if_any(&server.path(&format!("store/jetstream/{}/streams/ORDERS/msgs", account.id)));
     files.iter().any(|file| fs::read(file).is_ok_and(|bytes| contains(&bytes, b"first")))
 }
 

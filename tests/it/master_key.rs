@@ -23,7 +23,7 @@ async fn a_wrong_or_missing_master_key_fails_only_what_needs_it() {
         rig.nats.assert_refuses(user).await;
         rig.nats.assert_admits(&tenant.user).await;
         rig.ward.served(&tenant.id).await;
-        rig.account("pushed").await;
+        rig.account(&format!("pushed after {}", user.id)).await;
     }
 
     rig.folder.write("master.key", MASTER_KEY);

@@ -4,13 +4,18 @@ use std::collections::BTreeSet;
 
 use crate::rig::*;
 
-on!(the_served_jwt_follows_the_model: one_url, three_full, one_cache);
+on!(long so_it_does_in_directories: three_full, one_cache);
+async fn so_it_does_in_directories(setup: Setup) {
+    the_served_jwt_follows_the_model(setup).await;
+}
+
+on!(the_served_jwt_follows_the_model: one_url);
 async fn the_served_jwt_follows_the_model(setup: Setup) {
     let mut rig = Rig::start(setup).await;
     let mut random = Random(setup.servers as u64 * 10 + setup.version as u64);
     let mut models = Vec::new();
-    for _ in 0..3 {
-        models.push(Model::of(&rig, rig.account("modelled").await));
+    for n in 0..3 {
+        models.push(Model::of(&rig, rig.account(&format!("modelled {n}")).await));
     }
 
     for step in 1..=160 {

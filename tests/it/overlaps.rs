@@ -7,7 +7,7 @@ async fn an_account_is_signed_again_after_a_direct_push_of_another_jwt(setup: Se
     let rig = Rig::start(setup).await;
     let mut nsc = rig.nats[0].connect(&rig.nats.operator.system.user()).await;
     for (own_subject, can_be_shown) in [(false, false), (false, true), (true, false), (true, true)] {
-        let account = rig.account("orders").await;
+        let account = rig.account(&format!("orders {own_subject} {can_be_shown}")).await;
         let (first, second) = (account.user(), account.user());
         let revoke = async |user: &User| match can_be_shown {
             true => rig.api.revoke_before(&account.id, &user.id, json!(now())).await,
@@ -83,6 +83,7 @@ async fn a_full_server_that_shows_a_revocation_and_does_not_enforce_it_is_repair
 }
 
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn a_cache_that_shows_a_revocation_and_does_not_enforce_it_is_repaired() {
     a_torn_account_is_repaired(Setup::one_cache(Version::Oldest)).await;
 }
@@ -91,7 +92,7 @@ async fn a_cache_that_shows_a_revocation_and_does_not_enforce_it_is_repaired() {
 async fn a_torn_account_is_repaired(setup: Setup) {
     let mut rig = Rig::start(setup).await;
     for is_asked_again in [false, true] {
-        let mut account = rig.account("orders").await;
+        let mut account = rig.account(&format!("orders {is_asked_again}")).await;
         let older = [rig.sign(&account), rig.sign(account.revise())];
         rig.push(&account).await.delivered();
         let (user, time) = (account.user(), json!(now()));

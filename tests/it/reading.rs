@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use futures_util::future::join_all;
+use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
 use crate::rig::*;
 
@@ -98,8 +99,8 @@ async fn the_audit_trail_says_who_did_what_and_how_it_ended() {
     assert_eq!(pages.iter().map(Vec::len).collect::<Vec<_>>(), [2, 1]);
     let entry = &pages[0][0];
     assert!(entry["account"] == account.id && entry["cluster"] == "main" && entry["actor"] == "pusher", "{entry}");
-    let time: jiff::Timestamp = text(&entry["time"]).parse().unwrap();
-    assert!((started..=now()).contains(&time.as_second()));
+    let time = OffsetDateTime::parse(text(&entry["time"]), &Rfc3339).unwrap();
+    assert!((started..=now()).contains(&time.unix_timestamp()));
     for (since, count) in [(started.to_string(), 3), ("2200-01-01T00:00:00Z".to_owned(), 0)] {
         let found = rig.api.get(&format!("/v1/audit?actor=pusher&since={since}")).await.ok();
         assert_eq!(list(&found["entries"]).len(), count, "since {since}");

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 
 use crate::rig::*;
 
-on!(a_revoked_user_stays_out_whatever_follows: one_url, three_url, one_full, three_full, one_cache, three_cache);
+on!(both a_revoked_user_stays_out_whatever_follows: one_url, three_url, one_full, three_full, one_cache, three_cache);
 async fn a_revoked_user_stays_out_whatever_follows(setup: Setup) {
     let mut rig = Rig::start(setup).await;
     let mut account = rig.account("orders").await;
@@ -67,7 +67,8 @@ async fn nor_does_a_late_lookup_of_an_account_that_it_imports_from(setup: Setup)
 }
 
 async fn with_proxied_lookups(setup: Setup) -> (Rig, Proxy) {
-    let mut rig = Rig::prepare(setup);
+    // The shipped deadline has to leave room for the wait that a lookup causes.
+    let mut rig = Rig::prepare(setup.with_default_timeouts());
     let proxy = Proxy::to(rig.ward.resolver_port.address());
     rig.nats.resolver_url = format!("http://{}/jwt/v1/accounts/", proxy.address());
     rig.up().await;
@@ -102,8 +103,67 @@ async fn a_user_dated_in_the_future_is_kept_out_too(setup: Setup) {
     rig.nats.assert_refuses(&revoked).await;
     rig.nats.assert_admits(&other).await;
 
+    // No server has seen the first, and newer ones show no bearer's JWT.
+    let [leaked, bearer] = [account.user(), account.bearer()].map(|user| account.reissue(&user, i64::MAX));
+    let mut client = rig.nats[0].connect(&bearer).await;
+    rig.api.post("/v1/revocations", json!({"jwt": leaked.jwt})).await.delivered();
+    rig.api.revoke(&account.id, &bearer.id).await.delivered();
+    rig.nats.assert_refuses(&leaked).await;
+    client.assert_dropped().await;
+
+    // Nobody has seen these when their keys are revoked. Each gets in once, if it is not closed during its login.
+    for unseen in [account.user(), account.bearer()].map(|user| account.reissue(&user, now() * 1000)) {
+        rig.api.revoke(&account.id, &unseen.id).await.delivered();
+        if let Some(mut client) = Client::connect(&rig.nats[0].port.address(), &unseen).await {
+            client.assert_dropped().await;
+        }
+        rig.api.wait_until_delivered(&account.id).await;
+        rig.nats.assert_refuses(&unseen).await;
+    }
+
+    // A server would keep these, as their signer's clock is an hour ahead.
+    let ahead = [account.user(), account.bearer()].map(|user| account.reissue(&user, now() + 3600));
+    let mut clients = [rig.nats[0].connect(&ahead[0]).await, rig.nats[0].connect(&ahead[1]).await];
+    rig.api.revoke(&account.id, "*").await.delivered();
+    for (client, user) in clients.iter_mut().zip(&ahead) {
+        assert!(!client.is_open().await);
+        rig.nats.assert_refuses(user).await;
+    }
+
     rig.api.suspend(&account.id).await.delivered();
     rig.nats.assert_refuses(&other).await;
+
+    // Nobody has the identity key of this one, but somebody has a signing key.
+    let (mut created, keys) = (Account::named("created"), |account: &Account| json!([account.signer.public()]));
+    let body = json!({"name": "created", "claims": {"nats": {"signing_keys": keys(&created)}}});
+    created.id = text(&rig.api.create(body).await.created()["account"]).to_owned();
+    let far = created.reissue(&created.user(), i64::MAX);
+    let mut client = rig.nats[0].connect(&far).await;
+    rig.api.suspend(&created.id).await.delivered();
+    client.assert_dropped().await;
+    rig.nats.assert_refuses(&far).await;
+}
+
+on!(a_far_dated_user_whose_login_claimward_missed_is_found_and_closed: one_full);
+async fn a_far_dated_user_whose_login_claimward_missed_is_found_and_closed(setup: Setup) {
+    let mut rig = Rig::prepare(setup);
+    let unaware = rig.nats.operator.system.user_deaf_to(&["$SYS.ACCOUNT.*.CONNECT"]);
+    rig.folder.write("main/sys.creds", unaware.creds());
+    rig.up().await;
+    let (account, mut users) = (rig.account("orders").await, Vec::new());
+    for user in [account.user(), account.bearer()].map(|user| account.reissue(&user, now() * 1000)) {
+        rig.api.revoke(&account.id, &user.id).await.delivered();
+        users.push(user);
+    }
+    rig.ward.stop().await;
+    let mut clients = [rig.nats[0].connect(&users[0]).await, rig.nats[0].connect(&users[1]).await];
+
+    rig.ward.start().await;
+
+    for client in &mut clients {
+        client.assert_dropped().await;
+    }
+    assert!(rig.ward.process.log().contains("$SYS.ACCOUNT.*.CONNECT"));
 }
 
 // Under `full` nothing is looked up, so the revocation is answered within its own second.

@@ -4,7 +4,7 @@ use crate::rig::*;
 
 on!(a_server_that_stops_or_restarts_does_not_fail_the_next_write: three_url);
 async fn a_server_that_stops_or_restarts_does_not_fail_the_next_write(setup: Setup) {
-    let mut rig = Rig::start(setup).await;
+    let mut rig = Rig::start(setup.with_default_timeouts()).await;
     let mut account = rig.account("orders").await;
 
     // One of these is the server that claimward is connected to.
@@ -22,7 +22,7 @@ async fn a_server_that_stops_or_restarts_does_not_fail_the_next_write(setup: Set
 
 on!(a_server_that_leaves_by_lame_duck_does_not_fail_the_next_write: three_url);
 async fn a_server_that_leaves_by_lame_duck_does_not_fail_the_next_write(setup: Setup) {
-    let mut rig = Rig::prepare(setup);
+    let mut rig = Rig::prepare(setup.with_default_timeouts());
     rig.set("url", &rig.nats[0].url());
     rig.up().await;
     let mut account = rig.account("orders").await;
@@ -65,10 +65,13 @@ async fn a_killed_server_fails_updates_but_not_new_accounts_until_it_returns(set
     rig.status_when(|status| status["absent"] == json!(["main-2"])).await;
 
     let new = Account::named("new");
-    assert_eq!(rig.push(&new).await.delivered()["absent"], json!(["main-2"]));
+    assert_eq!(rig.api.create(json!({"name": "created"})).await.created()["absent"], json!(["main-2"]));
+    // Nobody knows whether an absent server's directory has an earlier JWT of an account that is pushed.
+    let pushed = rig.push(&new).await.has_status(if setup.resolver == Resolver::Url { 200 } else { 503 });
+    assert_eq!(pushed["absent"], json!(["main-2"]));
     let problem = rig.push(old.revise_revoking(&user)).await.unavailable("undelivered", setup.deadline);
 
-    assert_mentions(&problem["detail"], "main-2");
+    assert_mentions(&problem["detail"], "run `claimward clusters forget main main-2`");
     assert_eq!(problem["absent"], json!(["main-2"]));
     rig.nats.assert_refuses(&user).await;
     assert_eq!(rig.ward.metric("claimward_servers", &["state=absent"]).await, 1.0);
@@ -114,4 +117,87 @@ async fn an_absent_server_is_forgotten_after_the_configured_time() {
     rig.status_when(|status| status["absent"] == json!([])).await;
 
     assert_eq!(list(&rig.push(account.revise()).await.delivered()["servers"]).len(), 2);
+}
+
+#[tokio::test]
+#[ignore = "it waits for over five minutes"]
+async fn by_default_a_server_that_is_cut_off_is_never_forgotten() {
+    let mut rig = Rig::prepare(Setup { severable: true, ..Setup::three_url(Version::Newest).impatient() });
+    rig.set("url", &rig.nats[0].url());
+    rig.up().await;
+    let tenant = rig.api.tenant("orders").await;
+    rig.nats[2].connect(&tenant.user).await;
+
+    rig.nats.route_proxies.iter().for_each(Proxy::cut);
+    rig.status_when(|status| status["absent"] == json!(["main-2"])).await;
+
+    let is_awaited = async || rig.api.cluster("main").await["absent"] == json!(["main-2"]);
+    throughout(std::time::Duration::from_secs(310), "the server counts", is_awaited).await;
+    rig.api.revoke(&tenant.id, &tenant.user.id).await.problem(503, "undelivered");
+}
+
+on!(a_lame_duck_that_is_only_silent_still_counts: three_url);
+async fn a_lame_duck_that_is_only_silent_still_counts(setup: Setup) {
+    let mut rig = Rig::prepare(setup.impatient());
+    rig.set("url", &rig.nats[0].url());
+    rig.up().await;
+    let tenant = rig.api.tenant("orders").await;
+    let mut witness = rig.nats[0].connect(&rig.nats.operator.system.user()).await;
+    witness.subscribe("$SYS.SERVER.*.LAMEDUCK").await;
+    // It closes about one a second, and so lasts.
+    let _clients = futures_util::future::join_all((0..20).map(|_| rig.nats[2].connect(&tenant.user))).await;
+    let id = rig.nats[2].monitor("/varz").await["server_id"].take();
+
+    rig.nats[2].process.signal(rustix::process::Signal::USR2);
+    witness.receive(&format!("$SYS.SERVER.{}.LAMEDUCK", text(&id))).await;
+    rig.nats[2].freeze();
+
+    let problem = rig.api.revoke(&tenant.id, &tenant.user.id).await.problem(503, "undelivered");
+    assert_mentions(&problem["detail"], "main-2");
+}
+
+on!(a_leaf_node_without_an_operator_has_no_vote: one_url, one_full);
+async fn a_leaf_node_without_an_operator_has_no_vote(setup: Setup) {
+    let (mut rig, port) = (Rig::prepare(setup), Port::reserve());
+    rig.nats.extra_config = format!("leafnodes {{ listen: {:?} }}", port.address());
+    rig.up().await;
+    let (mut leaf, creds) = (Server::named(&rig.folder, "edge".into()), rig.folder.path("main/sys.creds"));
+    leaf.configure(&format!(
+        "server_name: edge\nlisten: {:?}\naccounts {{ SYS {{}} }}\nsystem_account: SYS\n\
+         leafnodes {{ remotes [{{ url: \"nats://{}\", credentials: {creds:?}, account: SYS }}] }}",
+        leaf.port.address(),
+        port.address()
+    ));
+    leaf.start(setup.version).await;
+    let mut monitor = rig.nats[0].connect(&rig.nats.operator.system.user()).await;
+    let answers = async || monitor.request("$SYS.REQ.SERVER.PING.VARZ", r#"{"server_name":"edge"}"#).await.is_object();
+    eventually("it answers in the system account", answers).await;
+
+    let tenant = rig.api.tenant("orders").await;
+    let receipt = rig.api.revoke(&tenant.id, &tenant.user.id).await.delivered();
+    assert_eq!(column(&receipt["servers"], "name"), ["main-0"]);
+
+    rig.ward.stop().await;
+    leaf.kill();
+    rig.ward.start().await;
+    assert_eq!(rig.api.suspend(&tenant.id).await.delivered()["absent"], json!([]));
+}
+
+/// No such release is to be had where the tests run, so a later one is made to give that version.
+#[tokio::test]
+async fn a_server_before_2_10_17_is_refused_by_name() {
+    let mut rig = Rig::start(Setup::one_url(Version::Oldest)).await;
+    let tenant = rig.api.tenant("orders").await;
+    rig.nats.stop().await;
+    let (binary, original) = (rig.folder.path("old-nats-server"), Version::Oldest.binary());
+    let script = r#"LC_ALL=C sed 's/2\.10\.27/2.10.16/g' "$0" >"$1" && chmod +x "$1""#;
+    Finished::run(std::process::Command::new("sh").args(["-c", script]).arg(original).arg(&binary)).await.succeeded();
+    let config = rig.nats[0].path("server.conf");
+    rig.nats[0].process.spawn(std::process::Command::new(binary).arg("-c").arg(config));
+    rig.status_when(|status| status["servers"][0]["version"] == "2.10.16").await;
+
+    let problem = rig.api.revoke(&tenant.id, &tenant.user.id).await.problem(503, "resolver_not_wired");
+
+    assert_mentions(&problem["detail"], "main-0: it runs 2.10.16");
+    assert_mentions(&problem["detail"], "2.10.17 or later");
 }

@@ -34,7 +34,9 @@ async fn a_store_of_every_released_format_opens_whole() {
         rig.ward.stop().await;
         let rekeyed =
             Finished::run(rig.ward.configured("rekey").arg("--new-key-file").arg(rig.folder.path("new.key"))).await;
-        assert!(rekeyed.succeeded().starts_with("3 secrets were sealed"));
+        let sealed: usize =
+            [r#""seed":""#, r#""answer":""#].map(|field| read("store.sql").matches(field).count()).iter().sum();
+        assert!(sealed >= 3 && rekeyed.succeeded().starts_with(&format!("{sealed} secrets were sealed")));
     }
 }
 

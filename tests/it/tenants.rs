@@ -112,6 +112,54 @@ async fn a_known_external_id_gives_the_same_account_without_credentials() {
     assert_eq!(rig.api.accounts("name=orders&state=active").await.len(), 1);
 }
 
+on!(a_restored_account_gets_its_external_id_back_only_if_that_is_free: one_url);
+async fn a_restored_account_gets_its_external_id_back_only_if_that_is_free(setup: Setup) {
+    let rig = Rig::start(setup).await;
+    let body = json!({"name": "orders", "external_id": "customer-7", "user": {}});
+    let first = Tenant::of(&rig.api.create(body.clone()).await).id;
+    let jwt = rig.stored(&first).await;
+    let restore = async || rig.api.push_with(&jwt, "?restore=true&force=true").await.delivered();
+    let holders = async || {
+        let live = rig.api.accounts("state=active").await.into_iter();
+        live.filter(|account| account["external_id"] == "customer-7")
+            .map(|mut one| one["account"].take())
+            .collect::<Vec<_>>()
+    };
+    rig.api.delete_account(&first).await.delivered();
+    let second = Tenant::of(&rig.api.create(body.clone()).await).id;
+
+    let receipt = restore().await;
+
+    assert_eq!(holders().await, [second.as_str()]);
+    assert_mentions(&receipt["warnings"], &second);
+    assert_eq!(rig.api.create(body.clone()).await.ok()["account"], second);
+    for id in [&first, &second] {
+        rig.api.delete_account(id).await.delivered();
+    }
+    restore().await;
+    assert_eq!(holders().await, [first.as_str()]);
+    assert_eq!(rig.api.create(body).await.ok()["account"], first);
+}
+
+on!(a_creation_never_answers_with_expired_credentials: one_url);
+async fn a_creation_never_answers_with_expired_credentials(setup: Setup) {
+    let mut rig = Rig::prepare(setup);
+    let proxy = Proxy::to(rig.nats[0].port.address());
+    rig.set("url", &format!("nats://{}", proxy.address()));
+    rig.up().await;
+    let body = json!({"name": "orders", "user": {"expires_in": "2s"}});
+
+    let sent_at = now();
+    proxy.hold_request(".CLAIMS.UPDATE", Duration::from_secs(2));
+    let tenant = Tenant::of(&Reply::to(rig.api.creation("key", &body)).await);
+
+    let expiry = claims_of(&tenant.user.jwt)["exp"].as_i64().unwrap();
+    eventually("the user has expired", async || now() >= expiry).await;
+    let problem = Reply::to(rig.api.creation("key", &body)).await.problem(422, "expired");
+    assert_mentions(&problem["detail"], &tenant.id);
+    assert!(expiry >= sent_at + 4, "the delivery has used up the user's lifetime");
+}
+
 on!(concurrent_calls_with_one_idempotency_key_make_one_account: one_url, three_url);
 async fn concurrent_calls_with_one_idempotency_key_make_one_account(setup: Setup) {
     let mut rig = Rig::start(setup).await;
@@ -220,7 +268,8 @@ async fn assert_others_are_torn_down(rig: &Rig, tenants: &[String]) {
         assert!(is_locked(&rig.stored(id).await));
         rig.api.wait_until_delivered(id).await;
         for server in rig.nats.running() {
-            let on_disk = std::fs::read_to_string(server.jwt_file(id)).ok();
+            let is_on_disk = rig.nats.setup.resolver == Resolver::Full;
+            let on_disk = is_on_disk.then(|| std::fs::read_to_string(server.jwt_file(id)).unwrap());
             assert!(on_disk.iter().chain(&server.loaded(id).await).all(|jwt| is_locked(jwt)));
         }
     }

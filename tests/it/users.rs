@@ -1,5 +1,7 @@
 //! Issuing and listing users.
 
+use time::{OffsetDateTime, format_description::well_known::Rfc3339};
+
 use crate::rig::*;
 
 on!(users_issued_in_a_pushed_account_work_at_once_and_survive_later_pushes: one_url, three_url);
@@ -86,7 +88,7 @@ async fn issued_users_are_listed_with_whether_they_are_revoked() {
         assert_eq!(user["revoked"], is_leaver);
         assert_eq!(user["name"] == "leaver", is_leaver);
         assert_eq!(user["expires_at"].is_string(), is_leaver);
-        text(&user["issued_at"]).parse::<jiff::Timestamp>().unwrap();
+        OffsetDateTime::parse(text(&user["issued_at"]), &Rfc3339).unwrap();
     }
 }
 
@@ -136,4 +138,34 @@ async fn the_documented_confined_user_can_work_under_its_prefix_and_nowhere_else
         client.subscribe(subject).await;
         assert!(client.was_denied(subject).await, "it may subscribe to {subject}");
     }
+}
+
+on!(a_user_with_several_jwts_is_listed_by_the_one_that_lasts_longest: one_url);
+async fn a_user_with_several_jwts_is_listed_by_the_one_that_lasts_longest(setup: Setup) {
+    let rig = Rig::start(setup).await;
+    let (account, key) = (rig.account("orders").await, Key::user());
+    let issue = async |lifetime: Option<&str>| {
+        let answer = rig.api.issue(&account.id, json!({"public_key": key.public(), "expires_in": lifetime})).await;
+        User { id: key.public(), jwt: text(&answer.created()["jwt"]).to_owned(), key: Some(key.clone()) }
+    };
+    let time = |user: &User, claim: &str| claims_of(&user.jwt)[claim].as_i64();
+    let listed = async || {
+        let user = rig.api.get(&format!("/v1/accounts/{}/users", account.id)).await.ok()["users"][0].take();
+        let expiry =
+            user["expires_at"].as_str().map(|time| OffsetDateTime::parse(time, &Rfc3339).unwrap().unix_timestamp());
+        (expiry, user["revoked"] == true)
+    };
+    let lasting = issue(None).await;
+    eventually("the next second has come", async || Some(now()) > time(&lasting, "iat")).await;
+    let daily = issue(Some("1d")).await;
+
+    issue(Some("1s")).await;
+
+    assert_eq!(listed().await, (None, false));
+    rig.api.revoke_before(&account.id, &lasting.id, json!(time(&lasting, "iat"))).await.delivered();
+    assert_eq!(listed().await, (time(&daily, "exp"), false));
+    rig.nats.assert_refuses(&lasting).await;
+    rig.nats.assert_admits(&daily).await;
+    rig.api.revoke(&account.id, &daily.id).await.delivered();
+    assert!(listed().await.1);
 }

@@ -22,7 +22,7 @@ pub enum Until {
     Done(usize),
 }
 
-pub struct Turn {
+pub struct KeyedGuard {
     elapsed: Duration,
     milliseconds: Vec<f64>,
     cpu: Vec<(&'static str, Duration)>,
@@ -34,7 +34,7 @@ pub async fn drive<C>(
     until: Until,
     watched: &[(&'static str, &Process)],
     operation: impl AsyncFn(&mut C, usize) -> Result,
-) -> Result<Turn> {
+) -> Result<KeyedGuard> {
     let before = watched.iter().map(|(_, process)| process.cpu()).collect::<Result<Vec<_>>>()?;
     let (next, milliseconds, started) = (Cell::new(0), RefCell::new(Vec::new()), Instant::now());
     let run = async |mut client: C| -> Result {
@@ -51,10 +51,10 @@ pub async fn drive<C>(
     try_join_all(clients.into_iter().map(run)).await?;
     let elapsed = started.elapsed();
     let cpu = watched.iter().zip(before).map(|((name, process), before)| Ok((*name, process.cpu()? - before)));
-    Ok(Turn { elapsed, milliseconds: milliseconds.take(), cpu: cpu.collect::<Result<_>>()? })
+    Ok(KeyedGuard { elapsed, milliseconds: milliseconds.take(), cpu: cpu.collect::<Result<_>>()? })
 }
 
-impl Turn {
+impl KeyedGuard {
     pub fn figures(&self) -> Vec<(&'static str, f64)> {
         let count = self.milliseconds.len() as f64;
         let cpu = self.cpu.iter().map(|(name, time)| (*name, micros(*time) / count));

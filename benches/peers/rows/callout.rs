@@ -9,7 +9,7 @@ use crate::{
     report::{Goal, Table},
     rig::{
         keys::{self, Account, Key},
-        load::{CPU, SERVER_CPU, Turn, Until, any_of, drive},
+        load::{CPU, KeyedGuard, SERVER_CPU, Until, any_of, drive},
         nats::{Guest, System},
         prepared,
         process::{Process, ensure},
@@ -105,7 +105,7 @@ impl<'a> Side<'a> {
         ensure(connections["data"]["num_connections"] == 1, "a login is not in its account")
     }
 
-    async fn turn(&self, until: Until) -> Result<Turn> {
+    async fn turn(&self, until: Until) -> Result<KeyedGuard> {
         let watched =
             [(CPU, self.go.as_ref().unwrap_or(&self.running.claimward)), (SERVER_CPU, &self.running.servers[0])];
         drive(vec![(); IN_FLIGHT], until, &watched, async |(), _| self.enter().await.map(drop)).await

@@ -12,7 +12,7 @@ use crate::{
         bare,
         http::Http,
         keys::Account,
-        load::{CPU, Turn, Until, any_of, drive},
+        load::{CPU, KeyedGuard, Until, any_of, drive},
         nats::System,
         prepared,
         process::{Process, ensure},
@@ -74,7 +74,7 @@ async fn over_http(
     until: Until,
     accounts: &[Account],
     fixed: Option<&Bytes>,
-) -> Result<Turn> {
+) -> Result<KeyedGuard> {
     let clients = try_join_all((0..IN_FLIGHT).map(|_| Http::connect(site.resolver_port()))).await?;
     drive(clients, until, &[(CPU, process)], async |client, _| {
         let account = any_of(accounts);

@@ -9,14 +9,19 @@ use serde_json::json;
 use super::{
     Error,
     api::{Api, Route},
-    checked,
-    credentials::{Destination, UserTerms},
+    cells::{cell, items, json_text},
+    credentials::{Destination, UserOptions},
     input::{self, Consent},
+    limits::LimitFlags,
     names::{self, AccountArg, ClusterArg, Deleted},
-    output::{self, Output, cell, json_text, receipt_line},
+    output::{self, Output, receipt_line},
     say,
+    usage::{checked, wrong_call},
 };
-use crate::claims::{AccountKey, ClaimError, Jwt, Kind, text::quote};
+use crate::{
+    claims::{AccountKey, ClaimError, Jwt, Kind, text::quote},
+    model::parse_grace,
+};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -49,11 +54,25 @@ pub enum Command {
         cluster: ClusterArg,
     },
     /// Create an account, and with --out its first user
-    Create(Creation),
+    Create(Box<Creation>),
     /// Apply a JSON merge patch to an account's claims
     Patch(Edit),
-    /// Replace an account's claims. A limit that the file leaves out is lifted
+    /// Replace an account's claims. The name, revocations and JetStream limits stay unless the file names them;
+    /// any other limit that it leaves out is lifted
     Replace(Edit),
+    /// List an account's signing keys, with each one's live users
+    SigningKeys(AccountArg),
+    /// Make a new signing key, and retire the old one when the grace ends
+    RotateKey {
+        #[command(flatten)]
+        account: AccountArg,
+        /// For how long the old key's users still work. 0s after a leak
+        #[arg(long, value_name = "DURATION", default_value = "24h")]
+        grace: String,
+        /// The key of this role. Without it, that of the users that have none
+        #[arg(long)]
+        role: Option<String>,
+    },
     /// Drop an account's connections and refuse new ones. Its streams stay
     Suspend(AccountArg),
     /// Let a suspended account's users connect again
@@ -84,9 +103,11 @@ pub struct Creation {
     #[arg(long, value_name = "NAME", requires = "out")]
     user: Option<String>,
     #[command(flatten)]
-    terms: UserTerms,
-    #[command(flatten)]
     cluster: ClusterArg,
+    #[command(flatten)]
+    user_options: UserOptions,
+    #[command(flatten)]
+    limits: LimitFlags,
 }
 
 #[derive(Args)]
@@ -136,6 +157,19 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
         Command::Replace(edit) => {
             output.receipt("Replaced", &edit.send(api, Method::PUT, |route| route.join("claims")).await?)
         }
+        Command::SigningKeys(account) => {
+            output.show(&api.get(account.route(api).await?.join("signing-keys")).await?, |answer| {
+                let columns = ["key", "origin", "role", "share", "state", "retires_at", "live_users"];
+                output::table(items(&answer["signing_keys"]), &columns)
+            })
+        }
+        Command::RotateKey { account, grace, role } => {
+            checked("--grace", parse_grace(&grace))?;
+            let route = account.route(api).await?.join("signing-keys").join("rotate");
+            let answer = api.call_with(Method::POST, route, &json!({"grace": grace, "role": role})).await?;
+            let (key, time) = (cell(&answer["key"]), cell(&answer["retires_at"]));
+            output.receipt(&format!("Rotated to {key}, and earlier keys retire by {time}"), &answer)
+        }
         Command::Suspend(account) => {
             output.receipt("Suspended", &api.call(Method::POST, account.route(api).await?.join("suspend")).await?)
         }
@@ -147,7 +181,7 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
             output.receipt("Deleted", &api.call(Method::DELETE, route).await?)
         }
         Command::Purge(removal) => {
-            // A purge mostly follows a deletion, and a new tenant may have the name by then.
+            // Deleted accounts always count here. Else the name could resolve to a new tenant, and purge its streams.
             let route = removal.confirm(api, Deleted::Always, "and remove its streams for good").await?;
             output.receipt("Purged", &api.call(Method::DELETE, route.flag("purge", true)).await?)
         }
@@ -161,12 +195,15 @@ fn account_jwt(text: &str) -> Result<(AccountKey, Jwt), ClaimError> {
 
 impl Creation {
     async fn run(self, api: &Api, output: Output) -> Result<(), Error> {
+        if self.out.is_none() && !self.user_options.access.fields()?.is_empty() {
+            return Err(wrong_call("the flags for access are the first user's, so they need --out"));
+        }
         let body = json!({
             "name": self.name,
             "cluster": self.cluster.name,
             "external_id": self.external_id,
-            "claims": input::optional_object("--claims", self.claims.as_deref())?,
-            "user": self.out.as_ref().map(|_| self.terms.request(self.user.as_deref())).transpose()?,
+            "claims": self.limits.applied_to(input::optional_object("--claims", self.claims.as_deref())?),
+            "user": self.out.as_ref().map(|_| self.user_options.request(self.user.as_deref())).transpose()?,
         });
         let mut request = api.request(Method::POST, &Route::to("accounts"))?.json(&body);
         if let Some(key) = &self.idempotency_key {
@@ -179,13 +216,14 @@ impl Creation {
         let what = if answer["created"] == false { "Exists already" } else { "Created" };
         let Some(destination) = destination else { return output.receipt(what, &answer) };
         if answer["user"].is_null() {
-            // A script that goes on would miss its creds file.
+            // Fail, or a script would go on without the creds file that it asked for.
             let key = cell(&answer["account"]);
             return Err(format!("account {key} has this external id, so no user was issued; use `users issue`").into());
         }
         output::warn(&answer["user"]);
-        let summary = format!("{}; user {}", receipt_line(what, &answer), cell(&answer["user"]["key"]));
-        destination.save(answer, &format!("/user/{}", self.terms.saved_field()), &summary, output)
+        let summary = format!("{}; user {}", receipt_line(what, &answer), cell(&answer["user"]["key"]))
+            + &output::inbox_line(&answer["user"]);
+        destination.save(answer, &format!("/user/{}", self.user_options.saved_field()), &summary, output)
     }
 }
 

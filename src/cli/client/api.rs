@@ -8,9 +8,10 @@ use serde_json::Value;
 use url::Url;
 
 use super::{
-    Error, checked, input,
-    output::{cell, items},
-    wrong_call,
+    Error,
+    cells::{cell, items},
+    input,
+    usage::{checked, wrong_call},
 };
 use crate::{
     claims::text::{self, Secret},
@@ -19,8 +20,9 @@ use crate::{
 
 const TOKEN: &str = "CLAIMWARD_API_TOKEN";
 const TOKEN_FILE: &str = "CLAIMWARD_API_TOKEN_FILE";
+const CA_FILE: &str = "CLAIMWARD_CA_FILE";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A cluster's deadline can be a minute, and a write may first wait for its twin.
+/// A cluster's deadline can be a minute, and a write may first wait for an earlier one like it.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(150);
 /// Above a page of the largest logins.
 const MAX_ANSWER_BYTES: usize = 128 * 1024 * 1024;
@@ -33,13 +35,13 @@ pub struct Endpoint {
     /// The API token. By default from CLAIMWARD_API_TOKEN or CLAIMWARD_API_TOKEN_FILE
     #[arg(long, global = true, value_name = "FILE")]
     token_file: Option<PathBuf>,
-    /// PEM certificates to trust for an https URL, in place of the system's
+    /// PEM certificates to trust for an https URL, in place of the system's. By default from CLAIMWARD_CA_FILE
     #[arg(long, global = true, value_name = "FILE")]
     ca_file: Option<PathBuf>,
 }
 
 impl Endpoint {
-    /// With the token from the environment, and the system's roots.
+    /// With the token and the certificates to trust from the environment.
     pub fn at(url: &str) -> Self {
         Self { url: url.to_owned(), token_file: None, ca_file: None }
     }
@@ -62,12 +64,13 @@ impl Api {
         if is_loopback(&base) {
             http = http.no_proxy();
         }
-        http = match (base.scheme(), endpoint.ca_file) {
+        let from_environment = || Some((CA_FILE, env::var_os(CA_FILE).filter(|path| !path.is_empty())?.into()));
+        http = match (base.scheme(), endpoint.ca_file.map(|path| ("--ca-file", path)).or_else(from_environment)) {
             // No roots, so that it also works where the system has none.
             ("http", None) => http.tls_certs_only([]),
-            ("http", Some(_)) => return Err(wrong_call("--ca-file needs an https URL")),
+            ("http", Some((source, _))) => return Err(wrong_call(format!("{source} needs an https URL"))),
             (_, None) => http,
-            (_, Some(path)) => http.tls_certs_only(input::parse("--ca-file", &path, certificates)?),
+            (_, Some((source, path))) => http.tls_certs_only(input::parse(source, &path, certificates)?),
         };
         let http = http.build().map_err(|error| format!("cannot set up TLS: {}", causes(&error)))?;
         Ok(Self { http, base, token })
@@ -108,7 +111,7 @@ impl Api {
     }
 
     pub fn request(&self, method: Method, route: &Route) -> Result<RequestBuilder, Error> {
-        // A URL cannot hold these, and without them it would be another route.
+        // URL normalisation drops these segments, and the request would then go to another route.
         if route.segments.iter().any(|segment| matches!(segment.as_str(), "" | "." | "..")) {
             return Err(wrong_call("a name cannot be empty, \".\" or \"..\""));
         }
@@ -132,7 +135,12 @@ impl Api {
         let request = request.build().map_err(|error| causes(&error.without_url()))?;
         let doubt = if request.method() == Method::GET { "" } else { "; the change may have been made" };
         let unanswered = |error: reqwest::Error| {
-            let advice = if error.is_connect() { "; check --url, and that claimward runs" } else { doubt };
+            let advice = match (error.is_connect(), self.base.scheme()) {
+                (true, "http") => "; check --url, and that claimward runs".into(),
+                (true, _) => "; check --url and --ca-file, and that claimward runs".into(),
+                (false, "http") if !error.is_timeout() => format!("; an API with TLS needs an https URL{doubt}"),
+                (false, _) => doubt.to_owned(),
+            };
             Unanswered(format!("no answer from {}: {}{advice}", self.base, causes(&error.without_url())))
         };
         let mut response = self.http.execute(request).await.map_err(unanswered)?;

@@ -5,9 +5,9 @@ use clap::Args;
 use super::{
     Error,
     api::{Api, Route},
-    checked,
     names::account_key,
     output::Output,
+    usage::checked,
 };
 use crate::model::parse_time;
 

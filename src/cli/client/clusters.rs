@@ -7,10 +7,12 @@ use serde_json::{Value, json};
 use super::{
     Error,
     api::{Api, Refusal, Route},
-    checked,
+    cells::{cell, items},
     input::Consent,
-    output::{self, Output, cell, items, note},
-    say, watch, wrong_call,
+    output::{self, Output, note},
+    say,
+    usage::{checked, wrong_call},
+    watch,
 };
 use crate::{claims::text::quote, model::parse_duration};
 

@@ -11,9 +11,13 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use super::{
-    Error, checked, input,
-    output::{Output, escape, note, warn},
+    Error,
+    access::AccessFlags,
+    cells::escape,
+    input,
+    output::{Output, note, warn},
     say,
+    usage::checked,
 };
 use crate::{
     claims::UserKey,
@@ -22,28 +26,29 @@ use crate::{
 };
 
 /// Enough for creds with the largest permissions.
-const ROOM: usize = 128 * 1024;
+const RESERVED_BYTES: usize = 128 * 1024;
 
 #[derive(Args)]
-pub struct UserTerms {
-    /// JSON with the user's "pub", "sub" and "resp". Without it the user may do everything in its account
-    #[arg(long, value_name = "FILE", requires = "out")]
-    permissions: Option<PathBuf>,
+pub struct UserOptions {
     /// How long the user is valid, such as 24h or 30d
     #[arg(long, value_name = "DURATION", requires = "out")]
     expires_in: Option<String>,
     /// The user's own public key. Then --out gets only the JWT
     #[arg(long, value_name = "KEY", requires = "out")]
     public_key: Option<String>,
+    #[command(flatten)]
+    pub access: AccessFlags,
 }
 
-impl UserTerms {
+impl UserOptions {
     pub fn request(&self, name: Option<&str>) -> Result<Value, Error> {
         checked("--expires-in", self.expires_in.as_deref().map(parse_duration).transpose())?;
         let key =
             checked("--public-key", self.public_key.as_ref().map(|key| key.trim().parse::<UserKey>()).transpose())?;
-        let permissions = input::optional_object("--permissions", self.permissions.as_deref())?;
-        Ok(json!({"name": name, "permissions": permissions, "expires_in": self.expires_in, "public_key": key}))
+        let mut request = json!(self.access.fields()?);
+        (request["name"], request["expires_in"], request["public_key"]) =
+            (json!(name), json!(self.expires_in), json!(key));
+        Ok(request)
     }
 
     /// The field of the answer that `--out` gets.
@@ -71,7 +76,7 @@ impl Destination {
 
     /// Saves the secret at a JSON pointer, and prints the rest of the answer.
     pub fn save(self, mut answer: Value, pointer: &str, summary: &str, output: Output) -> Result<(), Error> {
-        // As text, a closed pipe is a failure here.
+        // The cause becomes text, so that a closed pipe is not taken for a harmless `| head`: the credentials are lost.
         let lost = |error: Error| {
             Error::from(format!(
                 "{summary}; but its credentials could not be saved: {error}. Issue new ones, and revoke these"
@@ -111,8 +116,8 @@ impl Reserved {
     fn create(path: &Path) -> io::Result<Self> {
         let file = File::options().write(true).create_new(true).mode(PRIVATE).open(path)?;
         let reserved = Self { path: path.to_owned(), file, filled: false };
-        // A full disk still makes an empty file.
-        reserved.file.write_all_at(&vec![b'\n'; ROOM], 0)?;
+        // Creating an empty file succeeds on a full disk, so take the space before the API issues the credentials.
+        reserved.file.write_all_at(&vec![b'\n'; RESERVED_BYTES], 0)?;
         reserved.file.sync_all()?;
         sync_folder_of(path).map(|()| reserved)
     }

@@ -11,13 +11,13 @@ use clap::Args;
 use serde_json::Value;
 use zeroize::Zeroizing;
 
-use super::{Error, wrong_call};
+use super::{Error, usage::wrong_call};
 use crate::{
     claims::text::{self, Secret},
     config::read_text,
 };
 
-/// As for a file.
+/// The same limit as for a file.
 const MAX_STDIN_BYTES: usize = 4 * 1024 * 1024;
 
 /// Reads a file, or standard input for `-`. An error names the argument, and the path only if it exists: a secret is

@@ -9,9 +9,10 @@ use serde_json::Value;
 use super::{
     Error,
     api::{Api, Route},
+    cells::{cell, items},
     input::{self, Consent},
     names::account_key,
-    output::{self, Output, cell, items, note},
+    output::{self, Output},
     say,
 };
 use crate::claims::text::quote;
@@ -22,7 +23,7 @@ pub enum Command {
     List,
     /// Show an issuer and its rules
     Get { name: String },
-    /// Create or replace an issuer. A change ends its connections
+    /// Create an issuer, or replace the whole of it. A change ends its connections
     Set {
         name: String,
         /// JSON with "issuer", "audience" and "rules", or - for standard input
@@ -39,19 +40,22 @@ pub enum Command {
 pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Error> {
     let issuers = Route::to("issuers");
     match command {
-        Command::List => output.list(api, issuers, "issuers", &["name", "state", "issuer", "audience"]).await,
+        Command::List => {
+            output.list(api, issuers, "issuers", &["name", "state", "issuer", "audience", "problems"]).await
+        }
         Command::Get { name } => output.show(&api.get(issuers.join(name)).await?, |issuer| {
             output::fields(
                 issuer,
                 &["name", "state", "issuer", "audience", "jwks_url", "ca_file", "bearer_token_file"],
             )?;
             say("")?;
-            output::table(items(&issuer["rules"]), &["account", "match", "permissions"])?;
+            output::table(items(&issuer["rules"]), &["account", "match", "role", "tags", "grants", "permissions"])?;
             let denied = |rule| say(format!("denied, as its account was deleted: {}", cell(rule)));
-            items(&issuer["erased_rules"]).iter().try_for_each(denied)
+            items(&issuer["erased_rules"]).iter().try_for_each(denied)?;
+            items(&issuer["problems"]).iter().try_for_each(|problem| say(format!("problem: {}", cell(problem))))
         }),
         Command::Set { name, file } => {
-            let receipt = api.call_with(Method::PUT, issuers.join(&name), &terms(api, &file).await?).await?;
+            let receipt = api.call_with(Method::PUT, issuers.join(&name), &definition(api, &file).await?).await?;
             output.receipt(&format!("Set issuer {}", quote(&name)), &receipt)
         }
         Command::Delete { name, consent } => {
@@ -63,19 +67,16 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
 }
 
 /// The file's JSON, with a key for each account name.
-async fn terms(api: &Api, file: &Path) -> Result<Value, Error> {
-    let mut terms = input::object("the issuer", file)?;
+async fn definition(api: &Api, file: &Path) -> Result<Value, Error> {
+    let mut definition = input::object("the issuer", file)?;
     // What `get --json` prints can be edited and set again.
-    if let Some(fields) = terms.as_object_mut() {
-        fields.retain(|field, _| field != "name" && field != "state");
-        if fields.shift_remove("erased_rules").is_some() {
-            note("warning: erased_rules are not set again, so the tokens that they denied may match another rule");
-        }
+    if let Some(fields) = definition.as_object_mut() {
+        fields.retain(|field, _| !matches!(field.as_str(), "name" | "state" | "problems"));
     }
-    for rule in terms.get_mut("rules").and_then(Value::as_array_mut).into_iter().flatten() {
+    for rule in definition.get_mut("rules").and_then(Value::as_array_mut).into_iter().flatten() {
         if let Some(Value::String(account)) = rule.get_mut("account") {
             *account = account_key(api, account, None).await?.to_string();
         }
     }
-    Ok(terms)
+    Ok(definition)
 }

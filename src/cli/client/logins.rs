@@ -2,21 +2,22 @@
 
 use std::path::PathBuf;
 
-use clap::{ArgGroup, Args, Subcommand};
+use clap::{ArgGroup, Args, Subcommand, builder::PossibleValuesParser};
 use reqwest::Method;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     Error,
+    access::AccessFlags,
     api::{Api, Route},
-    checked,
     credentials::Destination,
     input::{self, Consent},
-    names::account_key,
+    names::{account_key, optional_account_key},
     output::{self, Output, receipt_line},
+    usage::checked,
 };
 use crate::{
-    claims::{UserKey, text::quote},
+    claims::{Privileges, UserKey, text::quote},
     model::parse_duration,
 };
 
@@ -30,8 +31,8 @@ pub enum Command {
     },
     /// Show a login, without its secret
     Get { name: String },
-    /// Create or replace a login. A change ends its connections
-    Set(Login),
+    /// Create a login, or change what is named and keep the rest. A change ends its connections
+    Set(Box<Login>),
     /// Delete a login and end its connections
     Delete {
         name: String,
@@ -41,12 +42,12 @@ pub enum Command {
 }
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("credential").required(true))]
+#[command(group = ArgGroup::new("credential"))]
 pub struct Login {
     name: String,
-    /// The account that clients enter, by name or public key
+    /// The account that clients enter, by name or public key. A new login needs it, and a credential
     #[arg(long)]
-    account: String,
+    account: Option<String>,
     /// Log in with the password in this file
     #[arg(long, value_name = "FILE", group = "credential")]
     password_file: Option<PathBuf>,
@@ -63,31 +64,47 @@ pub struct Login {
     #[arg(long, value_name = "NAME", group = "credential")]
     certificate: Option<String>,
     /// A new file for the token, or - for standard output
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["password_file", "password_hash_file", "nkey", "certificate"])]
+    #[arg(long, value_name = "FILE", requires = "credential", conflicts_with_all = ["password_file", "password_hash_file", "nkey", "certificate"])]
     out: Option<PathBuf>,
-    /// JSON with "pub", "sub" and "resp". Without it clients may do everything in the account
-    #[arg(long, value_name = "FILE")]
-    permissions: Option<PathBuf>,
+    /// Remove the permissions, so that clients may do whatever the account allows
+    #[arg(long, conflicts_with = "permissions")]
+    no_permissions: bool,
     /// End a connection after this long, such as 8h
     #[arg(long, value_name = "DURATION")]
     session: Option<String>,
+    /// Let connections last
+    #[arg(long, conflicts_with = "session")]
+    no_session: bool,
+    /// Remove one of the fields under Access, such as role or source_networks. Repeat it for more
+    #[arg(long, value_name = "FIELD", value_parser = PossibleValuesParser::new(["role", "tags"].into_iter().chain(Privileges::FIELDS)))]
+    unset: Vec<String>,
+    #[command(flatten)]
+    access: AccessFlags,
 }
 
 pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Error> {
     let logins = Route::to("logins");
     match command {
         Command::List { account } => {
-            let key = match account {
-                Some(account) => Some(account_key(api, &account, None).await?),
-                None => None,
-            };
+            let key = optional_account_key(api, account).await?;
             let columns = ["name", "state", "method", "account", "cluster", "session"];
             output.list(api, logins.with("account", key), "logins", &columns).await
         }
         Command::Get { name } => output.show(&api.get(logins.join(name)).await?, |login| {
-            let fields =
-                ["name", "state", "method", "nkey", "certificate", "account", "cluster", "session", "permissions"];
-            output::fields(login, &fields)
+            let own = [
+                "name",
+                "state",
+                "method",
+                "nkey",
+                "certificate",
+                "account",
+                "cluster",
+                "session",
+                "role",
+                "tags",
+                "inbox_prefix",
+            ];
+            output::fields(login, &[&own[..], &Privileges::FIELDS].concat())
         }),
         Command::Set(login) => login.set(api, output).await,
         Command::Delete { name, consent } => {
@@ -104,22 +121,47 @@ impl Login {
         let nkey = checked("--nkey", self.nkey.map(|key| key.trim().parse::<UserKey>()).transpose())?;
         let password = self.password_file.map(|path| input::password("--password-file", &path)).transpose()?;
         let hash = self.password_hash_file.map(|path| input::password("--password-hash-file", &path)).transpose()?;
-        let body = json!({
+        let mut body = json!({
             "password": password.as_deref(),
             "password_hash": hash.as_ref().map(|hash| hash.trim()),
             "token": self.generate_token,
             "nkey": nkey,
             "certificate": self.certificate,
-            "session": self.session,
-            "permissions": input::optional_object("--permissions", self.permissions.as_deref())?,
-            "account": account_key(api, &self.account, None).await?,
         });
+        if self.session.is_some() || self.no_session {
+            body["session"] = json!(self.session);
+        }
+        let access = self.access.fields()?;
+        // A role takes the place of the login's own privileges.
+        let replaced = Privileges::FIELDS.into_iter().filter(|_| access.contains_key("role"));
+        let unset = self.unset.iter().map(String::as_str).chain(self.no_permissions.then_some("permissions"));
+        unset.chain(replaced).for_each(|field| body[field] = Value::Null);
+        for (field, value) in access {
+            body[&field] = if field == "permissions" { as_replacement(value) } else { value };
+        }
+        if let Some(account) = &self.account {
+            body["account"] = json!(account_key(api, account, None).await?);
+        }
         let destination = self.out.as_deref().map(Destination::reserve).transpose()?;
 
-        let answer = api.call_with(Method::PUT, Route::to("logins").join(&self.name), &body).await?;
+        let route = Route::to("logins").join(&self.name).flag("create", true);
+        let answer = api.call_with(Method::PATCH, route, &body).await?;
         let what = format!("Set login {}", quote(&self.name));
-        let Some(destination) = destination else { return output.receipt(&what, &answer) };
-        let summary = receipt_line(&what, &answer);
+        let summary = receipt_line(&what, &answer) + &output::inbox_line(&answer);
+        let Some(destination) = destination else { return output.confirmed(&summary, &answer) };
         destination.save(answer, "/token", &summary, output)
     }
+}
+
+/// A merge patch that leaves nothing of the earlier permissions.
+fn as_replacement(mut permissions: Value) -> Value {
+    for (part, fields) in [("pub", ["allow", "deny"]), ("sub", ["allow", "deny"]), ("resp", ["max", "ttl"])] {
+        // Indexing adds a null for a part that is missing.
+        if let Some(part) = permissions[part].as_object_mut() {
+            for field in fields {
+                part.entry(field).or_insert(Value::Null);
+            }
+        }
+    }
+    permissions
 }

@@ -1,16 +1,22 @@
 //! The commands that are clients of the HTTP API.
 
+mod access;
 mod accounts;
 pub(super) mod api;
 mod audit;
+mod cells;
 mod clusters;
 mod credentials;
 mod input;
 mod issuers;
+mod limits;
 mod logins;
 mod names;
 mod output;
 mod replication;
+mod roles;
+mod shares;
+mod usage;
 mod users;
 mod watch;
 
@@ -21,6 +27,7 @@ use clap::{Args, CommandFactory, Subcommand};
 use self::{
     api::{Api, Refusal},
     output::Output,
+    usage::WrongCall,
 };
 use super::{Cli, Error, logging, say};
 
@@ -30,6 +37,10 @@ pub enum Command {
     Accounts(Call<accounts::Command>),
     /// Issue and revoke users
     Users(Call<users::Command>),
+    /// Say what a kind of user may do, and change it later
+    Roles(Call<roles::Command>),
+    /// Let one account use a stream or a service of another
+    Shares(Call<shares::Command>),
     /// Manage the auth callout's logins
     Logins(Call<logins::Command>),
     /// Manage the auth callout's OIDC issuers
@@ -71,6 +82,8 @@ pub async fn run(command: Command) -> Result<(), Error> {
     let outcome = match command {
         Command::Accounts(Call { command, options }) => options.run(*command, accounts::run).await,
         Command::Users(Call { command, options }) => options.run(*command, users::run).await,
+        Command::Roles(Call { command, options }) => options.run(*command, roles::run).await,
+        Command::Shares(Call { command, options }) => options.run(*command, shares::run).await,
         Command::Logins(Call { command, options }) => options.run(*command, logins::run).await,
         Command::Issuers(Call { command, options }) => options.run(*command, issuers::run).await,
         Command::Clusters(Call { command, options }) => options.run(*command, clusters::run).await,
@@ -114,21 +127,7 @@ fn completions(shell: clap_complete::Shell) -> Result<(), Error> {
     say(String::from_utf8(script)?.trim_end())
 }
 
-/// A reader such as `head` has seen enough.
+/// A reader such as `head` closes the pipe early, which is no failure.
 fn is_closed_pipe(error: &Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-}
-
-/// Ends the program with status 2, as clap's errors do. Those quote the value, so one that could be a misplaced
-/// secret is checked by the commands.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct WrongCall(String);
-
-fn wrong_call(problem: impl Into<String>) -> Error {
-    WrongCall(problem.into()).into()
-}
-
-fn checked<T>(argument: &str, parsed: Result<T, impl std::fmt::Display>) -> Result<T, Error> {
-    parsed.map_err(|problem| wrong_call(format!("{argument}: {problem}")))
 }

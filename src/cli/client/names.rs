@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use super::{
     Error,
     api::{Api, Refusal, Route},
-    output::cell,
-    wrong_call,
+    cells::cell,
+    usage::wrong_call,
 };
 use crate::claims::{
     AccountKey,
@@ -53,14 +53,19 @@ pub async fn account_key(api: &Api, name: &str, cluster: Option<&str>) -> Result
     find(api, name, cluster, Deleted::IfNoOtherHasIt).await
 }
 
+pub async fn optional_account_key(api: &Api, name: Option<String>) -> Result<Option<AccountKey>, Error> {
+    let Some(name) = name else { return Ok(None) };
+    account_key(api, &name, None).await.map(Some)
+}
+
 /// A key needs no request, so a token without scope `read` can use it.
 pub async fn find(api: &Api, name: &str, cluster: Option<&str>, deleted: Deleted) -> Result<AccountKey, Error> {
     if let Ok(key) = name.trim().parse() {
         return Ok(key);
     }
     // A secret must not travel in a URL.
-    let found = text::describe(name.trim());
-    if found.ends_with("seed") || name.trim().starts_with("eyJ") || name.contains("-----BEGIN ") {
+    if text::looks_like_seed(name.trim()) || name.trim().starts_with("eyJ") || name.contains("-----BEGIN ") {
+        let found = text::describe(name.trim());
         return Err(wrong_call(format!("expected an account's name or public key, found {found}")));
     }
     let route = Route::to("accounts").with("name", Some(name)).with("cluster", cluster);

@@ -3,10 +3,12 @@
 use std::io::{Write, stderr};
 
 use serde_json::{Value, json};
+use unicode_width::UnicodeWidthStr;
 
 use super::{
     Error,
     api::{Api, Route},
+    cells::{cell, items, json_text},
     say,
 };
 
@@ -43,11 +45,15 @@ impl Output {
     }
 
     pub fn receipt(self, what: &str, receipt: &Value) -> Result<(), Error> {
+        self.confirmed(&receipt_line(what, receipt), receipt)
+    }
+
+    pub fn confirmed(self, summary: &str, receipt: &Value) -> Result<(), Error> {
         // Anything can answer 200, such as a proxy's default page.
         if receipt["delivered"] != true {
             return Err("the answer is no receipt of claimward's, so nothing is confirmed; check --url".into());
         }
-        self.show(receipt, |receipt| say(receipt_line(what, receipt)))
+        self.show(receipt, |_| say(summary))
     }
 }
 
@@ -86,26 +92,49 @@ impl<'a> Table<'a> {
         let heading = self.widths.is_empty().then(|| self.columns.iter().map(|column| column.to_uppercase()).collect());
         let cells = rows.iter().map(|row| self.columns.iter().map(|&column| cell(&row[column])).collect());
         self.widths.resize(self.columns.len(), 0);
-        aligned(&heading.into_iter().chain(cells).collect::<Vec<_>>(), &mut self.widths)
+        print_aligned(&heading.into_iter().chain(cells).collect::<Vec<_>>(), &mut self.widths)
     }
 }
 
 /// One line for each of the fields that has a value.
 pub fn fields(object: &Value, names: &[&str]) -> Result<(), Error> {
     let present = names.iter().filter(|&&name| !object[name].is_null() && object[name] != json!([]));
-    aligned(&present.map(|&name| vec![name.to_owned(), cell(&object[name])]).collect::<Vec<_>>(), &mut [0; 2])
+    print_aligned(&present.map(|&name| vec![name.to_owned(), cell(&object[name])]).collect::<Vec<_>>(), &mut [0; 2])
 }
 
-fn aligned(lines: &[Vec<String>], widths: &mut [usize]) -> Result<(), Error> {
+/// A line for each subject of some permissions.
+pub fn subjects(permissions: &Value) -> Result<(), Error> {
+    let mut lines = Vec::new();
+    for (action, rule) in [("pub", "allow"), ("pub", "deny"), ("sub", "allow"), ("sub", "deny")] {
+        lines.extend(
+            items(&permissions[action][rule]).iter().map(|subject| vec![format!("{action} {rule}"), cell(subject)]),
+        );
+    }
+    lines.extend(permissions.get("resp").map(|replies| vec!["resp".into(), cell(replies)]));
+    if lines.is_empty() { Ok(()) } else { say("").and_then(|()| print_aligned(&lines, &mut [0; 2])) }
+}
+
+/// Tells how a client has to be set up, if the answer has an inbox prefix.
+pub fn inbox_line(answer: &Value) -> String {
+    answer
+        .get("inbox_prefix")
+        .map(|prefix| format!("\nIts clients need the inbox prefix {}", cell(prefix)))
+        .unwrap_or_default()
+}
+
+fn print_aligned(lines: &[Vec<String>], widths: &mut [usize]) -> Result<(), Error> {
     // One long name must not widen every line.
-    const WIDEST: usize = 64;
+    const MAX_WIDTH: usize = 64;
     for line in lines {
         for (width, text) in widths.iter_mut().zip(line) {
-            *width = text.chars().count().clamp(*width, WIDEST);
+            *width = text.width().clamp(*width, MAX_WIDTH);
         }
     }
     lines.iter().try_for_each(|line| {
-        let padded = line.iter().zip(&*widths).map(|(text, &width)| format!("{text:width$}  "));
+        let padded = line
+            .iter()
+            .zip(&*widths)
+            .map(|(text, width)| text.to_owned() + &" ".repeat(width.saturating_sub(text.width()) + 2));
         say(padded.collect::<String>().trim_end())
     })
 }
@@ -117,43 +146,4 @@ pub fn warn(answer: &Value) {
 pub fn note(text: &str) {
     // There is nowhere left to report a failure of this.
     writeln!(stderr(), "{text}").ok();
-}
-
-pub fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-/// A value on one line.
-pub fn cell(value: &Value) -> String {
-    let text = match value {
-        Value::Null => String::new(),
-        Value::Bool(true) => "yes".into(),
-        Value::Bool(false) => "no".into(),
-        Value::String(text) => escape(text),
-        Value::Array(values) => values.iter().map(cell).collect::<Vec<_>>().join(", "),
-        Value::Number(_) | Value::Object(_) => json_text(&value.to_string()),
-    };
-    if text.is_empty() { "-".into() } else { text }
-}
-
-pub fn escape(text: &str) -> String {
-    text.chars().map(|c| if garbles(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
-}
-
-/// The same JSON, with the characters escaped that serde_json leaves as they are. Those occur only inside strings.
-pub fn json_text(json: &str) -> String {
-    let mut safe = String::with_capacity(json.len());
-    for c in json.chars() {
-        match garbles(c) && c != '\n' {
-            true => safe.push_str(&format!("\\u{:04x}", u32::from(c))),
-            false => safe.push(c),
-        }
-    }
-    safe
-}
-
-/// Controls, line separators, marks that reorder text, and spaces without width.
-fn garbles(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{61C}' | '\u{200B}' | '\u{200E}' | '\u{200F}' | '\u{2028}'..='\u{202E}' | '\u{2060}'..='\u{206F}' | '\u{FEFF}')
 }

@@ -9,23 +9,30 @@ use serde_json::json;
 use super::{
     Error,
     api::Api,
-    checked,
-    credentials::{Destination, UserTerms},
+    cells::{cell, items},
+    credentials::{Destination, UserOptions},
     input,
     names::{AccountArg, ClusterArg},
-    output::{self, Output, cell, items},
-    wrong_call,
+    output::{self, Output},
+    usage::{checked, wrong_call},
 };
 use crate::{
-    claims::{Target, User},
-    model::parse_time,
+    claims::{Credentials, Privileges, Target, User, UserKey},
+    model::{parse_duration, parse_time},
 };
 
 #[derive(Subcommand)]
 pub enum Command {
     /// List the users that claimward issued in an account
     List(AccountArg),
-    /// Issue a user
+    /// Show a user, and what it was given
+    Get {
+        #[command(flatten)]
+        account: AccountArg,
+        /// The user's public key
+        user: String,
+    },
+    /// Issue a user. Without a role, grants or permissions it may do everything in its account
     Issue {
         #[command(flatten)]
         account: AccountArg,
@@ -35,8 +42,10 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
         #[command(flatten)]
-        terms: UserTerms,
+        user_options: Box<UserOptions>,
     },
+    /// Sign a new JWT for a user's key, as after a rotation
+    Reissue(Reissue),
     /// Revoke a user, or all users of an account
     Revoke(Revocation),
     /// List an account's revocations
@@ -73,19 +82,50 @@ pub struct Revocation {
     cluster: ClusterArg,
 }
 
+#[derive(Args)]
+#[command(group = ArgGroup::new("whom").required(true).args(["account", "creds"]))]
+pub struct Reissue {
+    /// The account's name or public key
+    #[arg(requires = "user")]
+    account: Option<String>,
+    /// The user's public key. Then --out gets only the JWT
+    user: Option<String>,
+    /// The user's present creds file. Then --out gets new creds. Its seed is not sent
+    #[arg(long, value_name = "FILE")]
+    creds: Option<PathBuf>,
+    /// A new file, or - for standard output
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// How long the user is valid from now. Without it, it expires when it did
+    #[arg(long, value_name = "DURATION")]
+    expires_in: Option<String>,
+    #[command(flatten)]
+    cluster: ClusterArg,
+}
+
 pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Error> {
     match command {
         Command::List(account) => {
             let route = account.route(api).await?.join("users");
-            output.list(api, route, "users", &["key", "issued_at", "expires_at", "revoked", "name"]).await
+            output.list(api, route, "users", &["key", "issued_at", "expires_at", "state", "role", "name"]).await
         }
-        Command::Issue { account, name, out, terms } => {
-            let body = terms.request(name.as_deref())?;
+        Command::Get { account, user } => {
+            let user = user_key(&user)?;
+            output.show(&api.get(account.route(api).await?.join("users").join(user)).await?, |user| {
+                let own =
+                    ["key", "name", "issued_at", "expires_at", "state", "signing_key", "role", "tags", "inbox_prefix"];
+                output::fields(user, &[&own[..], &Privileges::FIELDS].concat())?;
+                output::subjects(&user["effective_permissions"])
+            })
+        }
+        Command::Reissue(reissue) => reissue.run(api, output).await,
+        Command::Issue { account, name, out, user_options } => {
+            let body = user_options.request(name.as_deref())?;
             let route = account.route(api).await?.join("users");
             let destination = Destination::reserve(&out)?;
             let user = api.call_with(Method::POST, route, &body).await?;
-            let summary = format!("Issued user {}", cell(&user["key"]));
-            destination.save(user, &format!("/{}", terms.saved_field()), &summary, output)
+            let summary = format!("Issued user {}{}", cell(&user["key"]), output::inbox_line(&user));
+            destination.save(user, &format!("/{}", user_options.saved_field()), &summary, output)
         }
         Command::Revoke(revocation) => revocation.run(api, output).await,
         Command::Revocations(account) => {
@@ -123,6 +163,31 @@ impl Revocation {
         };
         output.receipt(&format!("Revoked {user}"), &api.call_with(Method::POST, route, &body).await?)
     }
+}
+
+impl Reissue {
+    async fn run(self, api: &Api, output: Output) -> Result<(), Error> {
+        checked("--expires-in", self.expires_in.as_deref().map(parse_duration).transpose())?;
+        let read = |path| input::parse("--creds", path, |text| Credentials::read(text, text));
+        let creds = self.creds.as_deref().map(read).transpose()?;
+        let (account, user) = match (&creds, self.account, self.user) {
+            (Some(Credentials { user, .. }), ..) => (user.account.to_string(), user.key),
+            (None, Some(account), Some(user)) => (account, user_key(&user)?),
+            _ => return Err(wrong_call("give an account and a user, or --creds")),
+        };
+        let route =
+            AccountArg { account, cluster: self.cluster }.route(api).await?.join("users").join(user).join("reissue");
+        let destination = Destination::reserve(&self.out)?;
+        let mut answer = api.call_with(Method::POST, route, &json!({"expires_in": self.expires_in})).await?;
+        let file = creds.zip(answer["jwt"].as_str()).map(|(creds, jwt)| Credentials::file(jwt, &creds.seed));
+        let pointer = if file.is_some() { "/creds" } else { "/jwt" };
+        file.into_iter().for_each(|file| answer["creds"] = file.as_str().into());
+        destination.save(answer, pointer, &format!("Reissued user {user}"), output)
+    }
+}
+
+fn user_key(user: &str) -> Result<UserKey, Error> {
+    checked("the user", user.trim().parse())
 }
 
 fn target(user: &str) -> Result<Target, Error> {

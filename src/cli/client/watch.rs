@@ -9,7 +9,8 @@ use tokio::time::{sleep, timeout};
 use super::{
     Error,
     api::{Api, Refusal, Route, Unanswered},
-    output::{Output, cell, items, json_text, note},
+    cells::{cell, items, json_text},
+    output::{Output, note},
     say,
 };
 
@@ -45,8 +46,8 @@ impl Watch {
                     }
                 }
                 // claimward may be restarted during a rotation. A first failure is more likely a wrong URL.
-                Err(error) if self.latest.is_some() && is_passing(&error) => {
-                    if self.is_news(error.to_string()) {
+                Err(error) if self.latest.is_some() && is_transient(&error) => {
+                    if self.has_changed(error.to_string()) {
                         self.hide_bar();
                         note(&format!("warning: {error}"));
                     }
@@ -59,7 +60,7 @@ impl Watch {
 
     fn show(&mut self, status: &Value) -> Result<(), Error> {
         let summary = summary(status);
-        if !self.is_news(summary.clone()) {
+        if !self.has_changed(summary.clone()) {
             return Ok(());
         }
         if self.output.json {
@@ -79,7 +80,7 @@ impl Watch {
         say(summary)
     }
 
-    fn is_news(&mut self, text: String) -> bool {
+    fn has_changed(&mut self, text: String) -> bool {
         self.latest.replace(text) != self.latest
     }
 
@@ -90,7 +91,7 @@ impl Watch {
     }
 }
 
-fn is_passing(error: &Error) -> bool {
+fn is_transient(error: &Error) -> bool {
     error.is::<Unanswered>() || error.downcast_ref().is_some_and(|Refusal(problem)| problem["status"] == 503)
 }
 

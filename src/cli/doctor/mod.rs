@@ -30,11 +30,11 @@ use super::{ConfigArg, Error, say};
 use crate::{
     claims::{AccountClaims, AccountKey},
     clock,
-    config::{ClusterConfig, Config, Origin},
+    config::{ClusterConfig, Config, ConfigSource},
 };
 
 /// A file may be a pipe that nobody writes to, or on a mount that hangs.
-const FILE_PATIENCE: Duration = Duration::from_secs(10);
+const FILE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -52,7 +52,7 @@ pub struct Options {
 }
 
 pub async fn run(Command::Doctor(options): Command) -> Result<(), Error> {
-    let findings = examine(options.config.origin()).await?;
+    let findings = examine(options.config.source()).await?;
     let faults = findings.iter().filter(|finding| finding.verdict.status == Status::Fail).count();
     if options.json {
         say(json!({"ok": faults == 0, "checks": findings}))?;
@@ -65,16 +65,16 @@ pub async fn run(Command::Doctor(options): Command) -> Result<(), Error> {
     }
 }
 
-async fn examine(origin: Origin) -> Result<Vec<Finding>, Error> {
+async fn examine(source: ConfigSource) -> Result<Vec<Finding>, Error> {
     let reading = spawn_blocking(move || {
-        origin.read().config.map(|config| {
+        source.read().config.map(|config| {
             let modes = modes::examine(&config);
             (config, modes)
         })
     });
-    let loaded = match timeout(FILE_PATIENCE, reading).await {
+    let loaded = match timeout(FILE_TIMEOUT, reading).await {
         Ok(read) => read?.map_err(|error| error.to_string()),
-        Err(_) => Err(format!("its files could not be read within {} s", FILE_PATIENCE.as_secs())),
+        Err(_) => Err(format!("its files could not be read within {} s", FILE_TIMEOUT.as_secs())),
     };
     let (config, modes) = match loaded {
         Ok(loaded) => loaded,
@@ -104,7 +104,7 @@ async fn examine_cluster(config: &Config, name: &str, cluster: &ClusterConfig, s
     let permissions = match &cluster.credentials {
         Ok(credentials) => {
             let (user, key) = (&credentials.user, credentials.user.account);
-            // The servers' copy is the one in force. Any other only stands in for it.
+            // The servers enforce their own copy of the account, so claimward's or a preloaded one is only a fallback.
             let account = match survey.system_account.clone() {
                 Some(account) => Some(account),
                 None => service.account(name, key).await.ok().flatten().or_else(|| preloaded(cluster, key)),
@@ -113,7 +113,7 @@ async fn examine_cluster(config: &Config, name: &str, cluster: &ClusterConfig, s
         }
         Err(_) => Verdict::unchecked("there are no usable system credentials", "mend system_credentials first"),
     };
-    let permissions = permissions::heed_denial(permissions, survey.denial.as_deref());
+    let permissions = permissions::with_server_denial(permissions, survey.denial.as_deref());
     findings.push(permissions.of("system_permissions"));
 
     let is_default = config.default_cluster.as_deref() == Some(name);

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::finding::{Status, Verdict};
-use crate::nats::{AUTH_REQUESTS, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE};
+use crate::nats::{AUTH_REQUESTS, CONNECTS, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE};
 
 /// Each entry is written as in a permission: a subject, and after a space the queue group if there is one.
 pub struct Needs {
@@ -38,6 +38,12 @@ pub fn judge(user: &Value, account: Option<&Value>, needs: &Needs) -> Verdict {
             format!("allow publishing to {REPLIES_TO_SERVERS} in {holder}"),
         );
     }
+    if no_publish.is_empty() && no_subscribe == [CONNECTS] {
+        return Verdict::warn(
+            "it is not told of new connections, so a revoked user whose JWT is dated past the year 9999 is closed late",
+            format!("allow subscribing to {CONNECTS} in {holder}"),
+        );
+    }
     let lacking: Vec<_> = [("publish to", no_publish), ("subscribe to", no_subscribe)]
         .into_iter()
         .filter(|(_, subjects)| !subjects.is_empty())
@@ -48,8 +54,8 @@ pub fn judge(user: &Value, account: Option<&Value>, needs: &Needs) -> Verdict {
             format!("it may not {}", lacking.join(", nor ")),
             format!("allow these subjects in {holder}, and deny no part of them"),
         )
-    } else if publish.rests_on_templates(needs.publish, None)
-        || subscribe.rests_on_templates(needs.subscribe, needs.queue)
+    } else if publish.depends_on_templates(needs.publish, None)
+        || subscribe.depends_on_templates(needs.subscribe, needs.queue)
     {
         Verdict::unchecked(
             format!("the outcome depends on templates in {holder}"),
@@ -60,8 +66,8 @@ pub fn judge(user: &Value, account: Option<&Value>, needs: &Needs) -> Verdict {
     }
 }
 
-/// A server's own word counts for more than a copy of the account that may be out of date.
-pub fn heed_denial(verdict: Verdict, denial: Option<&str>) -> Verdict {
+/// A permissions violation from a server overrides the verdict, which rests on a copy of the account that may be stale.
+pub fn with_server_denial(verdict: Verdict, denial: Option<&str>) -> Verdict {
     match denial {
         Some(denial) if verdict.status != Status::Fail => Verdict::fail(
             format!("a server answered: {denial}"),
@@ -120,7 +126,7 @@ impl<'a> Rules<'a> {
         needs.iter().copied().filter(is_lacking).collect()
     }
 
-    fn rests_on_templates(&self, needs: &[&str], queue: Option<&str>) -> bool {
+    fn depends_on_templates(&self, needs: &[&str], queue: Option<&str>) -> bool {
         let is_plainly_allowed = |need: &&str| self.allow.iter().any(|entry| applies(entry, need, queue, covers));
         self.deny.iter().any(|entry| is_template(entry)) || !needs.iter().all(is_plainly_allowed)
     }

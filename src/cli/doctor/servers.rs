@@ -2,12 +2,12 @@
 
 use super::{
     finding::{Finding, Verdict},
-    survey::{Lead, Server, Survey},
+    survey::{ClockOffset, Server, Survey},
 };
 use crate::{
     claims::{AccountKey, OperatorKey, trusted_keys},
     config::ClusterConfig,
-    nats::{Facts, NatsError, is_at_least},
+    nats::{Facts, NatsError, is_at_least, unsupported},
 };
 
 /// In seconds. A callout request lives for two.
@@ -59,7 +59,7 @@ fn examine_one(cluster: &ClusterConfig, server: &Server) -> [Finding; 5] {
         system_account.of("system_account"),
         version(&server.version, cluster.callout.is_some()).of("version"),
         name(&server.presence.name, &server.presence.id).of("server_name"),
-        clock(server.lead).of("clock"),
+        clock(server.offset).of("clock"),
     ]
 }
 
@@ -68,7 +68,7 @@ pub fn login(url: &str, outcome: &Result<(), NatsError>, any_connected: bool) ->
     const REACH: &str = "start the server, or correct the cluster's url and TLS settings";
     match outcome {
         Ok(()) => Verdict::ok(format!("{url} admits the system user")),
-        Err(error @ NatsError::Refused(_)) => Verdict::fail(
+        Err(error @ NatsError::LoginRefused(_)) => Verdict::fail(
             error.to_string(),
             "use credentials of this server's system account that are neither revoked nor expired",
         ),
@@ -160,8 +160,8 @@ pub fn version(version: &str, has_callout: bool) -> Verdict {
     if !is_at_least(version, &[1]) {
         return Verdict::unchecked(format!("\"{version}\" is not a version"), "run a release of nats-server");
     }
-    if has_callout && !is_at_least(version, &[2, 10]) {
-        return Verdict::fail(format!("{version} has no auth callout, which came with 2.10"), UPGRADE);
+    if let Some(reason) = unsupported(version) {
+        return Verdict::fail(reason, UPGRADE);
     }
     let before_2_10_28 = !is_at_least(version, &[2, 10, 28]);
     let early_2_11 = is_at_least(version, &[2, 11]) && !is_at_least(version, &[2, 11, 2]);
@@ -193,9 +193,9 @@ pub fn name(name: &str, id: &str) -> Verdict {
     )
 }
 
-pub fn clock(lead: Option<Lead>) -> Verdict {
+pub fn clock(offset: Option<ClockOffset>) -> Verdict {
     const REMEDY: &str = "synchronise both clocks, as expiry and revocation compare their times";
-    let Some(Lead { at_least, at_most }) = lead else {
+    let Some(ClockOffset { at_least, at_most }) = offset else {
         return Verdict::unchecked("its reply does not tell the time", ASK_AGAIN);
     };
     // Only the skew that the round trip cannot explain is held against the server.

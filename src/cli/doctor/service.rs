@@ -16,7 +16,7 @@ use crate::{
     model::Push,
 };
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Service {
     pub resolver: SocketAddr,
@@ -28,20 +28,28 @@ pub struct Service {
 
 #[derive(Deserialize)]
 struct Readiness {
-    /// Why each cluster that cannot be written to cannot.
+    /// By cluster, why it is not writable.
     reasons: BTreeMap<String, String>,
+    /// By cluster, the server whose failed wiring probe is the reason. Earlier releases do not send it.
+    #[serde(default)]
+    unwired: BTreeMap<String, String>,
 }
 
 /// Whether the running claimward can write to a cluster. It can only once it has proven every server's wiring.
 pub enum Writes {
     Possible,
+    NotWired {
+        server: String,
+        reason: String,
+    },
+    /// For any other reason.
     Refused(String),
     Unknown(String),
 }
 
 impl Service {
     pub async fn find(listen: &Listen) -> Result<Self, reqwest::Error> {
-        let builder = Client::builder().no_proxy().redirect(Policy::none()).timeout(PATIENCE);
+        let builder = Client::builder().no_proxy().redirect(Policy::none()).timeout(REQUEST_TIMEOUT);
         // These listeners speak plain HTTP, so a system without root certificates will do.
         let (client, ops) = (builder.tls_certs_only([]).build()?, dialable(listen.ops));
         let readiness = get(&client, ops, "/readyz/writes").await.and_then(|(_, body)| {
@@ -62,10 +70,13 @@ impl Service {
 
     pub async fn writes(&self, cluster: &str, operator: OperatorKey) -> Writes {
         let Ok(readiness) = &self.readiness else { return Writes::Unknown("claimward is not running".into()) };
-        if let Some(reason) = readiness.reasons.get(cluster) {
-            return Writes::Refused(reason.clone());
+        if let Some(reason) = readiness.reasons.get(cluster).cloned() {
+            return match readiness.unwired.get(cluster).cloned() {
+                Some(server) => Writes::NotWired { server, reason },
+                None => Writes::Refused(reason),
+            };
         }
-        // It gives no reason for a cluster that it does not know, either.
+        // claimward lists no reason for a cluster that it has not loaded either, so check that it serves this one.
         match self.resolve(cluster, "operator").await {
             Ok(Some(jwt)) if Operator::read(&jwt).is_ok_and(|served| served.key == operator) => Writes::Possible,
             Ok(_) => Writes::Unknown("the running claimward has not loaded this cluster and operator".into()),

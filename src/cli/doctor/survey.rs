@@ -4,20 +4,19 @@ use std::{collections::BTreeSet, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, future::join_all};
-use jiff::Timestamp;
 use serde_json::Value;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::sleep;
 
 use crate::{
     claims::{AccountClaims, AccountKey, AccountSeed},
     clock,
     config::ClusterConfig,
-    nats::{Endpoint, Facts, Loaded, NatsError, Presence, Role, Session},
+    model::parse_rfc3339,
+    nats::{Endpoint, Facts, Loaded, NatsError, PingReply, Role, Session},
 };
 
-/// No server's reply lists the servers behind gateways and leaf nodes, so the roll call always lasts this long.
-const ROLL_CALL: Duration = Duration::from_secs(1);
-const ROLL_CALL_WITH_STRAGGLERS: Duration = Duration::from_secs(4);
+const MIN_ROLL_CALL: Duration = Duration::from_secs(1);
+const MAX_ROLL_CALL: Duration = Duration::from_secs(4);
 
 /// A lookup over NATS can arrive just after the server's reply.
 const LOOKUP_GRACE: Duration = Duration::from_millis(250);
@@ -37,9 +36,9 @@ pub struct Survey {
 }
 
 pub struct Server {
-    pub presence: Presence,
+    pub presence: PingReply,
     pub version: String,
-    pub lead: Option<Lead>,
+    pub offset: Option<ClockOffset>,
     pub facts: Result<Facts, NatsError>,
     /// Whether it has a `full` or `cache` resolver.
     pub looks_up_over_nats: Result<bool, NatsError>,
@@ -47,15 +46,15 @@ pub struct Server {
 
 /// How many seconds a server's clock is ahead of ours. It was read at some moment between request and reply.
 #[derive(Debug, Clone, Copy)]
-pub struct Lead {
+pub struct ClockOffset {
     pub at_least: f64,
     pub at_most: f64,
 }
 
 struct Answer {
-    presence: Presence,
+    presence: PingReply,
     version: String,
-    lead: Option<Lead>,
+    offset: Option<ClockOffset>,
 }
 
 pub async fn take(cluster: &ClusterConfig) -> Survey {
@@ -70,8 +69,8 @@ pub async fn take(cluster: &ClusterConfig) -> Survey {
     let Some(session) = sessions.first() else { return survey };
 
     match roll_call(session).await {
-        Ok(answers) => {
-            survey.silent = silent_peers(&answers);
+        Ok((answers, silent)) => {
+            survey.silent = silent;
             let unheard = |id: &str| answers.iter().all(|answer| answer.presence.id != id);
             let reached = sessions.iter().map(Session::server);
             survey.silent.extend(reached.filter(|info| unheard(&info.server_id)).map(|info| info.server_name));
@@ -80,44 +79,34 @@ pub async fn take(cluster: &ClusterConfig) -> Survey {
         }
         Err(error) => survey.roll_call_error = Some(error),
     }
-    survey.denial = session.denial();
+    survey.denial = session.permission_violation();
     survey
 }
 
-async fn roll_call(session: &Session) -> Result<Vec<Answer>, NatsError> {
-    let (mut replies, started, asked_at) = (session.inbox(), Instant::now(), clock::precise_now());
-    replies.roll_call().await?;
-    let mut answers = Vec::<Answer>::new();
-    while started.elapsed() < ROLL_CALL_WITH_STRAGGLERS {
-        let is_complete = !answers.is_empty() && silent_peers(&answers).is_empty();
-        let deadline = started + if is_complete { ROLL_CALL } else { ROLL_CALL_WITH_STRAGGLERS };
-        let Ok(reply) = timeout_at(deadline, replies.next()).await else { break };
-        let answer = Answer::read(&reply?, asked_at, clock::precise_now());
-        let answer = answer.filter(|new| answers.iter().all(|known| known.presence.id != new.presence.id));
-        answers.extend(answer);
-    }
-    answers.sort_by(|a, b| a.presence.name.cmp(&b.presence.name));
-    if answers.is_empty() { Err(NatsError::Timeout) } else { Ok(answers) }
+/// Also returns the servers that have a route and have not answered.
+async fn roll_call(session: &Session) -> Result<(Vec<Answer>, BTreeSet<String>), NatsError> {
+    let (mut answers, asked_at) = (Vec::<Answer>::new(), clock::precise_now());
+    let inspect = |reply: &[u8]| answers.extend(Answer::read(reply, asked_at, clock::precise_now()));
+    let silent = session.call_roll(MIN_ROLL_CALL, MAX_ROLL_CALL, inspect).await?.silent_peers();
+    answers.sort_by(|a, b| (&a.presence.name, &a.presence.id).cmp(&(&b.presence.name, &b.presence.id)));
+    answers.dedup_by(|a, b| a.presence.id == b.presence.id);
+    Ok((answers, silent.into_iter().collect()))
 }
 
 impl Answer {
     fn read(reply: &[u8], asked_at: Duration, answered_at: Duration) -> Option<Self> {
-        let (presence, reply) = (Presence::read(reply)?, serde_json::from_slice::<Value>(reply).ok()?);
-        let time = reply["server"]["time"].as_str().and_then(|time| time.parse::<Timestamp>().ok());
-        let lead = time
-            .map(|time| time.as_duration().as_secs_f64())
-            .map(|time| Lead { at_least: time - answered_at.as_secs_f64(), at_most: time - asked_at.as_secs_f64() });
+        let (presence, reply) = (PingReply::read(reply)?, serde_json::from_slice::<Value>(reply).ok()?);
+        let time = reply["server"]["time"].as_str().and_then(parse_rfc3339);
+        let offset = time.map(|time| time.unix_timestamp_nanos() as f64 / 1e9).map(|time| ClockOffset {
+            at_least: time - answered_at.as_secs_f64(),
+            at_most: time - asked_at.as_secs_f64(),
+        });
         let version = reply["server"]["ver"].as_str().unwrap_or_default().chars().take(40).collect();
-        Some(Self { presence, version, lead })
+        Some(Self { presence, version, offset })
     }
 }
 
-fn silent_peers(answers: &[Answer]) -> BTreeSet<String> {
-    let peers = answers.iter().flat_map(|answer| &answer.presence.peers);
-    peers.filter(|&peer| answers.iter().all(|answer| answer.presence.name != *peer)).cloned().collect()
-}
-
-/// Without it the permissions are judged by another copy, or reported as not checked.
+/// The account as the server has loaded it. On `None`, doctor judges permissions by another copy, or not at all.
 async fn loaded(session: &Session, account: AccountKey) -> Option<AccountClaims> {
     match session.read_back(&session.server().server_id, account).await {
         Ok(Some(Loaded::Shown { jwt, .. })) => AccountClaims::of_stored(&jwt).ok(),
@@ -127,12 +116,14 @@ async fn loaded(session: &Session, account: AccountKey) -> Option<AccountClaims>
 
 async fn inspect(session: &Session, answers: Vec<Answer>) -> Vec<Server> {
     let peers = answers.len().saturating_sub(1);
-    let inspections = answers.into_iter().map(|Answer { presence, version, lead }| async move {
+    let inspections = answers.into_iter().map(|Answer { presence, version, offset }| async move {
         let facts = session.facts(&presence.id).await;
         let looks_up_over_nats = probe(session, &presence.id, peers).await;
-        Server { presence, version, lead, facts, looks_up_over_nats }
+        Server { presence, version, offset, facts, looks_up_over_nats }
     });
-    join_all(inspections).await
+    let mut servers = join_all(inspections).await;
+    servers.retain(|server| server.facts.as_ref().map_or(true, Facts::has_operator));
+    servers
 }
 
 /// Makes the server look for an account that does not exist, and says whether it asked over NATS.

@@ -6,7 +6,7 @@ use super::{
     permissions::{self, Needs},
     servers,
     service::Writes,
-    survey::Lead,
+    survey::ClockOffset,
     wiring::{self, ResolverPath},
 };
 use crate::{
@@ -90,7 +90,8 @@ fn scopes_and_defaults_stand_in_for_a_users_own_permissions() {
 fn versions_with_known_bugs_are_named() {
     for (version, has_callout, expected) in [
         ("2.9.10", true, "fail"),
-        ("2.9.10", false, "warn"),
+        ("2.10.16", false, "fail"),
+        ("2.10.17", false, "warn"),
         ("2.10.27", false, "warn"),
         ("2.10.28", true, "ok"),
         ("2.11.0", false, "warn"),
@@ -115,7 +116,7 @@ fn a_slow_reply_is_neither_skew_nor_proof_of_none() {
         (-31.1, -31.0, "fail"),
         (-3.0, 0.5, "unchecked"),
     ] {
-        assert_eq!(outcome(servers::clock(Some(Lead { at_least, at_most }))), expected, "{at_least}");
+        assert_eq!(outcome(servers::clock(Some(ClockOffset { at_least, at_most }))), expected, "{at_least}");
     }
     assert_eq!(outcome(servers::clock(None)), "unchecked");
 }
@@ -146,13 +147,13 @@ fn a_server_must_have_the_credentials_account_as_its_system_account() {
 
 #[test]
 fn wiring_is_ok_only_when_a_lookup_was_seen() {
-    let refused = |reason: &str| Writes::Refused(reason.into());
+    let unwired = |server: &str| Writes::NotWired { server: server.into(), reason: "it does not ask".into() };
     for (over_nats, writes, expected) in [
         (Ok(true), Writes::Unknown("down".into()), "ok"),
         (Ok(false), Writes::Possible, "ok"),
-        (Ok(false), refused("n1: it does not ask"), "fail"),
-        (Ok(false), refused("n10: it does not ask"), "unchecked"),
-        (Ok(false), refused("n1 has not answered the wiring probe yet"), "unchecked"),
+        (Ok(false), unwired("n1"), "fail"),
+        (Ok(false), unwired("n10"), "unchecked"),
+        (Ok(false), Writes::Refused("n1: another reason".into()), "unchecked"),
         (Ok(false), Writes::Unknown("down".into()), "unchecked"),
         (Err(NatsError::Timeout), Writes::Possible, "unchecked"),
     ] {

@@ -56,15 +56,14 @@ pub fn examine(path: &ResolverPath, servers: &[Server], writes: &Writes) -> Vec<
 pub fn resolver(server: &str, looks_up_over_nats: &Result<bool, NatsError>, writes: &Writes, url: &str) -> Verdict {
     match (writes, looks_up_over_nats) {
         (_, Ok(true)) => Verdict::ok("it has a full or cache resolver, and looks accounts up over NATS"),
-        // claimward puts a server's name before its reason only when that server failed the probe.
-        (Writes::Refused(reason), _) if reason.starts_with(&format!("{server}: ")) => Verdict::fail(
+        (Writes::NotWired { server: unwired, .. }, _) if unwired == server => Verdict::fail(
             "it does not ask claimward for accounts: its resolver is MEMORY, a URL that points elsewhere, or a URL \
              with \"mem\" in it, which it reads as MEMORY",
             format!("set resolver: URL(\"{url}\"), with no \"mem\" in host or path, or use a full or cache resolver"),
         ),
         (_, Err(error)) => Verdict::unchecked(format!("the probe failed: {error}"), ASK_AGAIN),
         (Writes::Possible, Ok(false)) => Verdict::ok("the running claimward has seen it ask for an account"),
-        (Writes::Refused(_), Ok(false)) => Verdict::unchecked(
+        (Writes::NotWired { .. } | Writes::Refused(_), Ok(false)) => Verdict::unchecked(
             "the running claimward tells only the first reason why it cannot write",
             "mend writes first",
         ),
@@ -94,7 +93,7 @@ pub fn resolver_url(path: &ResolverPath, all_wired: bool) -> Verdict {
 fn writability(writes: &Writes) -> Verdict {
     match writes {
         Writes::Possible => Verdict::ok("the running claimward can write to this cluster"),
-        Writes::Refused(reason) => Verdict::fail(
+        Writes::NotWired { reason, .. } | Writes::Refused(reason) => Verdict::fail(
             format!("the running claimward cannot write: {reason}"),
             "mend this cluster's other faults; if there are none, read claimward's log",
         ),

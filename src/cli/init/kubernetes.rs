@@ -1,6 +1,9 @@
 //! The Secret and the ConfigMap that the manifests in k8s/ mount. Names, paths and ports here must agree with those.
 
-use super::{CONFIG, Keys, NewFile, SidecarConfig, TOKEN, fill, routes, server_name};
+use super::{
+    CONFIG, Keys, NewFile, TOKEN, certificate,
+    templates::{SidecarConfig, fill, routes, server_name},
+};
 use crate::{
     claims::text::Secret,
     cli::{Error, files::PRIVATE},
@@ -8,17 +11,19 @@ use crate::{
 
 const SECRET: &str = "secret.yaml";
 const CONFIG_MAP: &str = "configmap.yaml";
+const CERTIFICATE: &str = "api.crt";
 
 /// It lists pods that are not ready, too.
 const HEADLESS_SERVICE: &str = "nats-headless";
 const RESOLVER: &str = "127.0.0.1:4290";
 
-pub(super) fn files(keys: Keys, replicas: usize) -> Result<Vec<NewFile>, Error> {
+pub(super) fn files(keys: Keys, replicas: usize, namespace: &str) -> Result<Vec<NewFile>, Error> {
     let sidecar = SidecarConfig {
         keys: "",
         data_dir: "/var/lib/claimward/data",
         resolver: RESOLVER.into(),
         api: "0.0.0.0:4291".into(),
+        tls: true,
         ops: "0.0.0.0:4292".into(),
         url: format!("nats://{}:4222", if replicas > 1 { HEADLESS_SERVICE } else { "127.0.0.1" }),
         replicas,
@@ -30,6 +35,8 @@ pub(super) fn files(keys: Keys, replicas: usize) -> Result<Vec<NewFile>, Error> 
     );
     let mut mounted = vec![NewFile::public(CONFIG, sidecar.text()), NewFile::public("operator.conf", trust)];
     mounted.extend(keys.named);
+    let (certificate, key) = certificate::generate(api_names(namespace))?;
+    mounted.extend([NewFile::public(CERTIFICATE, certificate.clone()), NewFile::private("api.key", key)]);
     if replicas > 1 {
         mounted.push(routes((0..replicas).map(|pod| format!("{}.{HEADLESS_SERVICE}:6222", server_name(pod))))?);
     }
@@ -38,9 +45,16 @@ pub(super) fn files(keys: Keys, replicas: usize) -> Result<Vec<NewFile>, Error> 
         NewFile::private(SECRET, manifest("Secret", "stringData", &secret)),
         NewFile::public(CONFIG_MAP, manifest("ConfigMap", "data", &public)),
         NewFile::private(TOKEN, keys.admin_token),
+        NewFile::public(CERTIFICATE, certificate),
         keys.for_clients,
     ];
     Ok(files.into_iter().chain(keys.offline).collect())
+}
+
+/// The Service's names, and loopback for `kubectl port-forward` and for commands in the pod.
+fn api_names(namespace: &str) -> Vec<String> {
+    let service = ["", ".svc", ".svc.cluster.local"].map(|domain| format!("claimward.{namespace}{domain}"));
+    service.into_iter().chain(["claimward", "localhost", "127.0.0.1", "::1"].map(String::from)).collect()
 }
 
 /// Literal blocks, so that a key can be read and replaced with an editor.
@@ -60,7 +74,7 @@ pub(super) fn next_steps(dir: &str, replicas: usize) -> String {
     let count = if replicas > 3 { format!(", with its StatefulSet at {replicas} replicas") } else { String::new() };
     format!(
         "{dir}/{SECRET} holds the master key and the operator's signing key. Back it up apart from the volumes, and keep
-it out of version control.
+it out of version control. The API speaks TLS, and its clients need {dir}/{CERTIFICATE}.
 
 Apply it and {dir}/{CONFIG_MAP} together with {base}{count}.
 docs/kubernetes.md has the commands."

@@ -5,7 +5,10 @@ use std::{
     process::{Command, Stdio},
 };
 
-use super::{CONFIG, Keys, NewFile, SERVER_CONFIG, Setup, SidecarConfig, fill, routes, server_name};
+use super::{
+    CONFIG, Keys, NewFile, SERVER_CONFIG, Setup,
+    templates::{SidecarConfig, fill, routes, server_name},
+};
 use crate::{
     cli::{Error, files::shell_word},
     nats::is_at_least,
@@ -58,6 +61,7 @@ pub(super) fn files(keys: Keys, setup: &Setup) -> Result<Vec<NewFile>, Error> {
             data_dir: "data",
             resolver: address(ports.resolver),
             api: address(ports.api),
+            tls: false,
             ops: address(ports.ops),
             url: urls.join(","),
             replicas: setup.replicas,
@@ -82,7 +86,7 @@ pub(super) fn next_steps(dir: &Path, replicas: usize) -> String {
         + &commands.collect::<String>()
 }
 
-/// An older server refuses to start with the key. So does, for all we know, one that is not installed here.
+/// A server before 2.11.2 refuses to start with `default_sentinel`. One that cannot be run here is taken to be as old.
 fn knows_default_sentinel(server: &Path) -> bool {
     let Ok(output) = Command::new(server).arg("--version").stdin(Stdio::null()).output() else { return false };
     let text = String::from_utf8_lossy(&output.stdout);

@@ -1,9 +1,13 @@
 //! `claimward init`: keys and configuration that work together.
 
+mod certificate;
 mod keys;
 mod kubernetes;
 mod local;
+mod new_file;
 mod ports;
+mod setup;
+mod templates;
 
 use std::{
     fs::DirBuilder,
@@ -13,20 +17,17 @@ use std::{
 
 use clap::Args;
 
-pub use self::local::pod_folders;
-use self::{keys::Keys, ports::PortOptions};
+use self::{keys::Keys, new_file::NewFile};
+pub use self::{
+    local::pod_folders,
+    new_file::{CONFIG, SENTINEL, SERVER_CONFIG, TOKEN},
+    setup::{REPLICAS, Setup},
+};
 use super::{
     Error,
-    files::{self, PRIVATE, PUBLIC, shell_word},
+    files::{self, shell_word},
     say,
 };
-use crate::claims::text::Secret;
-
-pub const CONFIG: &str = "claimward.toml";
-pub const SERVER_CONFIG: &str = "nats-server.conf";
-pub const SENTINEL: &str = "sentinel.creds";
-pub const TOKEN: &str = "admin.token";
-pub const REPLICAS: [usize; 3] = [1, 3, 5];
 
 #[derive(Args)]
 #[group(skip)]
@@ -34,34 +35,23 @@ pub struct Options {
     /// Write the Secret and the ConfigMap that the manifests in k8s/ need, in place of files for this machine
     #[arg(long, conflicts_with_all = ["nats_server", "PortOptions"])]
     kubernetes: bool,
+    /// The pods' namespace, for the names in the API's certificate
+    #[arg(long, value_name = "NAME", default_value = "nats", requires = "kubernetes", value_parser = namespace)]
+    namespace: String,
     #[command(flatten)]
     setup: Setup,
 }
 
-#[derive(Args)]
-#[group(skip)]
-pub struct Setup {
-    /// How many servers there are, each with a claimward beside it: 1, 3 or 5
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = replicas)]
-    pub replicas: usize,
-    /// The nats-server that will run, 2.10 or later. Its version decides whether `default_sentinel` is set
-    #[arg(long, value_name = "PATH", default_value = "nats-server")]
-    pub nats_server: PathBuf,
-    #[command(flatten)]
-    ports: PortOptions,
-}
-
-fn replicas(text: &str) -> Result<usize, &'static str> {
-    let count = text.parse().ok().filter(|count| REPLICAS.contains(count));
-    count.ok_or(
-        "it must be 1, 3 or 5: JetStream keeps at most five copies, and an even number outlasts no more failures",
-    )
+fn namespace(text: &str) -> Result<String, &'static str> {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
+    let is_label = is_plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text;
+    is_label.then(|| text.to_owned()).ok_or("a namespace has 1 to 63 small letters, digits and inner hyphens")
 }
 
 pub fn run(dir: &Path, options: &Options) -> Result<(), Error> {
     let (shown, replicas) = (shell_word(dir), options.setup.replicas);
     let next = if options.kubernetes {
-        create(dir, &kubernetes::files(Keys::generate(replicas > 1)?, replicas)?, &[])?;
+        create(dir, &kubernetes::files(Keys::generate(replicas > 1)?, replicas, &options.namespace)?, &[])?;
         kubernetes::next_steps(&shown, replicas)
     } else {
         write(dir, &options.setup)?;
@@ -96,80 +86,4 @@ fn create(dir: &Path, new: &[NewFile], stores: &[PathBuf]) -> Result<(), Error> 
             .map_err(|error| format!("cannot create {}: {error}", folder.display()))?;
     }
     new.iter().try_for_each(|file| files::create(&dir.join(&file.name), file.mode, &file.text))
-}
-
-struct NewFile {
-    name: PathBuf,
-    mode: u32,
-    text: Secret,
-}
-
-impl NewFile {
-    fn private(name: impl Into<PathBuf>, text: impl Into<Secret>) -> Self {
-        Self { name: name.into(), mode: PRIVATE, text: text.into() }
-    }
-
-    fn public(name: impl Into<PathBuf>, text: impl Into<Secret>) -> Self {
-        Self { name: name.into(), mode: PUBLIC, text: text.into() }
-    }
-}
-
-/// claimward.toml for one pod.
-struct SidecarConfig<'a> {
-    /// The way from the file's folder to the keys: empty, or ending in a slash.
-    keys: &'a str,
-    data_dir: &'a str,
-    resolver: String,
-    api: String,
-    ops: String,
-    url: String,
-    replicas: usize,
-    /// Without one, a replica takes its host's name.
-    server_name: Option<&'a str>,
-}
-
-impl SidecarConfig<'_> {
-    fn text(&self) -> String {
-        let (mut template, mut preload) =
-            (include_str!("../templates/claimward.toml").to_owned(), vec!["sys", "callout"]);
-        if self.replicas > 1 {
-            template += include_str!("../templates/replication.toml");
-            preload.push("replication");
-        }
-        let preload: Vec<_> = preload.iter().map(|account| format!("\"{}{account}.jwt\"", self.keys)).collect();
-        let server_name = match self.server_name {
-            Some(name) => format!("server_name = \"{name}\""),
-            None => "# server_name is left at the pod's name, which its server has too.".into(),
-        };
-        fill(
-            &template,
-            &[
-                ("keys", self.keys),
-                ("data_dir", self.data_dir),
-                ("resolver", &self.resolver),
-                ("api", &self.api),
-                ("ops", &self.ops),
-                ("url", &self.url),
-                ("preload", &preload.join(", ")),
-                ("server_name", &server_name),
-                ("replicas", &self.replicas.to_string()),
-            ],
-        )
-    }
-}
-
-/// The part of a server's `cluster` block that keeps strangers out: a route sees every account's messages.
-fn routes(addresses: impl Iterator<Item = String>) -> Result<NewFile, Error> {
-    let password = files::random_secret()?;
-    let urls: String = addresses.map(|address| format!("  \"nats://route:{}@{address}\"\n", *password)).collect();
-    let text = format!("authorization {{ user: route, password: \"{}\" }}\nroutes: [\n{urls}]", *password);
-    Ok(NewFile::private("routes.conf", text))
-}
-
-fn server_name(pod: usize) -> String {
-    format!("nats-{pod}")
-}
-
-fn fill(template: &str, values: &[(&str, &str)]) -> String {
-    values.iter().fold(template.to_owned(), |text, (name, value)| text.replace(&format!("{{{name}}}"), value))
 }

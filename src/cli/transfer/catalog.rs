@@ -31,7 +31,7 @@ struct Newest {
     path: Arc<Path>,
 }
 
-pub struct Found {
+pub struct AccountFile {
     pub key: AccountKey,
     pub path: Arc<Path>,
     pub token: Result<Secret, String>,
@@ -55,7 +55,7 @@ impl Catalog {
     }
 
     /// Holds one file's tokens at a time.
-    pub fn into_tokens(self) -> impl Iterator<Item = Found> {
+    pub fn into_tokens(self) -> impl Iterator<Item = AccountFile> {
         let mut by_file = BTreeMap::<_, Vec<_>>::new();
         for (key, newest) in self.0 {
             by_file.entry(newest.path).or_default().push((key, newest.hash));
@@ -70,7 +70,7 @@ impl Catalog {
                     Ok(tokens) => tokens.remove(&hash).ok_or("changed during the import; run it again".into()),
                     Err(problem) => Err(problem.clone()),
                 };
-                Found { key, path: path.clone(), token }
+                AccountFile { key, path: path.clone(), token }
             })
         })
     }

@@ -37,7 +37,7 @@ struct Written {
 }
 
 pub fn run(Options { dir, config, cluster }: Options) -> Result<(), Error> {
-    let config = config.origin().read().config?;
+    let config = config.source().read().config?;
     let name = cluster.or(config.default_cluster).ok_or("there are several clusters; name one with --cluster")?;
     let cluster = config.clusters.get(&name).ok_or_else(|| format!("there is no cluster {}", quote(&name)))?;
     let snapshot = Snapshot::open(&config.data_dir)?;

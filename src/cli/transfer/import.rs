@@ -6,7 +6,7 @@ use clap::Args;
 use futures_util::{StreamExt, stream};
 
 use super::{
-    catalog::{Catalog, Found},
+    catalog::{AccountFile, Catalog},
     report::{Counts, Outcome, Report},
     shown,
     to_api::ToApi,
@@ -36,14 +36,14 @@ pub struct Options {
 }
 
 enum Destination {
-    Store(ToStore),
+    Store(Box<ToStore>),
     Api(ToApi),
 }
 
 pub async fn run(Options { paths, config, url, cluster, dry_run }: Options) -> Result<(), Error> {
     let destination = match url {
         Some(url) => Destination::Api(ToApi::new(&url, cluster, dry_run)?),
-        None => Destination::Store(ToStore::open(&config.origin().read().config?, cluster, dry_run)?),
+        None => Destination::Store(ToStore::open(&config.source().read().config?, cluster, dry_run).await?.into()),
     };
     let mut report = Report::start_reading()?;
     let catalog = Catalog::scan(&paths, &mut report)?;
@@ -65,7 +65,7 @@ pub async fn run(Options { paths, config, url, cluster, dry_run }: Options) -> R
 
 impl Destination {
     async fn take_all(&self, catalog: Catalog, report: &mut Report) -> Result<(), Error> {
-        let take = async |found: Found| (self.take(&found).await, found);
+        let take = async |found: AccountFile| (self.take(&found).await, found);
         let mut outcomes = stream::iter(catalog.into_tokens()).map(take).buffer_unordered(AT_ONCE);
         while let Some((outcome, found)) = outcomes.next().await {
             report.account(&found, outcome?)?;
@@ -74,7 +74,7 @@ impl Destination {
     }
 
     /// An error is one that every other account would meet too.
-    async fn take(&self, found: &Found) -> Result<Outcome, Error> {
+    async fn take(&self, found: &AccountFile) -> Result<Outcome, Error> {
         match (&found.token, self) {
             (Err(problem), _) => Ok(Outcome::Failed(problem.clone())),
             (Ok(token), Self::Store(store)) => store.take(token).await,

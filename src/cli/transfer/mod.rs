@@ -1,4 +1,4 @@
-//! Accounts into and out of claimward: `import`, `export` and `backup`.
+//! Accounts into and out of claimward: `import`, `export`, `backup` and `restore`.
 
 mod backup;
 mod catalog;
@@ -7,6 +7,7 @@ mod export;
 mod import;
 mod preload;
 mod report;
+mod restore;
 mod shown;
 mod sources;
 mod to_api;
@@ -22,6 +23,8 @@ pub enum Command {
     Export(export::Options),
     /// Copy the store to a new file, also while claimward serves
     Backup(backup::Options),
+    /// Put a backup in place, keeping every denial made since that can still be read. claimward must be stopped
+    Restore(restore::Options),
 }
 
 pub async fn run(command: Command) -> Result<(), Error> {
@@ -29,6 +32,7 @@ pub async fn run(command: Command) -> Result<(), Error> {
         Command::Import(options) => import::run(options).await,
         Command::Export(options) => export::run(options),
         Command::Backup(options) => backup::run(options),
+        Command::Restore(options) => restore::run(options).await,
     };
     outcome.map_err(|error| shown::line(&error.to_string()).into())
 }

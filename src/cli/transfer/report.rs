@@ -4,7 +4,7 @@ use std::io::{Write, stderr};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{catalog::Found, shown};
+use super::{catalog::AccountFile, shown};
 use crate::cli::Error;
 
 /// What became of one account.
@@ -53,7 +53,7 @@ impl Report {
         self.note(&format!("failed: {problem}"))
     }
 
-    pub fn account(&mut self, found: &Found, outcome: Outcome) -> Result<(), Error> {
+    pub fn account(&mut self, found: &AccountFile, outcome: Outcome) -> Result<(), Error> {
         self.advance();
         let (count, label, remarks) = match outcome {
             Outcome::Taken { warnings } => (&mut self.counts.taken, "warning", warnings),

@@ -7,11 +7,11 @@ use crate::{
     accounts::Accounts,
     cli::Error,
     config::{ClusterConfig, Config},
-    delivery::{Cluster, Clusters, Courier, Directory, Settings},
-    log::{Keeper, Log},
+    delivery::{Clusters, Deliverer, Directory, Settings},
+    log::{Log, MasterKeyProvider},
     logins::Logins,
     metrics::Metrics,
-    model::{ClusterRecord, Code, Push, RosterRecord},
+    model::{ClusterRecord, Code, Push},
     store::{OpenError, Snapshot, SnapshotError, Store},
 };
 
@@ -23,7 +23,7 @@ pub struct ToStore {
 }
 
 impl ToStore {
-    pub fn open(config: &Config, cluster: Option<String>, dry_run: bool) -> Result<Self, Error> {
+    pub async fn open(config: &Config, cluster: Option<String>, dry_run: bool) -> Result<Self, Error> {
         if !dry_run && (config.replication().is_some() || was_a_replica(&config.data_dir)?) {
             return Err("a replica's store changes only through the log; import through the API with --url".into());
         }
@@ -34,26 +34,35 @@ impl ToStore {
             _ => error.to_string(),
         })?;
 
-        let (log, metrics, mut couriers) = (Log::local(store.clone()), Metrics::new(), BTreeMap::new());
+        if dry_run && !store.was_empty() {
+            // A copy counts as a backup, whatever it was made from.
+            for name in config.clusters.keys() {
+                if !Snapshot::open(&config.data_dir)?.is_restored(name)? {
+                    store.note_compared(name).await?;
+                }
+            }
+        }
+
+        let (log, metrics, mut deliverers) = (Log::local(store.clone()), Metrics::new(), BTreeMap::new());
         for (name, config) in &config.clusters {
             let settings = settings(&store, name, config)?;
-            let cluster =
-                Cluster::new(name, settings, RosterRecord::default(), store.clone(), &log, metrics.cluster(name));
-            couriers.insert(name.clone(), Arc::new(Courier::new(cluster, store.clone(), log.clone())));
+            let deliverer = Deliverer::new(name, settings, store.clone(), log.clone(), metrics.cluster(name));
+            deliverer.adopter.note_compared_elsewhere();
+            deliverers.insert(name.clone(), Arc::new(deliverer));
         }
         let clusters = Arc::<Clusters>::default();
-        clusters.replace(Directory { couriers, default: config.default_cluster.clone(), ..Directory::default() });
+        clusters.replace(Directory { deliverers, default: config.default_cluster.clone(), ..Directory::default() });
         if let Some(name) = &cluster {
             clusters.get(Some(name))?;
         }
 
-        let keeper = Arc::new(Keeper::new(store.clone(), log.clone()));
-        let logins = Arc::new(Logins::new(store.clone(), log.clone(), clusters.clone(), keeper.clone()));
-        Ok(Self { accounts: Accounts::new(store, log, clusters, keeper, logins), cluster, _scratch: scratch })
+        let master_keys = Arc::new(MasterKeyProvider::new(store.clone(), log.clone()));
+        let logins = Arc::new(Logins::new(store.clone(), log.clone(), clusters.clone(), master_keys.clone()));
+        Ok(Self { accounts: Accounts::new(store, log, clusters, master_keys, logins), cluster, _scratch: scratch })
     }
 
     pub async fn take(&self, token: &str) -> Result<Outcome, Error> {
-        match self.accounts.import(self.cluster.as_deref(), &Push::read(token)?).await {
+        match self.accounts.pushes.import(self.cluster.as_deref(), &Push::read(token)?).await {
             Ok(true) => Ok(Outcome::Taken { warnings: Vec::new() }),
             Ok(false) => Ok(Outcome::Unchanged),
             Err(failure) => match failure.code {
@@ -76,7 +85,7 @@ fn settings(store: &Store, name: &str, config: &Arc<ClusterConfig>) -> Result<Se
     }
     let replaced = record.rotation.map(|rotation| rotation.from);
     let previous_seed = config.previous_seed.clone().filter(|seed| Some(seed.public()) == replaced);
-    Ok(Settings { config: config.clone(), record, previous_seed })
+    Ok(Settings { config: config.clone(), record, is_record_damaged: false, previous_seed })
 }
 
 fn was_a_replica(data_dir: &Path) -> Result<bool, Error> {

@@ -14,7 +14,8 @@ use crate::model::{Action, Failure, PushOptions, Receipt, Scope};
 
 /// Push an account JWT, as nsc does
 ///
-/// Scope `push`.
+/// Scope `push`. To an HTTP URL, `nsc push -R` and `--diff` send nothing: use `claimward accounts delete` and
+/// `claimward accounts list`.
 #[utoipa::path(
     post, path = "/jwt/v1/accounts/{key}", operation_id = "nsc_push", tag = "account server",
     request_body(content = String, content_type = "application/jwt"),
@@ -22,14 +23,20 @@ use crate::model::{Action, Failure, PushOptions, Receipt, Scope};
 )]
 pub async fn push(call: Call) -> Response {
     call.write(Action::Push, Scope::Push, &["cluster"], |call, write| async move {
-        call.api.accounts.push(&write, call.account()?, &call.jwt().await?, PushOptions::default()).await.map(Json)
+        call.api
+            .accounts
+            .pushes
+            .push(&write, call.account()?, &call.jwt().await?, PushOptions::default())
+            .await
+            .map(Json)
     })
     .await
 }
 
 /// Pull an account's served JWT
 ///
-/// Scope `read`, or none with `anonymous_pull`.
+/// Scope `read`, or none with `anonymous_pull`. It is refused if nsc would store it over another account, or take its
+/// name for a path. `GET /v1/accounts/{key}` has every account's JWT.
 #[utoipa::path(
     get, path = "/jwt/v1/accounts/{key}", operation_id = "nsc_pull", tag = "account server",
     responses((status = 200, description = "The JWT.", body = String, content_type = "application/jwt")),
@@ -37,7 +44,7 @@ pub async fn push(call: Call) -> Response {
 pub async fn pull(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
     let call = Call::pull(request, &api).await?;
     call.read(&["cluster"])?;
-    Ok(jwt(api.accounts.get(&call.caller, call.account()?, call.parameter("cluster")).await?.jwt))
+    api.accounts.reads.pull(&call.caller, call.account()?, call.parameter("cluster"), &api.names).await.map(jwt)
 }
 
 /// Pull the operator JWT
@@ -51,7 +58,7 @@ pub async fn pull(State(api): State<Arc<Api>>, request: Request) -> Result<Respo
 pub async fn pull_operator(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
     let call = Call::pull(request, &api).await?;
     call.read(&["cluster"])?;
-    api.accounts.operator_jwt(&call.caller, call.parameter("cluster")).map(jwt)
+    api.accounts.reads.operator_jwt(&call.caller, call.parameter("cluster")).map(jwt)
 }
 
 fn jwt(token: String) -> Response {

@@ -8,7 +8,10 @@ use axum::{
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::call::{Call, JwtBody, malformed};
+use super::{
+    call::{Call, JwtBody},
+    problem::malformed,
+};
 use crate::{
     accounts::AccountView,
     claims::AccountKey,
@@ -31,7 +34,7 @@ use crate::{
 pub async fn push(call: Call) -> Response {
     call.write(Action::Push, Scope::Push, &["cluster", "force", "restore"], |call, write| async move {
         let options = PushOptions { force: call.flag("force")?, restore: call.flag("restore")? };
-        call.api.accounts.push(&write, call.account()?, &call.jwt().await?, options).await.map(Json)
+        call.api.accounts.pushes.push(&write, call.account()?, &call.jwt().await?, options).await.map(Json)
     })
     .await
 }
@@ -45,7 +48,7 @@ pub async fn push(call: Call) -> Response {
 )]
 pub async fn get(call: Call) -> Result<Response, Failure> {
     call.read(&["cluster"])?;
-    let account = call.api.accounts.get(&call.caller, call.account()?, call.parameter("cluster")).await?;
+    let account = call.api.accounts.reads.get(&call.caller, call.account()?, call.parameter("cluster")).await?;
     Ok(([(header::ETAG, format!("\"{}\"", account.generation))], Json(account)).into_response())
 }
 
@@ -90,7 +93,7 @@ pub async fn list(call: Call) -> Result<Json<AccountPage>, Failure> {
         after: after.map(|(key, cluster)| (key.to_owned(), cluster.to_owned())).unwrap_or_default(),
         limit: call.limit()? as usize,
     };
-    let (accounts, more) = call.api.accounts.list(&call.caller, filter).await?;
+    let (accounts, more) = call.api.accounts.reads.list(&call.caller, filter).await?;
     let next = accounts.last().filter(|_| more).map(|last| format!("{}.{}", last.account, last.cluster));
     Ok(Json(AccountPage { accounts, next }))
 }

@@ -4,7 +4,7 @@ use axum::Json;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::call::{Call, malformed};
+use super::{call::Call, problem::malformed};
 use crate::{
     claims::AccountKey,
     model::{AuditEntry, Failure, parse_time, rfc3339},
@@ -64,8 +64,8 @@ pub async fn list(call: Call) -> Result<Json<AuditPage>, Failure> {
         after: call.parsed("after")?.unwrap_or(0),
         limit: limit + 1,
     };
-    call.api.log.settle_trail().await?;
-    let found = call.api.store.audit_trail(filter).await?;
+    call.api.log.flush_audit().await?;
+    let found = call.api.store.audit_log(filter).await?;
     let more = found.len() > limit as usize;
     let entry = |(id, AuditEntry { time, actor, action, account, cluster, outcome, detail })| Entry {
         id,

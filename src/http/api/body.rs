@@ -15,7 +15,7 @@ use tokio::{
 };
 use zeroize::Zeroizing;
 
-use super::call::malformed;
+use super::problem::malformed;
 use crate::{
     claims::text::{self, Secret},
     model::{Code, Failure},
@@ -27,43 +27,40 @@ const MAX_BYTES: usize = 2 * 1024 * 1024;
 const MAX_DISCARDED_BYTES: usize = 16 * 1024 * 1024;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Well below the parser's 128, since a record wraps what it holds and has to be read again.
+/// Well below serde_json's 128: a stored record nests the body deeper, and must still be readable.
 const MAX_DEPTH: usize = 64;
 const MAX_VALUES: usize = 100_000;
 
-/// A body this small needs no room, so that large ones cannot keep out a revocation.
-const SMALL: usize = 64 * 1024;
-
-/// Permissions are kept in records that are listed by the thousand, and are sent with every login.
-const MAX_PERMISSIONS_BYTES: usize = 64 * 1024;
+/// A body this small is not charged to the budget, so that large ones cannot keep out a revocation.
+const MAX_UNCHARGED_BYTES: usize = 64 * 1024;
 
 /// The bytes that large bodies share.
 #[derive(Clone)]
-pub struct Room {
+pub struct MemoryBudget {
     free: Arc<Semaphore>,
     size: usize,
 }
 
-/// One body's share of a room, until it is dropped.
+/// One body's part of a budget. Dropping it gives the bytes back.
 #[derive(Default)]
-pub struct Share(Option<OwnedSemaphorePermit>);
+pub struct Reservation(Option<OwnedSemaphorePermit>);
 
-impl Room {
-    pub fn of(size: usize) -> Self {
+impl MemoryBudget {
+    pub fn new(size: usize) -> Self {
         Self { free: Arc::new(Semaphore::new(size)), size }
     }
 
-    /// Only bytes that have arrived count, so announcing a large body takes nothing from others.
-    pub async fn receive(&self, mut body: Body) -> Result<(Secret, Share), Failure> {
-        let (mut kept, mut seen) = (Ok((Zeroizing::new(Vec::new()), Share::default())), 0);
+    /// Only bytes that have arrived are charged, so a caller cannot use up the budget with a large `Content-Length`.
+    pub async fn receive(&self, mut body: Body) -> Result<(Secret, Reservation), Failure> {
+        let (mut kept, mut seen) = (Ok((Zeroizing::new(Vec::new()), Reservation::default())), 0);
         let read = async {
             while let Some(frame) = body.frame().await.filter(|_| seen <= MAX_DISCARDED_BYTES) {
                 let data = frame.map_err(|_| malformed("the body was cut off"))?.into_data().unwrap_or_default();
                 seen += data.len();
                 if seen > MAX_BYTES {
                     kept = Err(Failure::new(Code::TooLarge, "a body may have 2 MiB, and a JWT 1 MiB"));
-                } else if let Ok((bytes, share)) = &mut kept {
-                    match self.grow(share, seen) {
+                } else if let Ok((bytes, reservation)) = &mut kept {
+                    match self.reserve(reservation, seen) {
                         Ok(()) => bytes.extend_from_slice(&data),
                         Err(failure) => kept = Err(failure),
                     }
@@ -72,35 +69,38 @@ impl Room {
             Ok::<_, Failure>(())
         };
         let outcome = timeout(TIMEOUT, read).await;
-        let (bytes, mut share) = kept?;
+        let (bytes, mut reservation) = kept?;
         outcome.map_err(|_| Failure::new(Code::RequestTimeout, "the body did not arrive within 30 s"))??;
         let text = text::decode(&bytes)?;
-        // Once parsed, the two bytes of `0,` take as much as any other value.
-        self.grow(&mut share, seen + count_values(&text)? * size_of::<Value>())?;
-        Ok((text, share))
+        // A parsed value takes far more memory than its text, which can be the two bytes `0,`.
+        self.reserve(&mut reservation, seen + count_values(&text)? * size_of::<Value>())?;
+        Ok((text, reservation))
     }
 
-    /// Makes an answer take room until its caller has read it.
+    /// Charges an answer to the budget until its caller has read it.
     pub async fn send(&self, response: Response) -> Result<Response, Failure> {
-        let mut share = Share::default();
-        self.grow(&mut share, response.body().size_hint().lower().try_into().unwrap_or(usize::MAX))?;
-        if share.0.is_none() {
+        let mut reservation = Reservation::default();
+        self.reserve(&mut reservation, response.body().size_hint().lower().try_into().unwrap_or(usize::MAX))?;
+        if reservation.0.is_none() {
             return Ok(response);
         }
         let (head, body) = response.into_parts();
         let body = body.collect().await.map_err(|error| Failure::new(Code::Overloaded, error.to_string()))?;
-        Ok(Response::from_parts(head, Bytes::from_owner(Unread { bytes: body.to_bytes(), _share: share }).into()))
+        Ok(Response::from_parts(
+            head,
+            Bytes::from_owner(Unread { bytes: body.to_bytes(), _reservation: reservation }).into(),
+        ))
     }
 
-    fn grow(&self, share: &mut Share, bytes: usize) -> Result<(), Failure> {
-        if bytes <= SMALL {
+    fn reserve(&self, reservation: &mut Reservation, bytes: usize) -> Result<(), Failure> {
+        if bytes <= MAX_UNCHARGED_BYTES {
             return Ok(());
         }
-        let missing = bytes.min(self.size).saturating_sub(share.0.as_ref().map_or(0, |held| held.num_permits()));
+        let missing = bytes.min(self.size).saturating_sub(reservation.0.as_ref().map_or(0, |held| held.num_permits()));
         let more = self.free.clone().try_acquire_many_owned(missing.try_into().unwrap_or(u32::MAX));
         let more =
             more.map_err(|_| Failure::new(Code::Overloaded, "too many large bodies are under way; try again"))?;
-        match &mut share.0 {
+        match &mut reservation.0 {
             Some(held) => held.merge(more),
             none => *none = Some(more),
         }
@@ -110,20 +110,13 @@ impl Room {
 
 struct Unread {
     bytes: Bytes,
-    _share: Share,
+    _reservation: Reservation,
 }
 
 impl AsRef<[u8]> for Unread {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
-}
-
-pub fn check_permissions_size(permissions: &Value) -> Result<(), Failure> {
-    if permissions.to_string().len() <= MAX_PERMISSIONS_BYTES {
-        return Ok(());
-    }
-    Err(Failure::new(Code::TooLarge, "permissions may have 64 KiB; use wildcards"))
 }
 
 /// Measures a JSON object without building it. Whether it is well-formed is the parser's question.

@@ -11,15 +11,16 @@ use axum::{
 use data_encoding::BASE64;
 use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
-use tracing::{debug, error};
+use tracing::{debug, error, warn};
 
-use super::{Api, body::Share};
+use super::{Api, body::Reservation, problem::malformed};
 use crate::{
     accounts::Write,
     claims::{
         AccountKey,
         text::{Secret, quote, scrub},
     },
+    delivery::Clusters,
     model::{Action, Caller, Code, Failure, Scope, TokenDigest},
 };
 
@@ -33,7 +34,7 @@ pub struct Call {
     path: HashMap<String, String>,
     query: Vec<(String, String)>,
     body: parking_lot::Mutex<Body>,
-    received: OnceCell<(Secret, Share)>,
+    received: OnceCell<(Secret, Reservation)>,
 }
 
 impl FromRequest<Arc<Api>> for Call {
@@ -102,29 +103,32 @@ impl Call {
         T: IntoResponse + Send + 'static,
     {
         let api = self.api.clone();
-        let write = Arc::new(Write::new(self.caller.clone(), action, self.parameter("cluster").map(str::to_owned)));
+        let write = Write::new(self.caller.clone(), action, self.parameter("cluster").map(str::to_owned));
+        let write = Arc::new(write.with_names(api.names.clone()));
         self.account().into_iter().for_each(|key| write.concerns(key));
-        let log = api.log.clone();
+        let (log, refusals) = (api.log.clone(), api.refusals.clone());
         let task = api.writes.spawn(async move {
             let outcome = async {
                 self.caller.require(scope, "this route")?;
                 self.check_query(parameters)?;
-                // The body first, or callers that dawdle would take every place.
+                // Read the body before taking a permit, or callers who send slowly would hold every permit.
                 self.text().await?;
-                let _place = self.api.place(scope)?;
+                let _permit = self.api.write_permit(scope)?;
                 let clusters = self.api.clusters.clone();
-                match work(self, write.clone()) {
-                    // It is for when there is no log.
+                match Box::pin(work(self, write.clone())) {
+                    // A reseed repairs a lost log, so it cannot wait for the replicas to confirm it through the log.
                     work if action == Action::Reseed => work.await,
+                    work if matches!(action, Action::Create | Action::IssueUser | Action::ReissueUser) => {
+                        write_returning_credentials(&clusters, work).await
+                    }
                     work => clusters.write(work).await,
                 }
             };
-            write.finish(&log, outcome.await)
+            write.finish_with(&log, |refusal| refusals.note(refusal), outcome.await)
         });
         task.await.map(IntoResponse::into_response).unwrap_or_else(|error| {
             error!(%error, "a write was cut short");
-            Failure::new(Code::Undelivered, "the write was cut short, and its outcome is unknown; repeat it")
-                .into_response()
+            interrupted().into_response()
         })
     }
 
@@ -157,10 +161,15 @@ impl Call {
             .transpose()
     }
 
-    /// A bare `?purge` is an error and not a false: its sender meant something.
+    /// A bare `?purge` is an error, since reading it as false would silently skip what the caller asked for.
     pub fn flag(&self, name: &str) -> Result<bool, Failure> {
         let value = self.query.iter().find(|(key, _)| key == name).map_or("false", |(_, value)| value);
         value.to_lowercase().parse().map_err(|_| malformed(format!("?{name} must be true or false")))
+    }
+
+    /// No name has a space, and a `+` reads as one unless it was escaped.
+    pub fn after_name(&self) -> String {
+        self.parameter("after").unwrap_or_default().replace(' ', "+")
     }
 
     pub fn limit(&self) -> Result<u32, Failure> {
@@ -171,7 +180,7 @@ impl Call {
     }
 
     pub async fn text(&self) -> Result<&str, Failure> {
-        let receive = || self.api.requests.receive(std::mem::take(&mut *self.body.lock()));
+        let receive = || self.api.request_budget.receive(std::mem::take(&mut *self.body.lock()));
         Ok(&self.received.get_or_try_init(receive).await?.0)
     }
 
@@ -207,6 +216,29 @@ impl Call {
     }
 }
 
+/// Runs a write whose answer holds credentials. A repeated request would not return them, so a replica that is slow to
+/// apply the last commit must not turn the answer into a 503. `work` has already had the replicas confirm whatever the
+/// credentials need in order to connect.
+async fn write_returning_credentials<T>(
+    clusters: &Clusters,
+    work: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    let mut answer = None;
+    let confirmed = clusters.write(async { work.await.map(|done| answer = Some(done)) }).await;
+    match (answer, confirmed) {
+        (Some(answer), Ok(())) => Ok(answer),
+        (Some(answer), Err(error)) => {
+            warn!(%error, "handed out credentials that not every replica lists yet");
+            Ok(answer)
+        }
+        (None, failed) => Err(failed.err().unwrap_or_else(interrupted)),
+    }
+}
+
+fn interrupted() -> Failure {
+    Failure::new(Code::Undelivered, "the write was cut short, and its outcome is unknown; repeat it")
+}
+
 #[derive(serde::Deserialize, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct JwtBody {
@@ -224,10 +256,6 @@ pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T, Failure> {
     value
         .and_then(|value| json.end().map(|()| value).map_err(|error| error.to_string()))
         .map_err(|error| malformed(format!("the body: {}", scrub(&error))))
-}
-
-pub fn malformed(detail: impl Into<String>) -> Failure {
-    Failure::new(Code::Malformed, detail)
 }
 
 fn authenticate(headers: &HeaderMap, tokens: &[Caller]) -> Option<Caller> {

@@ -1,32 +1,32 @@
 //! Logins for the auth callout.
 
+use std::time::Duration;
+
 use axum::{Json, response::Response};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{
-    body::check_permissions_size,
-    call::{Call, malformed},
-};
+use super::{call::Call, fields::AccessFields, problem::malformed};
 use crate::{
-    accounts::LoginRequest,
-    claims::{AccountKey, Permissions, UserKey},
-    logins::NewCredential,
-    model::{Action, Credential, Failure, Gate, Login, Method, Receipt, Scope, parse_duration},
+    accounts::{LoginRequest, SetLogin, Write},
+    claims::{AccountKey, UserAccess, UserKey},
+    logins::{AccessChange, NewCredential},
+    model::{Action, AuthRecord, Credential, Failure, Login, Method, Receipt, Scope, parse_duration},
 };
 
-/// It needs exactly one of `password`, `password_hash`, `token`, `nkey` and `certificate`.
+const ONE_CREDENTIAL: &str =
+    "a login needs exactly one of the strings password, password_hash, nkey and certificate, or \"token\": true";
+
+/// A new login needs `account`, and exactly one of `password`, `password_hash`, `token`, `nkey` and `certificate`.
 #[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct NewLogin {
-    #[schema(value_type = String)]
-    account: AccountKey,
-    /// `pub`, `sub` and `resp`, as in a user JWT.
-    #[schema(value_type = Option<Object>)]
-    permissions: Option<Value>,
+struct LoginFields {
+    #[schema(value_type = Option<String>)]
+    account: Option<AccountKey>,
     /// A duration after which a connection ends.
-    session: Option<String>,
+    #[serde(default, deserialize_with = "present")]
+    #[schema(value_type = Option<String>)]
+    session: Option<Option<String>>,
     // These three are JSON of any type, since the parser's error for a wrong one would quote the secret.
     #[schema(value_type = Option<String>)]
     password: Option<Value>,
@@ -40,41 +40,48 @@ struct NewLogin {
     nkey: Option<UserKey>,
     /// The leaf's subject, or one of its alternative names.
     certificate: Option<String>,
+    #[serde(flatten)]
+    #[schema(value_type = UserAccess)]
+    access: AccessFields,
 }
 
-impl NewLogin {
-    fn check(self) -> Result<(LoginRequest, Method), Failure> {
-        let (credential, method) = match (
-            self.password,
-            self.password_hash,
-            self.token.filter(|token| *token != false),
-            self.nkey,
-            self.certificate,
-        ) {
-            (Some(Value::String(password)), None, None, None, None) => {
-                (NewCredential::Password(password.into()), Method::Password)
-            }
-            (None, Some(Value::String(hash)), None, None, None) => {
-                (NewCredential::PasswordHash(hash), Method::Password)
-            }
-            (None, None, Some(Value::Bool(true)), None, None) => (NewCredential::Token, Method::Token),
-            (None, None, None, Some(key), None) => (NewCredential::Nkey(key), Method::Nkey),
-            (None, None, None, None, Some(name)) => (NewCredential::Certificate(name), Method::Certificate),
-            _ => {
-                return Err(malformed(
-                    "a login needs exactly one of the strings password, password_hash, nkey and certificate, or \"token\": true",
-                ));
-            }
-        };
-        let session = self
-            .session
-            .as_deref()
-            .map(parse_duration)
-            .transpose()
-            .map_err(|problem| malformed(format!("session: {problem}")))?;
-        self.permissions.iter().try_for_each(check_permissions_size)?;
-        let permissions = self.permissions.map(Permissions::check).transpose()?.unwrap_or_default();
-        Ok((LoginRequest { account: self.account, credential, permissions, session }, method))
+/// Tells a null from a field that is left out.
+fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(field: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(field).map(Some)
+}
+
+impl LoginFields {
+    fn replacement(self) -> Result<LoginRequest, Failure> {
+        let mut request = self.patch(true)?;
+        request.account.ok_or_else(|| malformed("a login needs an account"))?;
+        request.credential.as_ref().ok_or_else(|| malformed(ONE_CREDENTIAL))?;
+        request.access.replaces = true;
+        Ok(request)
+    }
+
+    fn patch(mut self, may_create: bool) -> Result<LoginRequest, Failure> {
+        let (credential, session) = (self.take_credential()?, self.session()?);
+        let own = ["account", "session", "password", "password_hash", "token", "nkey", "certificate"];
+        let access = AccessChange { replaces: false, access: self.access.checked(&own)?, session };
+        Ok(LoginRequest { account: self.account, credential, access, may_create })
+    }
+
+    fn take_credential(&mut self) -> Result<Option<NewCredential>, Failure> {
+        let token = self.token.take().filter(|token| *token != false);
+        Ok(Some(match (self.password.take(), self.password_hash.take(), token, self.nkey, self.certificate.take()) {
+            (None, None, None, None, None) => return Ok(None),
+            (Some(Value::String(password)), None, None, None, None) => NewCredential::Password(password.into()),
+            (None, Some(Value::String(hash)), None, None, None) => NewCredential::PasswordHash(hash),
+            (None, None, Some(Value::Bool(true)), None, None) => NewCredential::Token,
+            (None, None, None, Some(key), None) => NewCredential::Nkey(key),
+            (None, None, None, None, Some(name)) => NewCredential::Certificate(name),
+            _ => return Err(malformed(ONE_CREDENTIAL)),
+        }))
+    }
+
+    fn session(&self) -> Result<Option<Option<Duration>>, Failure> {
+        let parsed = self.session.as_ref().map(|session| session.as_deref().map(parse_duration).transpose());
+        parsed.transpose().map_err(|problem| malformed(format!("session: {problem}")))
     }
 }
 
@@ -87,22 +94,46 @@ struct LoginAnswer {
     /// A generated token. Only its hash is kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     token: Option<String>,
+    /// With grants, clients have to use this as their inbox prefix.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    inbox_prefix: Option<String>,
 }
 
 /// Create or replace a login
 ///
-/// Scope `issue`. A change ends the login's connections; the same request again ends none.
+/// Scope `issue`. What is left out is removed. A change ends the login's connections; the same request again ends none.
 #[utoipa::path(
-    put, path = "/v1/logins/{name}", operation_id = "put_login", tag = "logins", request_body = NewLogin,
+    put, path = "/v1/logins/{name}", operation_id = "put_login", tag = "logins", request_body = LoginFields,
     responses((status = 200, description = "Clients can log in with it, and with no earlier credential.", body = LoginAnswer)),
 )]
 pub async fn put(call: Call) -> Response {
     call.write(Action::PutLogin, Scope::Issue, &[], |call, write| async move {
-        let ((request, method), name) = (call.json::<NewLogin>().await?.check()?, call.segment("name").to_owned());
-        let (receipt, token) = call.api.accounts.put_login(&write, &name, request).await?;
-        Ok(Json(LoginAnswer { receipt, name, method, token: token.map(|token| token.to_string()) }))
+        set(&call, &write, call.json::<LoginFields>().await?.replacement()?).await
     })
     .await
+}
+
+/// Change a login
+///
+/// Scope `issue`. A JSON merge patch: what is left out stays, and null removes a field or a part of `permissions`.
+/// A credential takes the place of the present one. A change ends the login's connections.
+#[utoipa::path(
+    patch, path = "/v1/logins/{name}", operation_id = "patch_login", tag = "logins", request_body = LoginFields,
+    params(("create" = Option<bool>, Query, description = "True makes the login if there is none.")),
+    responses((status = 200, description = "Clients can log in with it, and on no earlier terms.", body = LoginAnswer)),
+)]
+pub async fn patch(call: Call) -> Response {
+    call.write(Action::PutLogin, Scope::Issue, &["create"], |call, write| async move {
+        set(&call, &write, call.json::<LoginFields>().await?.patch(call.flag("create")?)?).await
+    })
+    .await
+}
+
+async fn set(call: &Call, write: &Write, request: LoginRequest) -> Result<Json<LoginAnswer>, Failure> {
+    let name = call.segment("name").to_owned();
+    let SetLogin { receipt, method, token, inbox_prefix } =
+        call.api.accounts.login_edits.set_login(write, &name, request).await?;
+    Ok(Json(LoginAnswer { receipt, name, method, token: token.map(|token| token.to_string()), inbox_prefix }))
 }
 
 /// Delete a login
@@ -114,7 +145,7 @@ pub async fn put(call: Call) -> Response {
 )]
 pub async fn delete(call: Call) -> Response {
     call.write(Action::DeleteLogin, Scope::Revoke, &[], |call, write| async move {
-        call.api.accounts.delete_login(&write, call.segment("name")).await.map(Json)
+        call.api.accounts.login_edits.delete_login(&write, call.segment("name")).await.map(Json)
     })
     .await
 }
@@ -134,16 +165,18 @@ pub struct LoginView {
     nkey: Option<UserKey>,
     #[serde(skip_serializing_if = "Option::is_none")]
     certificate: Option<String>,
-    #[schema(value_type = Option<Object>)]
-    permissions: Permissions,
+    #[serde(flatten)]
+    access: UserAccess,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    inbox_prefix: Option<String>,
     session: Option<String>,
 }
 
 impl LoginView {
-    fn of((name, gate): (String, Gate<Login>)) -> Self {
-        let Some(Login { cluster, account, credential, permissions, session }) = gate.terms else {
-            return Self { name, state: "deleting", ..Self::default() };
-        };
+    fn of(call: &Call, name: String, record: AuthRecord<Login>) -> Result<Self, Failure> {
+        let Some(login) = record.policy else { return Ok(Self { name, state: "deleting", ..Self::default() }) };
+        let inbox_prefix = call.api.accounts.reads.inbox_prefix(&login, &name)?;
+        let Login { cluster, account, credential, access, session } = login;
         let (method, session) = (Some(credential.method()), session.map(|seconds| format!("{seconds}s")));
         let view = Self {
             name,
@@ -151,15 +184,16 @@ impl LoginView {
             account: Some(account),
             cluster: Some(cluster),
             method,
-            permissions,
+            access,
+            inbox_prefix,
             session,
             ..Self::default()
         };
-        match credential {
+        Ok(match credential {
             Credential::Nkey(key) => Self { nkey: Some(key), ..view },
             Credential::Certificate(name) => Self { certificate: Some(name), ..view },
             Credential::Password(_) | Credential::Token(_) => view,
-        }
+        })
     }
 }
 
@@ -173,7 +207,7 @@ impl LoginView {
 pub async fn get(call: Call) -> Result<Json<LoginView>, Failure> {
     call.read(&[])?;
     let name = call.segment("name");
-    Ok(Json(LoginView::of((name.to_owned(), call.api.logins.get(&call.caller, name)?))))
+    LoginView::of(&call, name.to_owned(), call.api.logins.records.get(&call.caller, name)?).map(Json)
 }
 
 #[derive(Serialize, ToSchema)]
@@ -197,8 +231,9 @@ pub struct LoginPage {
 )]
 pub async fn list(call: Call) -> Result<Json<LoginPage>, Failure> {
     call.read(&["account", "after", "limit"])?;
-    // No name has a space, and a `+` reads as one unless it was escaped.
-    let after = call.parameter("after").unwrap_or_default().replace(' ', "+");
-    let (logins, next) = call.api.logins.list(&call.caller, call.parsed("account")?, &after, call.limit()?)?;
-    Ok(Json(LoginPage { logins: logins.into_iter().map(LoginView::of).collect(), next }))
+    let (logins, next) =
+        call.api.logins.records.list(&call.caller, call.parsed("account")?, &call.after_name(), call.limit()?)?;
+    let logins =
+        logins.into_iter().map(|(name, record)| LoginView::of(&call, name, record)).collect::<Result<_, _>>()?;
+    Ok(Json(LoginPage { logins, next }))
 }

@@ -6,11 +6,18 @@ mod audit;
 mod body;
 mod call;
 mod clusters;
+mod fields;
 mod issuers;
 mod logins;
 mod problem;
+mod refusals;
 mod revocations;
+mod roles;
+mod shares;
+mod signing_keys;
+mod state;
 mod tenants;
+mod users;
 
 use std::sync::Arc;
 
@@ -22,68 +29,17 @@ use axum::{
     routing::get,
 };
 use serde_json::{Value, json};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio_util::task::TaskTracker;
 use utoipa::OpenApi;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use self::body::Room;
+use self::body::MemoryBudget;
+pub use self::state::Api;
 use crate::{
-    accounts::Accounts,
-    delivery::Clusters,
-    log::Log,
-    logins::Logins,
     metrics::Metrics,
-    model::{Code, Failure, Scope},
-    reconcile::{Parts, Reconciler},
-    store::Store,
+    model::{Code, Failure},
 };
 
-const MAX_WRITES: usize = 512;
-
-/// Further places for writes that take access away, which a flood of other writes must not keep out.
-const SPARE_FOR_REVOKING: usize = 128;
-
-const ROOM_FOR_REQUESTS: usize = 16 * 1024 * 1024;
-const ROOM_FOR_ANSWERS: usize = 32 * 1024 * 1024;
-
-pub struct Api {
-    accounts: Arc<Accounts>,
-    logins: Arc<Logins>,
-    reconciler: Arc<Reconciler>,
-    clusters: Arc<Clusters>,
-    store: Store,
-    log: Log,
-    /// Writes run here and not on their connections, so that a caller who hangs up stops nothing.
-    writes: TaskTracker,
-    places: Arc<Semaphore>,
-    spare_places: Arc<Semaphore>,
-    requests: Room,
-}
-
-impl Api {
-    pub fn new(parts: Parts, reconciler: Arc<Reconciler>, writes: TaskTracker) -> Self {
-        let Parts { accounts, logins, clusters, store, log, .. } = parts;
-        Self {
-            accounts,
-            logins,
-            reconciler,
-            clusters,
-            store,
-            log,
-            writes,
-            places: Arc::new(Semaphore::new(MAX_WRITES)),
-            spare_places: Arc::new(Semaphore::new(SPARE_FOR_REVOKING)),
-            requests: Room::of(ROOM_FOR_REQUESTS),
-        }
-    }
-
-    fn place(&self, scope: Scope) -> Result<OwnedSemaphorePermit, Failure> {
-        let spare = (scope == Scope::Revoke).then_some(&self.spare_places);
-        let place = [&self.places].into_iter().chain(spare).find_map(|places| places.clone().try_acquire_owned().ok());
-        place.ok_or_else(|| Failure::new(Code::Overloaded, "too many writes are under way; try again"))
-    }
-}
+const RESPONSE_BUDGET_BYTES: usize = 32 * 1024 * 1024;
 
 #[derive(OpenApi)]
 #[openapi(
@@ -97,14 +53,22 @@ pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
         .routes(routes!(accounts::list, tenants::create))
         .routes(routes!(accounts::get, accounts::push, tenants::patch, revocations::delete))
         .routes(routes!(tenants::replace_claims))
-        .routes(routes!(tenants::list_users, tenants::issue_user))
+        .routes(routes!(users::list_users, users::issue_user))
+        .routes(routes!(users::get_user))
+        .routes(routes!(users::reissue_user))
+        .routes(routes!(roles::list))
+        .routes(routes!(roles::get, roles::put, roles::delete))
+        .routes(routes!(signing_keys::list))
+        .routes(routes!(signing_keys::rotate))
+        .routes(routes!(shares::list))
+        .routes(routes!(shares::get, shares::put, shares::delete))
         .routes(routes!(revocations::list, revocations::revoke))
         .routes(routes!(revocations::lift))
         .routes(routes!(revocations::revoke_jwt))
         .routes(routes!(revocations::suspend))
         .routes(routes!(revocations::resume))
         .routes(routes!(logins::list))
-        .routes(routes!(logins::get, logins::put, logins::delete))
+        .routes(routes!(logins::get, logins::put, logins::patch, logins::delete))
         .routes(routes!(issuers::list))
         .routes(routes!(issuers::get, issuers::put, issuers::delete))
         .routes(routes!(clusters::list))
@@ -116,8 +80,8 @@ pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
         .routes(routes!(account_server::pull, account_server::push))
         .routes(routes!(account_server::pull_operator))
         .split_for_parts();
-    let document = Json(complete(json!(document)));
-    let answers = Room::of(ROOM_FOR_ANSWERS);
+    let document = Json(add_common_parts(json!(document)));
+    let answers = MemoryBudget::new(RESPONSE_BUDGET_BYTES);
     let bound = move |method: Method, response: Response| {
         let answers = answers.clone();
         // A write has happened by now, so its answer cannot be refused.
@@ -141,7 +105,7 @@ pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
 }
 
 /// Adds what all routes have in common: authentication, errors, and the parameters that their paths imply.
-fn complete(mut document: Value) -> Value {
+fn add_common_parts(mut document: Value) -> Value {
     let text = json!({"type": "string"});
     document["components"]["securitySchemes"] = json!({
         "bearer": {"type": "http", "scheme": "bearer"},

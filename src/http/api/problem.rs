@@ -24,7 +24,7 @@ pub struct Problem {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let (Self { code, detail, receipt }, status) = (self.clone(), status(self.code));
+        let (Self { code, detail, receipt, .. }, status) = (self.clone(), status(self.code));
         let problem = Problem {
             status: status.as_u16(),
             title: status.canonical_reason().unwrap_or_default(),
@@ -67,6 +67,11 @@ fn status(code: Code) -> StatusCode {
         | CannotLockOut
         | ServerPresent
         | NoCallout
+        | NameTaken
+        | RoleInUse
+        | ShareConflict
+        | Revoked
+        | CannotReissue
         | NotReplicated
         | CannotReseed
         | CredentialInUse => StatusCode::CONFLICT,
@@ -78,4 +83,8 @@ fn status(code: Code) -> StatusCode {
         Undelivered | ClusterUnavailable | ResolverNotWired | SigningKeyUntrusted | RemovalBlocked | NoQuorum
         | StoreUnavailable | Overloaded => StatusCode::SERVICE_UNAVAILABLE,
     }
+}
+
+pub fn malformed(detail: impl Into<String>) -> Failure {
+    Failure::new(Code::Malformed, detail)
 }

@@ -5,7 +5,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::call::{Call, JwtBody, malformed};
+use super::{
+    call::{Call, JwtBody},
+    problem::malformed,
+};
 use crate::{
     accounts::RevocationView,
     claims::Target,
@@ -35,7 +38,7 @@ pub async fn revoke(call: Call) -> Response {
         let before =
             before.map(|time| parse_time(&time.as_str().map_or_else(|| time.to_string(), str::to_owned))).transpose();
         let before = before.map_err(|problem| malformed(format!("before: {problem}")))?;
-        call.api.accounts.revoke(&write, call.account()?, user, before).await.map(Json)
+        call.api.accounts.revocations.revoke(&write, call.account()?, user, before).await.map(Json)
     })
     .await
 }
@@ -49,7 +52,7 @@ pub async fn revoke(call: Call) -> Response {
 )]
 pub async fn revoke_jwt(call: Call) -> Response {
     call.write(Action::Revoke, Scope::Revoke, &["cluster"], |call, write| async move {
-        call.api.accounts.revoke_jwt(&write, &call.jwt().await?).await.map(Json)
+        call.api.accounts.revocations.revoke_jwt(&write, &call.jwt().await?).await.map(Json)
     })
     .await
 }
@@ -69,7 +72,7 @@ pub struct RevocationList {
 pub async fn list(call: Call) -> Result<Json<RevocationList>, Failure> {
     call.read(&["cluster"])?;
     Ok(Json(RevocationList {
-        revocations: call.api.accounts.revocations(&call.caller, call.account()?, call.parameter("cluster"))?,
+        revocations: call.api.accounts.reads.revocations(&call.caller, call.account()?, call.parameter("cluster"))?,
     }))
 }
 
@@ -83,7 +86,7 @@ pub async fn list(call: Call) -> Result<Json<RevocationList>, Failure> {
 pub async fn lift(call: Call) -> Response {
     call.write(Action::Lift, Scope::Admin, &["cluster"], |call, write| async move {
         let user = call.segment("user").parse().map_err(|error| malformed(format!("the path: {error}")))?;
-        call.api.accounts.lift(&write, call.account()?, user).await.map(Json)
+        call.api.accounts.revocations.lift(&write, call.account()?, user).await.map(Json)
     })
     .await
 }
@@ -97,7 +100,7 @@ pub async fn lift(call: Call) -> Response {
 )]
 pub async fn suspend(call: Call) -> Response {
     call.write(Action::Suspend, Scope::Revoke, &["cluster"], |call, write| async move {
-        call.api.accounts.suspend(&write, call.account()?).await.map(Json)
+        call.api.accounts.lock_outs.suspend(&write, call.account()?).await.map(Json)
     })
     .await
 }
@@ -111,7 +114,7 @@ pub async fn suspend(call: Call) -> Response {
 )]
 pub async fn resume(call: Call) -> Response {
     call.write(Action::Resume, Scope::Admin, &["cluster"], |call, write| async move {
-        call.api.accounts.resume(&write, call.account()?).await.map(Json)
+        call.api.accounts.lock_outs.resume(&write, call.account()?).await.map(Json)
     })
     .await
 }
@@ -121,7 +124,7 @@ pub async fn resume(call: Call) -> Response {
 /// Scope `revoke`. It is locked out, its seeds are erased, and a tombstone stays. Repeating it is a 200.
 #[utoipa::path(
     delete, path = "/v1/accounts/{key}", operation_id = "delete_account", tag = "revocations",
-    params(("purge" = Option<bool>, Query, description = "Also remove its streams. Scope `purge`.")),
+    params(("purge" = Option<bool>, Query, description = "Also remove its streams. Scope `purge`, which is enough once the account is deleted.")),
     responses((status = 200, description = "Every server enforces it.", body = Receipt)),
 )]
 pub async fn delete(call: Call) -> Response {
@@ -129,7 +132,7 @@ pub async fn delete(call: Call) -> Response {
     let (action, scope) =
         if matches!(purge, Ok(true)) { (Action::Purge, Scope::Purge) } else { (Action::Delete, Scope::Revoke) };
     call.write(action, scope, &["cluster", "purge"], |call, write| async move {
-        call.api.accounts.delete(&write, call.account()?, purge?).await.map(Json)
+        call.api.accounts.lock_outs.delete(&write, call.account()?, purge?).await.map(Json)
     })
     .await
 }

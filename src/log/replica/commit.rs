@@ -3,7 +3,7 @@
 //! A write that got no acknowledgement may yet be stored. Sending the same entry again is safe, since only one can
 //! have the expected sequence, and the log itself then shows whose that was.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -11,24 +11,31 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use super::{Replica, Tape};
+use super::{audit::AuditQueue, progress::Progress, stream::LogStream};
 use crate::{
-    log::random_id,
-    model::{AuditEntry, Change, Code, Entry, Failure, Mark, Version},
+    log::ids::random_id,
+    model::{AuditEntry, Change, Code, Entry, Failure, HistoryVersion, Version},
     nats::JetStreamError,
+    store::Store,
 };
 
 const SEND_AGAIN_AFTER: Duration = Duration::from_millis(100);
-const HEADER_BYTES: usize = 128;
 
 /// New records stop at this share of the stream's limit, which leaves the rest to revocations.
 const NEW_RECORDS_UP_TO: f64 = 0.9;
 
-/// The writes under way, by subject.
-#[derive(Default)]
-pub(super) struct Writers(Mutex<HashMap<String, Vec<Writer>>>);
+pub struct Writer {
+    pub(super) pending: PendingWrites,
+    store: Store,
+    progress: Arc<Progress>,
+    audit: Arc<AuditQueue>,
+}
 
-struct Writer {
+/// By subject.
+#[derive(Default)]
+pub(super) struct PendingWrites(Mutex<HashMap<String, Vec<PendingWrite>>>);
+
+struct PendingWrite {
     id: String,
     replaces: Option<Version>,
     told: oneshot::Sender<Successor>,
@@ -44,7 +51,7 @@ enum Successor {
     Later,
 }
 
-impl Writers {
+impl PendingWrites {
     /// Says whether the entry is of a write under way.
     pub fn tell(&self, version: Version, entry: &Entry) -> bool {
         let (mut writers, mut is_own) = (self.0.lock(), false);
@@ -66,14 +73,14 @@ impl Writers {
 
     fn join(&self, entry: &Entry) -> Waiting<'_> {
         let (told, successor) = oneshot::channel();
-        let writer = Writer { id: entry.id.clone(), replaces: entry.replaces, told };
+        let writer = PendingWrite { id: entry.id.clone(), replaces: entry.replaces, told };
         self.0.lock().entry(entry.subject()).or_default().push(writer);
         Waiting { writers: self, subject: entry.subject(), successor }
     }
 }
 
 struct Waiting<'a> {
-    writers: &'a Writers,
+    writers: &'a PendingWrites,
     subject: String,
     successor: oneshot::Receiver<Successor>,
 }
@@ -91,37 +98,43 @@ impl Drop for Waiting<'_> {
     }
 }
 
-impl Replica {
+impl Writer {
+    pub(super) fn new(store: Store, progress: Arc<Progress>, audit: Arc<AuditQueue>) -> Self {
+        Self { pending: PendingWrites::default(), store, progress, audit }
+    }
+
     /// Says whether the record still had the expected version, and so was written. Either way the store then has the
     /// outcome.
-    pub(in crate::log) async fn commit(
+    pub async fn commit(
         &self,
         change: Change,
         expected: Option<Version>,
         audit: Option<AuditEntry>,
     ) -> Result<bool, Failure> {
-        let deadline = self.step_deadline();
-        let tape = self.tape_since(None, deadline).await?;
-        let replaces = expected.filter(|&version| version > tape.header.base);
+        let deadline = self.progress.step_deadline();
+        let log = self.progress.current_log(None, deadline).await?;
+        let replaces = expected.filter(|&version| version > log.header.base);
         let entry = Entry { id: random_id(), replaces, change, audit };
-        let payload = Tape::encode(&entry);
-        self.check_room(&tape, &entry, payload.len())?;
+        let payload = LogStream::encode(&entry);
+        self.check_room(&log, &entry, payload.len())?;
 
-        let mut waiting = self.writers.join(&entry);
+        let mut waiting = self.pending.join(&entry);
         let is_outdated = || Ok::<_, Failure>(self.store.version_of(&entry.change)? != expected);
-        let mut sequence = replaces.map_or(0, |version| version - tape.header.base);
+        let mut sequence = replaces.map_or(0, |version| version - log.header.base);
         let (mut is_in_doubt, mut cause) = (false, "JetStream has not answered".to_owned());
         let successor = loop {
             if !is_in_doubt && is_outdated()? {
                 return Ok(false);
             }
             // The session may be a new one by now. The subject keeps the write in its history.
-            let stream = self.session().map_or_else(|| tape.stream.clone(), |session| self.stream(session));
-            let sent = stream.publish(Tape::subject(&tape.header, &entry.subject()), Some(sequence), payload.clone());
+            let stream =
+                self.progress.session().map_or_else(|| log.stream.clone(), |session| self.progress.stream(session));
+            let sent =
+                stream.publish(LogStream::subject(&log.header, &entry.subject()), Some(sequence), payload.clone());
             match timeout_at(deadline, sent).await {
-                Ok(Ok(sequence)) => break Successor::Ours(tape.header.base + sequence),
+                Ok(Ok(sequence)) => break Successor::Ours(log.header.base + sequence),
                 // Another replica has removed an expired record that this one still has.
-                Ok(Err(error)) if error.is_conflict_with_nothing() && !entry.change.is_lasting() => sequence = 0,
+                Ok(Err(error)) if error.is_subject_empty() && entry.change.may_be_pruned() => sequence = 0,
                 Ok(Err(error)) if error.is_conflict() => cause = error.to_string(),
                 Ok(Err(error)) if error.is_full() && !is_in_doubt => return Err(full(&error)),
                 Ok(Err(error)) => (is_in_doubt, cause) = (true, error.to_string()),
@@ -133,33 +146,37 @@ impl Replica {
             if Instant::now() >= deadline {
                 return Err(no_quorum(&cause, is_in_doubt));
             }
-            self.barrier_wanted.notify_one();
+            self.progress.barrier_wanted.notify_one();
         };
 
         let deadline = deadline.max(Instant::now() + SEND_AGAIN_AFTER * 5);
         match successor {
             Successor::Ours(version) => {
-                let mark = Mark { history: tape.header.history, version };
-                self.await_applied(&mark, deadline).await.map_err(|obstacle| no_quorum(&obstacle.to_string(), true))?;
+                let mark = HistoryVersion { history: log.header.history, version };
+                self.progress
+                    .await_applied(&mark, deadline)
+                    .await
+                    .map_err(|error| no_quorum(&error.to_string(), true))?;
                 // Replaced before it was read back, its audit entry would wait for another replica's turn.
                 if let (Ok(Successor::Later), Some(audit)) = (waiting.successor.try_recv(), entry.audit) {
-                    self.note_as(entry.id, audit);
+                    self.audit.note_as(entry.id, audit);
                 }
                 Ok(true)
             }
             Successor::Later if is_in_doubt => Err(no_quorum("the record was changed again meanwhile", true)),
             Successor::Rival | Successor::Later => {
-                // Writers are told before the store is.
-                self.wait(deadline, |_| is_outdated().unwrap_or(true)).await;
+                // Pending writes are told before the store is.
+                self.progress.wait(deadline, |_| is_outdated().unwrap_or(true)).await;
                 Ok(false)
             }
         }
     }
 
-    fn check_room(&self, tape: &Tape, entry: &Entry, bytes: usize) -> Result<(), Failure> {
-        check_size(tape, entry, bytes).map_err(|problem| Failure::new(Code::TooLarge, problem))?;
-        if entry.replaces.is_none() && self.is_filled_beyond(NEW_RECORDS_UP_TO) {
-            let (used, limit) = self.usage();
+    fn check_room(&self, log: &LogStream, entry: &Entry, bytes: usize) -> Result<(), Failure> {
+        log.check_size(entry, bytes).map_err(|problem| Failure::new(Code::TooLarge, problem))?;
+        // Without a lease, no revocation could be delivered.
+        if entry.replaces.is_none() && !entry.change.is_lease() && self.progress.is_filled_beyond(NEW_RECORDS_UP_TO) {
+            let (used, limit) = self.progress.usage();
             let detail = format!(
                 "the log has {used} of its {limit} bytes, and takes no new records; raise replication.max_bytes"
             );
@@ -167,17 +184,6 @@ impl Replica {
         }
         Ok(())
     }
-}
-
-pub(super) fn check_size(tape: &Tape, entry: &Entry, bytes: usize) -> Result<(), String> {
-    let limit = tape.stream.session.max_payload().saturating_sub(HEADER_BYTES);
-    if bytes <= limit {
-        return Ok(());
-    }
-    Err(format!(
-        "{} would take {bytes} bytes in the log, and the servers' max_payload leaves room for {limit}; raise it",
-        entry.subject()
-    ))
 }
 
 fn full(error: &JetStreamError) -> Failure {
@@ -204,7 +210,7 @@ mod tests {
             (5, entry("earlier", Some(2)), None),
         ];
         for (version, read, expected) in cases {
-            let writers = Writers::default();
+            let writers = PendingWrites::default();
             let mut waiting = writers.join(&entry("ours", Some(5)));
             assert_eq!(writers.tell(version, &read), read.id == "ours");
             assert_eq!(waiting.successor.try_recv().ok(), expected);

@@ -2,255 +2,304 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout_at},
+};
 use tracing::{error, info};
 
-use super::{BARRIER_EVERY, Obstacle, Replica, Tape};
+use super::{
+    audit::AuditQueue,
+    commit::Writer,
+    peers::Peers,
+    progress::{BARRIER_EVERY, Progress},
+    seed::Seeder,
+    stream::{LogError, LogStream, decode, header_of, limits_of},
+};
 use crate::{
+    claims::UnixTime,
     claims::text::scrub,
     clock,
-    log::random_id,
-    model::{Change, Entry, Following, Header, LastEntry, Mark, Place, Version},
-    nats::{Session, Stored, Stream, StreamInfo},
-    store::{Arrival, StoreError},
+    log::ids::random_id,
+    model::{Change, Entry, Following, Header, Hello, HistoryVersion, LastEntry, LogPosition, Version},
+    nats::{LogThrottle, Session, Stream},
+    store::{ReceivedEntry, Store, StoreError},
 };
 
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 
 const INSPECT_EVERY: Duration = Duration::from_secs(2);
-const REMINDER: Duration = Duration::from_secs(60);
 
-impl Replica {
-    pub(super) async fn keep_following(&self, session: &Session) {
-        let mut reported: Option<(Obstacle, Instant)> = None;
+/// The other replicas wait this much longer for a barrier than the lease holder, so that one serves them all.
+const HOLDERS_HEAD_START: Duration = Duration::from_secs(1);
+
+pub(super) struct Follower<'a> {
+    pub store: &'a Store,
+    pub progress: &'a Progress,
+    pub peers: &'a Peers,
+    pub seeder: &'a Seeder,
+    pub writer: &'a Writer,
+    pub audit: &'a AuditQueue,
+    pub changes: &'a watch::Sender<()>,
+    pub leads: &'a (dyn Fn() -> bool + Sync),
+}
+
+impl Follower<'_> {
+    pub async fn run(&self, session: &Session) {
+        let mut throttle = LogThrottle::default();
         loop {
-            let Err(obstacle) = self.follow(&self.stream(session.clone())).await;
-            let was_current = self.state.borrow().confirmed_at.is_some();
-            if was_current
-                || reported.as_ref().is_none_or(|(earlier, at)| *earlier != obstacle || at.elapsed() > REMINDER)
-            {
-                error!(reason = %obstacle, "not following the log: writes fail, lookups go on");
-                reported = Some((obstacle.clone(), Instant::now()));
+            let Err(error) = self.follow(&self.progress.stream(session.clone())).await;
+            let was_current = self.progress.state.borrow().confirmed_at.is_some();
+            if throttle.is_due(&error.to_string()) || was_current {
+                error!(reason = %error, "not following the log: writes fail, lookups go on");
             }
-            let pause = if obstacle.is_lasting() { RETRY_AFTER * 3 } else { RETRY_AFTER };
-            self.obstructed(obstacle);
+            let pause = if error.is_lasting() { RETRY_AFTER * 3 } else { RETRY_AFTER };
+            self.progress.stop(error);
+            self.changes.send_replace(());
             if !was_current {
                 sleep(pause).await;
             }
         }
     }
 
-    async fn follow(&self, stream: &Stream) -> Result<Infallible, Obstacle> {
+    async fn follow(&self, stream: &Stream) -> Result<Infallible, LogError> {
         // A commit of the last round may still be under way.
         self.store.flush().await?;
-        let place = self.store.place()?;
-        self.state.send_modify(|state| state.place = place.clone());
-        let (tape, opened) = self.open(stream, &place).await?;
+        let place = self.store.log_position()?;
+        self.progress.state.send_modify(|state| state.place = place.clone());
+        let (log, opened) = self.open(stream, &place).await?;
 
         // Only an acknowledged write shows that the leader who answers is not one that has been cut off.
-        tape.append(&self.barrier()).await?;
-        let last = place.following.clone().filter(|_| place.follows(&tape.header)).and_then(|following| following.last);
+        log.append(&self.barrier()).await?;
+        let last = place.following.clone().filter(|_| place.follows(&log.header)).and_then(|following| following.last);
         if let Some(last) = &last
-            && !is_still_there(&tape, last).await?
+            && !is_still_there(&log, last, self.audit.kept_from()).await?
         {
-            return Err(self.fork(&tape.header).await);
+            return Err(self.fork(&log.header).await);
         }
-        self.state.send_modify(|state| (state.tape, state.complete) = (Ok(tape.clone()), 0));
+        self.progress.state.send_modify(|state| (state.log, state.complete) = (Ok(log.clone()), 0));
         tokio::select! {
-            stopped = self.keep_applying(&tape, place, last, opened) => stopped,
-            stopped = self.keep_confirming(&tape) => stopped,
-            stopped = self.keep_inspecting(&tape) => stopped,
-            stopped = self.keep_sending_trail(&tape) => stopped,
+            stopped = self.keep_applying(&log, place, last, opened) => stopped,
+            stopped = self.keep_confirming(&log) => stopped,
+            stopped = self.keep_inspecting(&log) => stopped,
+            stopped = self.audit.keep_sending(&log) => stopped,
         }
     }
 
     /// Creates and seeds the stream if that is up to this replica. Also returns the version at which the seed ends.
-    async fn open(&self, stream: &Stream, place: &Place) -> Result<(Tape, Version), Obstacle> {
+    async fn open(&self, stream: &Stream, place: &LogPosition) -> Result<(LogStream, Version), LogError> {
         let info = match stream.info().await? {
             Some(info) => info,
-            None => self.create_first(stream, place).await?,
+            None => self.seeder.create_first(stream, place).await?,
         };
-        let tape = Tape { stream: stream.clone(), header: header_of(&info)? };
-        if !place.may_follow(&tape.header) {
-            let is_another = !place.follows(&tape.header);
+        let log = LogStream { stream: stream.clone(), header: header_of(&info)? };
+        if !place.may_follow(&log.header) {
+            let is_another = !place.follows(&log.header);
             return Err(if is_another {
-                Obstacle::Lacking("was seeded without changes that this replica holds".into())
+                LogError::Lacking("was seeded without changes that this replica holds".into())
             } else {
                 lost_writes()
             });
         }
-        let subject = Tape::subject(&tape.header, Entry::OPEN);
-        let mut opening = stream.last_on(&subject).await?;
-        if opening.is_none() && place.is_seed_of(&tape.header) && !place.follows(&tape.header) {
-            self.seed(&tape).await?;
-            opening = stream.last_on(&subject).await?;
+        let mut opening = log.last_message(Entry::OPEN).await?;
+        if opening.is_none() && place.is_source_of(&log.header) && !place.follows(&log.header) {
+            self.seeder.seed(&log).await?;
+            opening = log.last_message(Entry::OPEN).await?;
         }
         match opening {
-            Some(opening) => Ok((tape.clone(), tape.header.base + opening.sequence)),
-            None if place.follows(&tape.header) => Err(lost_writes()),
-            None => Err(Obstacle::Unready("another replica is seeding it".into())),
+            Some((version, _)) => Ok((log, version)),
+            None if place.follows(&log.header) => Err(lost_writes()),
+            None => Err(LogError::Unready("another replica is seeding it".into())),
         }
     }
 
     async fn keep_applying(
         &self,
-        tape: &Tape,
-        mut place: Place,
+        log: &LogStream,
+        mut place: LogPosition,
         mut last: Option<LastEntry>,
         opened: Version,
-    ) -> Result<Infallible, Obstacle> {
-        let Header { history, base, ancestors, .. } = &tape.header;
+    ) -> Result<Infallible, LogError> {
+        let Header { history, base, ancestors, .. } = &log.header;
         // From the last lasting entry on, since only that one has been checked.
         let mut previous = last.as_ref().map_or(*base, |last| last.version);
-        let mut reader = tape.stream.read_after(previous - base).await?;
+        let last_change =
+            last.as_ref().map(|last| place.following.as_ref().and_then(|it| it.last_change).unwrap_or(last.version));
+        let mut last_change = last_change.unwrap_or(0);
+        let mut reader = log.stream.read_after(previous - base).await?;
         let (mut is_whole, mut complete, mut latest, stored_before) = (false, 0, previous, self.store.position()?);
         loop {
-            let (mut arrivals, before, mut has_accounts, mut growth) = (Vec::new(), place.clone(), false, 0);
+            let (mut arrivals, before, mut growth) = (Vec::new(), place.clone(), 0);
             for delivered in reader.next().await? {
                 let (version, entry) = (base + delivered.stored.sequence, decode(&delivered.stored)?);
                 if version <= previous {
-                    return Err(Obstacle::Unreachable("its consumer has gone back".into()));
+                    return Err(LogError::Unreachable("its consumer has gone back".into()));
                 }
                 is_whole = delivered.is_last || (is_whole && version == previous + 1);
                 previous = version;
                 if entry.change.is_lasting() {
-                    last = Some(LastEntry { subject: entry.subject(), version, id: entry.id.clone() });
+                    let (subject, user_expiry) = (entry.subject(), entry.change.user_expiry());
+                    last = Some(LastEntry { subject, version, id: entry.id.clone(), user_expiry });
+                    last_change = if entry.change.is_lease() { last_change } else { version };
                 }
                 if is_whole && version >= opened {
                     complete = version;
-                    place.holds =
-                        Mark { history: history.clone(), version: last.as_ref().map_or(opened, |last| last.version) };
+                    place.holds = HistoryVersion { history: history.clone(), version: last_change.max(opened) };
                     place.ancestors.clone_from(ancestors);
                 }
                 if entry.change.is_record() {
                     latest = version;
                 }
-                has_accounts |= matches!(entry.change, Change::Account(_));
                 if !matches!(entry.change, Change::Barrier { .. }) {
                     growth += if entry.replaces.is_none() { delivered.stored.payload.len() as u64 } else { 0 };
-                    arrivals.push(Arrival { is_own: self.writers.tell(version, &entry), version, entry });
+                    arrivals.push(ReceivedEntry { is_own: self.writer.pending.tell(version, &entry), version, entry });
                 }
             }
-            place.following = Some(Following { history: history.clone(), last: last.clone() });
-            self.state.send_modify(|state| state.read_at = Instant::now());
+            place.following =
+                Some(Following { history: history.clone(), last: last.clone(), last_change: Some(last_change) });
+            // Before the store shows them, so that no question names an earlier version than its asker has read.
+            self.progress.state.send_modify(|state| (state.latest, state.read_at) = (latest, Instant::now()));
+            let has_records = arrivals.iter().any(|arrival| arrival.entry.change.is_record());
             let newest = arrivals.last().map_or(0, |arrival| arrival.version);
             if !arrivals.is_empty() || place != before {
-                let has_trail = arrivals.iter().any(|arrival| arrival.is_own && arrival.entry.audit.is_some());
-                match self.store.apply(arrivals, &tape.header, place.clone(), clock::now()).await {
-                    Err(StoreError::Conflict) => return Err(self.fork(&tape.header).await),
+                let has_audit = arrivals.iter().any(|arrival| arrival.is_own && arrival.entry.audit.is_some());
+                match self.store.apply(arrivals, &log.header, place.clone(), clock::now()).await {
+                    Err(StoreError::Conflict) => return Err(self.fork(&log.header).await),
                     applied => applied?,
                 }
-                if has_trail {
-                    self.outbox_filled.notify_one();
+                if has_audit {
+                    self.audit.filled.notify_one();
                 }
             }
-            self.state.send_modify(|state| {
-                match state.is_current_since(None) {
+            self.progress.state.send_modify(|state| {
+                if state.is_current_since(None) {
                     // A burst could fill the stream between two inspections.
-                    true => state.bytes += growth,
-                    false => state.late_arrivals += u64::from(has_accounts),
+                    state.bytes += growth;
+                    if complete > state.complete {
+                        state.alive_at = Instant::now();
+                    }
                 }
-                (state.place, state.complete, state.latest) = (place.clone(), complete, latest);
+                (state.place, state.complete) = (place.clone(), complete);
                 state.read_at = Instant::now();
                 if newest > stored_before {
-                    state.progress_at = Instant::now();
+                    state.advanced_at = Instant::now();
                 }
             });
+            if has_records {
+                self.changes.send_replace(());
+            }
         }
     }
 
     /// No read proves that a replica has caught up. Reading its own write does.
-    async fn keep_confirming(&self, tape: &Tape) -> Result<Infallible, Obstacle> {
+    async fn keep_confirming(&self, log: &LogStream) -> Result<Infallible, LogError> {
         loop {
-            let (sent_at, before) = (Instant::now(), self.state.borrow().complete);
-            let others = self.peers_in_touch();
-            let version = tape.append(&self.barrier()).await?;
+            let (sent_at, before) = (Instant::now(), self.progress.state.borrow().complete);
+            let others = self.peers.in_touch();
+            let version = log.append(&self.barrier()).await?;
             if version <= before {
-                return Err(Obstacle::Unreachable("the stream has gone back".into()));
+                return Err(LogError::Unreachable("the stream has gone back".into()));
             }
             // A consumer lives on one server, and nothing announces that server's death.
-            let patience = tape.stream.patience;
-            while !self.wait(Instant::now() + patience, |state| state.complete >= version).await {
-                if self.state.borrow().read_at.elapsed() >= patience {
+            let timeout = log.stream.request_timeout;
+            while !self.progress.wait(Instant::now() + timeout, |state| state.complete >= version).await {
+                if self.progress.state.borrow().read_at.elapsed() >= timeout {
                     // A slow disk is not the consumer's fault.
                     self.store.flush().await?;
                     tokio::task::yield_now().await;
-                    if self.state.borrow().read_at.elapsed() >= patience {
-                        return Err(Obstacle::Unreachable("its consumer has stalled".into()));
+                    if self.progress.state.borrow().read_at.elapsed() >= timeout {
+                        return Err(LogError::Unreachable("its consumer has stalled".into()));
                     }
                 }
             }
             // What another replica held before the barrier, a whole log has given us too. If it has not, our pushes
             // could undo changes that were answered with 200.
-            let head = self.state.borrow().place.holds.clone();
-            let beyond = others.into_iter().find(|other| other.hello.place.is_beyond(&tape.header, &head));
-            let objection = beyond.map(|other| Obstacle::Contested(scrub(&other.hello.name)));
-            self.state.send_modify(|state| {
+            let head = self.head();
+            let beyond = others.into_iter().find(|other| other.place.is_beyond(&log.header, &head));
+            let objection = beyond.map(|other| LogError::Contested(scrub(&other.name)));
+            let was_current = self.progress.is_current_since(None);
+            self.progress.state.send_modify(|state| {
                 match &objection {
                     Some(reason) if state.objection != objection => error!(%reason, "writes fail, lookups go on"),
                     None if state.confirmed_at.is_none() => info!(version, "caught up with the log"),
                     _ => {}
                 }
-                state.confirmed_at = objection.is_none().then_some(sent_at);
+                (state.confirmed_at, state.alive_at) =
+                    (objection.is_none().then_some(sent_at), state.alive_at.max(sent_at));
                 state.has_caught_up |= objection.is_none();
                 state.objection = objection;
             });
-            timeout(BARRIER_EVERY, self.barrier_wanted.notified()).await.ok();
+            if was_current != self.progress.is_current_since(None) {
+                self.changes.send_replace(());
+            }
+            self.next_barrier_due(&log.header).await;
+        }
+    }
+
+    /// Once caught up, a replica knows from anybody's entries that it still follows the log.
+    async fn next_barrier_due(&self, header: &Header) {
+        let quiet_for = BARRIER_EVERY + if (self.leads)() { Duration::ZERO } else { HOLDERS_HEAD_START };
+        loop {
+            let alive_at = self.progress.state.borrow().alive_at;
+            let is_wanted = timeout_at(alive_at + quiet_for, self.progress.barrier_wanted.notified()).await.is_ok();
+            let head = self.head();
+            let is_ahead = |other: &Hello| other.place.is_beyond(header, &head);
+            if is_wanted
+                || self.progress.state.borrow().alive_at == alive_at
+                || self.peers.in_touch().iter().any(is_ahead)
+            {
+                return;
+            }
         }
     }
 
     /// A purge does not disturb a consumer.
-    async fn keep_inspecting(&self, tape: &Tape) -> Result<Infallible, Obstacle> {
+    async fn keep_inspecting(&self, log: &LogStream) -> Result<Infallible, LogError> {
         loop {
             // The barriers notice a stream that does not answer.
-            if let Ok(Some(info)) = tape.stream.info().await {
+            if let Ok(Some(info)) = log.stream.info().await {
                 header_of(&info)?;
-                self.state.send_modify(|state| (state.bytes, state.limits) = (info.bytes, info.limits()));
+                self.progress
+                    .state
+                    .send_modify(|state| (state.bytes, state.limits) = (info.state.bytes, limits_of(&info)));
             }
             sleep(INSPECT_EVERY).await;
         }
     }
 
     /// Remembers that the log has lost writes.
-    async fn fork(&self, header: &Header) -> Obstacle {
+    async fn fork(&self, header: &Header) -> LogError {
         let forked = async {
-            let place = self.store.place()?;
-            if place.holds.history == header.history { self.store.set_place(&place.forked()).await } else { Ok(()) }
+            let place = self.store.log_position()?;
+            if place.holds.history == header.history {
+                self.store.set_log_position(&place.forked()).await
+            } else {
+                Ok(())
+            }
         };
-        forked.await.map_or_else(Obstacle::from, |()| lost_writes())
+        forked.await.map_or_else(LogError::from, |()| lost_writes())
+    }
+
+    /// The lease counts here, as it does for replicas of a release that does not know it.
+    fn head(&self) -> HistoryVersion {
+        let LogPosition { holds, following, .. } = self.progress.place();
+        let last = following.filter(|it| it.history == holds.history).and_then(|it| it.last);
+        HistoryVersion { version: last.map_or(0, |last| last.version).max(holds.version), ..holds }
     }
 
     fn barrier(&self) -> Entry {
-        Entry::new(random_id(), Change::Barrier { replica: self.name.clone() })
+        Entry::new(random_id(), Change::Barrier { replica: self.peers.name.clone() })
     }
 }
 
-/// Fails for a stream that cannot be the whole log.
-pub(super) fn header_of(info: &StreamInfo) -> Result<Header, Obstacle> {
-    let text = info.config["metadata"][super::seed::HEADER].as_str().unwrap_or_default();
-    let header: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
-    if header["format"].as_u64() > Some(Header::FORMAT.into()) {
-        return Err(Obstacle::Newer);
-    }
-    match serde_json::from_value(header) {
-        Ok(_) if info.first_sequence > 1 => Err(Obstacle::Lacking("has been purged".into())),
-        Ok(header) => Ok(header),
-        Err(_) => Err(Obstacle::Lacking("is in a stream that claimward did not make".into())),
-    }
+/// An entry that replaced it is checked when it is applied. A user that expired before `kept_from` may be pruned.
+async fn is_still_there(log: &LogStream, last: &LastEntry, kept_from: Option<UnixTime>) -> Result<bool, LogError> {
+    Ok(match log.last_message(&last.subject).await? {
+        Some((version, entry)) => version > last.version || (version == last.version && entry.id == last.id),
+        None => last.user_expiry.is_some() && last.user_expiry <= kept_from,
+    })
 }
 
-/// An entry that replaced it is checked when it is applied.
-async fn is_still_there(tape: &Tape, last: &LastEntry) -> Result<bool, Obstacle> {
-    let Some(found) = tape.stream.last_on(&Tape::subject(&tape.header, &last.subject)).await? else { return Ok(false) };
-    let version = tape.header.base + found.sequence;
-    Ok(version > last.version || (version == last.version && decode(&found)?.id == last.id))
-}
-
-fn decode(stored: &Stored) -> Result<Entry, Obstacle> {
-    serde_json::from_slice(&stored.payload)
-        .map_err(|_| Obstacle::Lacking(format!("has a message that cannot be read, at sequence {}", stored.sequence)))
-}
-
-fn lost_writes() -> Obstacle {
-    Obstacle::Lacking("has lost writes that this replica holds".into())
+fn lost_writes() -> LogError {
+    LogError::Lacking("has lost writes that this replica holds".into())
 }

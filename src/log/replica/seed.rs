@@ -3,137 +3,169 @@
 //! Nobody follows a stream before its seed is complete, so the store does not change meanwhile, and seeding can start
 //! over at any point.
 
+use std::sync::Arc;
+
+use async_nats::jetstream::stream::{Config, DiscardPolicy, StorageType};
 use futures_util::future::try_join_all;
 use serde_json::json;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::{Obstacle, Replica, STREAM, Settings, Tape, commit::check_size, follow::header_of};
+use super::{
+    peers::Peers,
+    progress::{Progress, Settings},
+    stream::{HEADER, LogError, LogStream, STREAM, header_of, limits_of},
+};
 use crate::{
-    log::random_id,
-    model::{Change, Entry, Header, Place},
+    log::ids::random_id,
+    model::{Change, Entry, Header, LogPosition},
     nats::{Stream, StreamInfo},
-    store::Cursor,
+    store::{Cursor, Store},
 };
 
-/// The key of the header in the stream's metadata.
-pub(super) const HEADER: &str = "claimward";
 const AT_ONCE: u32 = 64;
 
-impl Replica {
-    pub(super) async fn create_first(&self, stream: &Stream, place: &Place) -> Result<StreamInfo, Obstacle> {
-        let others: Vec<_> = self.peers_in_touch().into_iter().map(|peer| peer.hello).collect();
-        let replicas = self.settings.read().replicas;
-        if !self.has_listened() {
-            return Err(Obstacle::Unready("listening for other replicas".into()));
+pub struct Seeder {
+    pub(super) store: Store,
+    pub(super) progress: Arc<Progress>,
+    pub(super) peers: Arc<Peers>,
+}
+
+impl Seeder {
+    pub(super) async fn create_first(&self, stream: &Stream, place: &LogPosition) -> Result<StreamInfo, LogError> {
+        let others = self.peers.in_touch();
+        let replicas = self.progress.settings.read().replicas;
+        if !self.peers.table.borrow().has_listened(Instant::now()) {
+            return Err(LogError::Unready("listening for other replicas".into()));
         }
-        if !self.hello().may_create_log(&others, replicas) {
-            let may_come = |place: &Place| place.is_empty() || place.following.is_none();
+        if !self.peers.hello().may_create_log(&others, replicas) {
+            let may_come = |place: &LogPosition| place.is_empty() || place.following.is_none();
             let places = || others.iter().map(|other| &other.place).chain([place]);
             return Err(match places().all(may_come) && places().filter(|place| !place.is_empty()).count() <= 1 {
-                true => Obstacle::Unready(format!("{} of {replicas} replicas are in touch", others.len() + 1)),
-                false => Obstacle::Missing,
+                true => LogError::Unready(format!("{} of {replicas} replicas are in touch", others.len() + 1)),
+                false => LogError::Missing,
             });
         }
         self.create(stream, place).await?;
-        stream.info().await?.ok_or(Obstacle::Missing)
+        stream.info().await?.ok_or(LogError::Missing)
     }
 
     /// Replaces whatever stream there is with one that this replica will seed, unless it is doing so already.
-    pub async fn reseed(&self) -> Result<(), Obstacle> {
-        let session = self.session().ok_or_else(|| Obstacle::Unreachable("not connected to NATS".into()))?;
-        let stream = self.stream(session);
+    pub async fn reseed(&self) -> Result<(), LogError> {
+        let session = self.progress.session().ok_or_else(|| LogError::Unreachable("not connected to NATS".into()))?;
+        let stream = self.progress.stream(session);
         match stream.info().await?.map(|info| header_of(&info)) {
-            Some(Ok(header)) if self.store.place()?.is_seed_of(&header) && !self.hello().is_beyond_log => return Ok(()),
-            Some(Err(Obstacle::Newer)) => return Err(Obstacle::Newer),
+            Some(Ok(header))
+                if self.store.log_position()?.is_source_of(&header) && !self.peers.hello().is_beyond_log =>
+            {
+                return Ok(());
+            }
+            Some(Err(LogError::Newer)) => return Err(LogError::Newer),
             Some(_) => stream.delete().await?,
             None => {}
         }
         // What was on its way from the old stream belongs to the seed.
         self.store.flush().await?;
         warn!("seeding the log again from this replica");
-        self.create(&stream, &self.store.place()?).await?;
-        self.state.send_modify(|state| {
+        self.create(&stream, &self.store.log_position()?).await?;
+        self.progress.state.send_modify(|state| {
             if state.is_stuck() {
-                state.tape = Err(Obstacle::Unready("this replica is seeding it".into()));
+                state.log = Err(LogError::Unready("this replica is seeding it".into()));
             }
         });
         Ok(())
     }
 
-    async fn create(&self, stream: &Stream, place: &Place) -> Result<(), Obstacle> {
+    async fn create(&self, stream: &Stream, place: &LogPosition) -> Result<(), LogError> {
         let (header, settings) =
-            (Header::seeded_from(place, self.store.highest_number()?, random_id()), *self.settings.read());
-        let config = json!({
-            "name": STREAM,
-            "description": "claimward's log. Do not purge or edit it.",
-            "subjects": [Tape::subject(&header, ">")],
-            "storage": "file",
-            "num_replicas": settings.replicas,
-            "max_msgs_per_subject": 1,
-            "max_bytes": settings.max_bytes,
-            "discard": "new",
-            "duplicate_window": Stream::RIVALS_REFUSED_FOR.as_nanos() as u64,
-            "metadata": {HEADER: json!(header).to_string()},
-        });
-        stream.create(config).await.map_err(|error| Obstacle::Unready(format!("its stream cannot be created: {error}")))
+            (Header::filled_from(place, self.store.highest_number()?, random_id()), *self.progress.settings.read());
+        let config = Config {
+            name: STREAM.into(),
+            description: Some("claimward's log. Do not purge or edit it.".into()),
+            subjects: vec![LogStream::subject(&header, ">")],
+            storage: StorageType::File,
+            num_replicas: settings.replicas.into(),
+            max_messages_per_subject: 1,
+            max_bytes: settings.max_bytes.try_into().unwrap_or(i64::MAX),
+            discard: DiscardPolicy::New,
+            duplicate_window: Stream::DUPLICATE_WINDOW,
+            metadata: [(HEADER.into(), json!(header).to_string())].into(),
+            ..Config::default()
+        };
+        stream.create(config).await.map_err(|error| LogError::Unready(format!("its stream cannot be created: {error}")))
     }
 
-    pub(super) async fn seed(&self, tape: &Tape) -> Result<(), Obstacle> {
-        self.obstructed(Obstacle::Unready("this replica is seeding it".into()));
+    pub(super) async fn seed(&self, log: &LogStream) -> Result<(), LogError> {
+        self.progress.stop(LogError::Unready("this replica is seeding it".into()));
         let add = async |change: Change| {
             let id = match &change {
                 Change::Audit { number: Some(number), .. } => number.to_string(),
                 _ => random_id(),
             };
             let entry = Entry::new(id, change);
-            check_size(tape, &entry, Tape::encode(&entry).len()).map_err(Obstacle::Unready)?;
-            tape.add_once(&entry).await.map_err(|error| match error.is_full() {
-                true => Obstacle::Unready(format!("the seed does not fit; raise replication.max_bytes ({error})")),
+            log.check_size(&entry, LogStream::encode(&entry).len()).map_err(LogError::Unready)?;
+            log.add_once(&entry).await.map_err(|error| match error.is_full() {
+                true => LogError::Unready(format!("the seed does not fit; raise replication.max_bytes ({error})")),
                 false => error.into(),
             })
         };
-        self.resize(tape).await?;
+        self.resize(log).await?;
         add(Change::Begin).await?;
         let (mut cursor, mut entries) = (Cursor::default(), 0);
         loop {
-            let (changes, next) = self.store.read_out(cursor, AT_ONCE).await?;
+            let (changes, next) = self.store.export_page(cursor, AT_ONCE).await?;
             if changes.is_empty() {
                 break;
             }
             (cursor, entries) = (next, entries + changes.len());
             try_join_all(changes.into_iter().map(&add)).await?;
-            self.state.send_modify(|state| state.progress_at = Instant::now());
+            self.progress.state.send_modify(|state| state.advanced_at = Instant::now());
         }
         add(Change::Open).await?;
         info!(entries, "seeded the log");
         Ok(())
     }
 
-    /// Gives the stream the configured size and number of copies.
-    pub async fn follow_settings(&self) -> Result<(), Obstacle> {
-        let (tape, limits) = {
-            let state = self.state.borrow();
-            (state.current_since(None)?.clone(), state.limits)
-        };
-        let Settings { max_bytes, replicas, .. } = *self.settings.read();
-        if limits == Some((max_bytes, replicas)) { Ok(()) } else { self.resize(&tape).await }
-    }
-
-    async fn resize(&self, tape: &Tape) -> Result<(), Obstacle> {
-        let (info, settings) = (tape.stream.info().await?.ok_or(Obstacle::Missing)?, *self.settings.read());
-        self.state.send_modify(|state| state.limits = info.limits());
-        if info.limits() == Some((settings.max_bytes, settings.replicas)) {
+    /// Marks the stream as one that earlier releases must leave alone.
+    pub async fn raise_format(&self) -> Result<(), LogError> {
+        let log = self.progress.state.borrow().current_since(None)?.clone();
+        if log.header.format == Header::FORMAT {
             return Ok(());
         }
-        let StreamInfo { mut config, bytes, .. } = info;
+        let info = log.stream.info().await?.ok_or(LogError::Missing)?;
+        let (header, mut config) = (header_of(&info)?, info.config);
+        if header.format < Header::FORMAT {
+            config.metadata.insert(HEADER.into(), json!(Header { format: Header::FORMAT, ..header }).to_string());
+            log.stream.update(config).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives the stream the configured size and number of copies.
+    pub async fn follow_settings(&self) -> Result<(), LogError> {
+        let (log, limits) = {
+            let state = self.progress.state.borrow();
+            (state.current_since(None)?.clone(), state.limits)
+        };
+        let Settings { max_bytes, replicas, .. } = *self.progress.settings.read();
+        if limits == Some((max_bytes, replicas)) { Ok(()) } else { self.resize(&log).await }
+    }
+
+    async fn resize(&self, log: &LogStream) -> Result<(), LogError> {
+        let (info, settings) = (log.stream.info().await?.ok_or(LogError::Missing)?, *self.progress.settings.read());
+        self.progress.state.send_modify(|state| state.limits = limits_of(&info));
+        if limits_of(&info) == Some((settings.max_bytes, settings.replicas)) {
+            return Ok(());
+        }
+        let (mut config, bytes) = (info.config, info.state.bytes);
         // JetStream would drop the oldest entries to make it fit.
-        if config["max_bytes"].as_u64() > Some(settings.max_bytes) && settings.max_bytes / 2 < bytes {
-            return Err(Obstacle::Unready(format!(
+        if u64::try_from(config.max_bytes).ok() > Some(settings.max_bytes) && settings.max_bytes / 2 < bytes {
+            return Err(LogError::Unready(format!(
                 "it has {bytes} bytes, so replication.max_bytes must be twice that"
             )));
         }
-        (config["max_bytes"], config["num_replicas"]) = (settings.max_bytes.into(), settings.replicas.into());
-        Ok(tape.stream.update(config).await?)
+        config.max_bytes = settings.max_bytes.try_into().unwrap_or(i64::MAX);
+        config.num_replicas = settings.replicas.into();
+        Ok(log.stream.update(config).await?)
     }
 }

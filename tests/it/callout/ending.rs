@@ -57,6 +57,49 @@ async fn changing_a_login_ends_its_connections_and_repeating_it_does_not(setup: 
     site.assert_denied(&old, "wrong_secret").await;
 }
 
+on!(a_patch_changes_what_it_names_and_keeps_the_rest: one_url);
+async fn a_patch_changes_what_it_names_and_keeps_the_rest(setup: Setup) {
+    let site = Site::start(setup).await;
+    let (first, second) = (site.account("first").await.id, site.account("second").await.id);
+    let read_only = json!({"permissions": {"pub": {"deny": [">"]}}, "session": "1h"});
+    site.put_login("alice", &first, merged(cheap_password(), read_only)).await.delivered();
+    let patch = async |body| site.api.send("PATCH", "/v1/logins/alice", body).await;
+    let read = async || site.api.get("/v1/logins/alice").await.ok();
+    let (old, new) = (site.password("alice", PASSWORD), site.password("alice", "another-password"));
+    let (mut guest, mut expected) = (site.enter(&old).await, read().await);
+
+    let narrower = json!({"permissions": {"pub": {"deny": [">"]}, "sub": {"deny": ["x"]}}});
+    for (body, change, may_publish) in [
+        (json!({"password": "another-password"}), json!({}), false),
+        (json!({"permissions": {"sub": {"deny": ["x"]}}}), narrower, false),
+        (json!({"account": second}), json!({"account": second}), false),
+        (json!({"session": null}), json!({"session": null}), false),
+        (json!({"permissions": null}), json!({"permissions": null}), true),
+    ] {
+        assert_eq!(patch(body.clone()).await.delivered()["method"], "password");
+        assert_all_gone(&mut [guest]).await;
+        guest = site.enter(&new).await;
+        assert_eq!(guest.may_publish("orders").await, may_publish, "{body}");
+        merge(&mut expected, change);
+        assert_eq!(merged(read().await, json!({})), expected);
+        patch(body).await.delivered();
+        guest.assert_open().await;
+    }
+    site.assert_denied(&old, "wrong_secret").await;
+
+    patch(json!({"permissions": {"pub": {"allow": []}}})).await.problem(422, "invalid_claims");
+    patch(json!({"password": "x", "token": true})).await.problem(400, "malformed");
+    guest.assert_open().await;
+    let limits = [json!({"session": "2h"}), json!({"permissions": {"pub": {"deny": ["y"]}}}), json!({"token": true})];
+    for reply in join_all(limits.map(&patch)).await {
+        reply.delivered();
+    }
+    let login = read().await;
+    assert!(login["session"] == "7200s" && login["permissions"]["pub"]["deny"][0] == "y" && login["method"] == "token");
+    site.api.delete("/v1/logins/alice").await.delivered();
+    patch(json!({"account": first, "token": true})).await.problem(404, "not_found");
+}
+
 on!(changing_or_deleting_an_issuer_ends_its_connections_and_no_others: three_url);
 async fn changing_or_deleting_an_issuer_ends_its_connections_and_no_others(setup: Setup) {
     let (site, provider, other) = (Site::start(setup).await, Provider::start(None).await, Provider::start(None).await);
@@ -106,7 +149,7 @@ async fn a_suspended_or_deleted_account_loses_its_connections_and_takes_no_login
 
 on!(a_login_that_is_being_answered_does_not_slip_through: three_url);
 async fn a_login_that_is_being_answered_does_not_slip_through(setup: Setup) {
-    let (site, provider) = (Site::start(setup).await, Provider::start(None).await);
+    let (site, provider) = (Site::start(setup.with_default_timeouts()).await, Provider::start(None).await);
     let account = site.account("orders").await.id;
 
     for _ in 0..2 {
@@ -146,7 +189,7 @@ async fn race(site: &Site, credential: &Credential, ending: impl Future<Output =
 
 on!(a_delete_that_missed_a_server_is_finished_after_a_crash: three_url);
 async fn a_delete_that_missed_a_server_is_finished_after_a_crash(setup: Setup) {
-    let (mut site, provider) = (Site::prepare(setup.impatient()), Provider::start(None).await);
+    let (mut site, provider) = (Site::prepare(setup.with_default_timeouts()), Provider::start(None).await);
     // claimward's own connections must not be on the server that freezes.
     let url = site.nats[0].url();
     site.set("url", &url);
@@ -174,6 +217,27 @@ async fn a_delete_that_missed_a_server_is_finished_after_a_crash(setup: Setup) {
     assert_all_open(&mut others).await;
     site.wait_for_responder().await;
     site.assert_denied(&robot, "unknown_login").await;
+}
+
+on!(a_change_that_waits_for_a_server_spares_the_new_clients_of_the_others: three_url);
+async fn a_change_that_waits_for_a_server_spares_the_new_clients_of_the_others(setup: Setup) {
+    let mut site = Site::prepare(setup.with_default_timeouts());
+    let url = site.nats[0].url();
+    site.set("url", &url);
+    site.up().await;
+    let (account, key) = (site.account("orders").await.id, Key::user());
+    let mut old = site.enter_everywhere(&site.token_login("robot", &account).await).await;
+
+    site.nats[2].freeze();
+    let change = async || site.put_login("robot", &account, json!({"nkey": key.public()})).await;
+    change().await.problem(503, "undelivered");
+    assert_all_gone(&mut old[..2]).await;
+    let mut new = site.enter(&site.sentinel_alone().signed_by(&key)).await;
+    site.nats[2].wake();
+
+    eventually("the change is delivered", async || change().await.status == 200).await;
+    assert_all_gone(&mut old).await;
+    new.assert_open().await;
 }
 
 on!(a_connection_ends_with_its_session_or_its_token: one_url);

@@ -1,8 +1,7 @@
 //! The callout as `init` and `dev` set it up, and the clients in docs/clients.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::PathBuf;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use super::harness::*;
@@ -54,11 +53,6 @@ async fn dev_shows_a_password_login_and_can_run_again(setup: Setup) {
 
 on!(the_documented_clients_log_in_by_password_and_by_token: one_url);
 async fn the_documented_clients_log_in_by_password_and_by_token(setup: Setup) {
-    let fallback = || in_repository(".tools/clients/node");
-    let node =
-        std::path::absolute(std::env::var_os("CLIENT_INTERPRETER").map_or_else(fallback, PathBuf::from)).unwrap();
-    let modules = node.with_file_name("node_modules");
-    assert!(node.exists() && modules.exists(), "no nats.js beside {}: run scripts/get-client-tools", node.display());
     let site = Site::start(setup).await;
     let account = site.account("orders").await;
     site.password_login("alice", &account.id).await;
@@ -66,13 +60,9 @@ async fn the_documented_clients_log_in_by_password_and_by_token(setup: Setup) {
     let mut member = site.nats[0].connect(&account.user()).await;
     member.subscribe("greetings").await;
     site.folder.write("sentinel.creds", site.sentinel.creds());
-    // node looks for imports beside the program, so that runs as a copy, as a user's would.
-    symlink(modules, site.folder.path("node_modules")).unwrap();
     let run = async |kind: &str, secrets: &[(&str, &str)]| {
-        let program = site.folder.path(&format!("{kind}.mjs"));
-        fs::copy(in_repository(&format!("docs/clients/{kind}.mjs")), &program).unwrap();
-        let mut command = Command::new(&node);
-        command.arg(program).env_clear().envs(secrets.iter().copied());
+        let mut command = node(&site.folder, &format!("docs/clients/{kind}.mjs"));
+        command.envs(secrets.iter().copied());
         command.env("NATS_URL", site.nats.url()).env("NATS_SENTINEL", site.folder.path("sentinel.creds"));
         Finished::run(&mut command).await
     };

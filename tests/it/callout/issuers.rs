@@ -45,7 +45,8 @@ async fn the_first_matching_rule_picks_the_account_and_fills_in_the_permissions(
 
 on!(a_token_that_does_not_check_out_is_denied_at_once: one_url);
 async fn a_token_that_does_not_check_out_is_denied_at_once(setup: Setup) {
-    let (site, provider, other) = (Site::start(setup).await, Provider::start(None).await, Provider::start(None).await);
+    let (site, provider, other) =
+        (Site::start(setup.with_default_timeouts()).await, Provider::start(None).await, Provider::start(None).await);
     site.enter(&site.oidc_login("corp", &provider, &site.account("orders").await.id).await).await;
     let claims = provider.claims(json!({}));
 
@@ -53,6 +54,7 @@ async fn a_token_that_does_not_check_out_is_denied_at_once(setup: Setup) {
         provider.token(json!({"exp": now() - 2})),
         provider.token(json!({"exp": null})),
         provider.token(json!({"nbf": now() + 500})),
+        provider.token(json!({"nbf": "yesterday"})),
         provider.token(json!({"aud": "another"})),
         provider.token(json!({"aud": []})),
         provider.token(json!({"aud": null})),
@@ -128,7 +130,8 @@ async fn keys_come_over_https_with_a_listed_ca_and_bearer_token(setup: Setup) {
     site.folder.write("ca.pem", authority.pem());
     site.folder.write("bearer", format!("{bearer}\n"));
     let [ca, token, unlisted] = ["ca.pem", "bearer", "admin.token"].map(|name| site.folder.path(name));
-    site.ward.config["issuer_files"] = json!([ca, token]);
+    site.ward.config["issuer_files"] = json!([ca]);
+    site.ward.config["issuer_tokens"] = json!({token.to_str().unwrap(): [provider.url]});
     site.up().await;
     let issuer = provider.issuer_for(&site.account("orders").await.id);
     let put = async |files| site.put_issuer("kubernetes", merged(issuer.clone(), files)).await;

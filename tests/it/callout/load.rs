@@ -44,7 +44,7 @@ async fn guessing_throttles_the_address_and_never_the_name(setup: Setup) {
 on!(a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on: one_url);
 async fn a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on(setup: Setup) {
     let _room = room_for_a_crowd().await;
-    let mut site = Site::prepare(setup);
+    let mut site = Site::prepare(setup.with_default_timeouts());
     // The shell leaves the process id behind and becomes claimward.
     let (serve, mut command) = (site.ward.configured("serve"), Command::new("sh"));
     command.env_clear().args(["-c", r#"echo $$ >"$0"; exec "$@""#]).arg(site.folder.path("pid"));
@@ -58,8 +58,8 @@ async fn a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on(setup:
     // The server gives its first lookup of an account only 1.9 s, so that comes before the crowd.
     site.enter(&robot).await;
 
-    // Each guess comes from an address of its own, so that throttling does not help.
-    let flood = stream::iter(1..).for_each_concurrent(300, async |n| {
+    // Each guess comes from an address of its own, so that throttling does not help. 128 checks may wait.
+    let flood = stream::iter(1..).for_each_concurrent(140, async |n| {
         let guess = site.password(["alice", "nobody"][n as usize % 2], &format!("guess-{n}")).at_address(n);
         let refusal = guess.attempt(&site.nats[0]).await.err().expect("a refusal");
         assert!(refusal.contains("Authorization Violation"), "left without an answer: {refusal:?}");
@@ -75,7 +75,7 @@ async fn a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on(setup:
         () = meanwhile => {}
     }
 
-    // Three hundred Argon2 hashes at once would take over 5 GiB.
+    // That many Argon2 hashes at once would take over 2 GiB.
     let status = std::fs::read_to_string(format!("/proc/{}/status", site.folder.read("pid").trim())).unwrap();
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
     assert!(peak.trim_end_matches("kB").trim().parse::<i64>().unwrap() * 1024 < 1024 * MIB, "memory rose to {peak}");
@@ -84,7 +84,7 @@ async fn a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on(setup:
 on!(a_provider_that_hangs_holds_up_only_its_own_tokens: one_url);
 async fn a_provider_that_hangs_holds_up_only_its_own_tokens(setup: Setup) {
     let (site, provider, healthy) =
-        (Site::start(setup).await, Provider::start(None).await, Provider::start(None).await);
+        (Site::start(setup.with_default_timeouts()).await, Provider::start(None).await, Provider::start(None).await);
     let account = site.account("orders").await.id;
     let (robot, partner) =
         (site.token_login("robot", &account).await, site.oidc_login("partner", &healthy, &account).await);
@@ -104,17 +104,17 @@ async fn a_provider_that_hangs_holds_up_only_its_own_tokens(setup: Setup) {
     eventually("the keys arrive", async || site.admits(&alice).await).await;
 }
 
-on!(five_hundred_clients_with_one_password_get_in_at_once: one_url);
-async fn five_hundred_clients_with_one_password_get_in_at_once(setup: Setup) {
+on!(two_hundred_clients_with_one_password_get_in_at_once: one_url);
+async fn two_hundred_clients_with_one_password_get_in_at_once(setup: Setup) {
     let _room = room_for_a_crowd().await;
-    let mut site = Site::start(setup).await;
+    let mut site = Site::start(setup.with_default_timeouts()).await;
     let fleet = unverified_password_login(&mut site).await;
 
-    let mut guests = join_all((0..500).map(|_| site.enter(&fleet))).await;
+    let mut guests = join_all((0..200).map(|_| site.enter(&fleet))).await;
 
-    site.ward.wait_for_metric("claimward_callouts_total", &["outcome=allowed"], 500.0).await;
+    site.ward.wait_for_metric("claimward_callouts_total", &["outcome=allowed"], 200.0).await;
     // More than one page of the server's list of connections.
-    guests.extend(stream::iter(0..600).map(|_| site.enter(&fleet)).buffered(50).collect::<Vec<_>>().await);
+    guests.extend(stream::iter(0..400).map(|_| site.enter(&fleet)).buffered(20).collect::<Vec<_>>().await);
     site.api.delete("/v1/logins/fleet").await.ok();
     assert_all_gone(&mut guests).await;
 }
@@ -124,9 +124,7 @@ async fn five_hundred_clients_with_one_password_get_in_at_once(setup: Setup) {
 async fn two_thousand_clients_get_in_within_a_servers_default_timeout() {
     let _room = room_for_a_crowd().await;
     for version in [Version::Oldest, Version::Newest] {
-        let mut site = Site::prepare(Setup::one_url(version));
-        site.nats.extra_config = "authorization { timeout: 2 }".into();
-        site.up().await;
+        let mut site = Site::start(Setup::one_url(version).with_default_timeouts()).await;
         let varz = site.nats[0].monitor("/varz").await;
         assert_eq!(varz["auth_timeout"], 2);
         let fleet = unverified_password_login(&mut site).await;

@@ -60,7 +60,7 @@ async fn without_an_xkey_or_permissions_a_login_publishes_and_subscribes(setup: 
 
 on!(what_cannot_be_verified_is_denied_at_once: one_url);
 async fn what_cannot_be_verified_is_denied_at_once(setup: Setup) {
-    let (site, key) = (Site::start(setup).await, Key::user());
+    let (site, key) = (Site::start(setup.with_default_timeouts()).await, Key::user());
     let account = site.account("orders").await.id;
     let (alice, robot) = (site.password_login("alice", &account).await, site.token_login("robot", &account).await);
     site.put_login("imported", &account, cheap_password()).await.delivered();

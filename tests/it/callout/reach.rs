@@ -31,45 +31,61 @@ async fn deleting_a_login_leaves_a_namesake_in_another_account_alone(setup: Setu
     namesake.assert_open().await;
 }
 
-on!(deleting_a_login_closes_its_leaf_node: one_url);
-async fn deleting_a_login_closes_its_leaf_node(setup: Setup) {
-    let mut site = Site::prepare(setup);
-    let port = Port::reserve();
-    site.nats.extra_config = format!("leafnodes {{ listen: {:?} }}", port.address());
-    site.up().await;
-    let account = site.account("orders").await.id;
-    site.password_login("edge", &account).await;
-    site.folder.write("sentinel.creds", site.sentinel.creds());
-    let (url, creds) = (format!("nats://edge:{PASSWORD}@{}", port.address()), site.folder.path("sentinel.creds"));
-    let mut leaf = Server::named(&site.folder, "edge".into());
-    leaf.configure(&format!(
-        "listen: {:?}\nhttp: {:?}\nleafnodes {{ remotes: [{{url: {url:?}, credentials: {creds:?}}}] }}",
-        leaf.port.address(),
-        leaf.monitor_port.address()
-    ));
-    leaf.start(setup.version).await;
-    let links = async |site: &Site| site.nats[0].monitor("/leafz").await["leafnodes"].as_u64().unwrap();
-    eventually("the leaf is linked", async || links(&site).await == 1).await;
-    // So that its approval is forgotten, and it has to be found by its name.
+on!(a_second_connect_does_not_carry_subscriptions_past_a_deletion: one_url);
+async fn a_second_connect_does_not_carry_subscriptions_past_a_deletion(setup: Setup) {
+    let mut site = Site::start(setup).await;
+    let (orders, other) = (site.account("orders").await, site.account("other").await.id);
+    let first = site.token_login("first", &orders.id).await;
+    let confined = json!({"token": true, "permissions": {"sub": {"allow": ["news"]}}});
+    let neighbour = site.token(text(&site.put_login("neighbour", &orders.id, confined).await.delivered()["token"]));
+    let seconds = [neighbour, site.token_login("stranger", &other).await];
+    let mut guests = [site.enter(&first).await, site.enter(&first).await];
+    for guest in &mut guests {
+        guest.assert_hears_itself("secrets").await;
+    }
+    // A new process remembers no connection.
     site.restart_ward().await;
+    site.wait_for_responder().await;
+    for (guest, second) in guests.iter_mut().zip(&seconds) {
+        guest.logs_in_again(second).await;
+    }
 
-    site.api.delete("/v1/logins/edge").await.delivered();
+    site.api.delete("/v1/logins/first").await.delivered();
 
-    eventually("the leaf is gone", async || links(&site).await == 0).await;
+    site.nats[0].connect(&orders.user()).await.publish("secrets", "too late").await;
+    for guest in &mut guests {
+        guest.is_open().await;
+        assert!(!guest.heard.contains("too late"), "{:?}", guest.heard);
+    }
+    assert!(site.enter(&seconds[0]).await.logs_in_again(&seconds[1]).await, "it had nothing to keep");
 }
 
-#[tokio::test]
-async fn the_tokens_of_a_deleted_account_do_not_fall_through_to_a_later_rule() {
-    let (site, provider) = (Site::start(Setup::plain()).await, Provider::start(None).await);
-    let (partners, staff) = (site.account("partners").await.id, site.account("staff").await.id);
-    let rules = json!([{"match": {"group": "partners"}, "account": partners}, {"match": {}, "account": staff}]);
-    site.put_issuer("corp", merged(provider.issuer_for(&staff), json!({"rules": rules}))).await.delivered();
-    let partner = site.token(&provider.token(json!({"group": "partners"})));
-    site.enter(&partner).await;
+on!(a_client_that_changes_to_a_users_own_jwt_does_not_outlast_its_login: one_url);
+async fn a_client_that_changes_to_a_users_own_jwt_does_not_outlast_its_login(setup: Setup) {
+    let site = Site::start(setup.with_default_timeouts()).await;
+    let (orders, other) = (site.account("orders").await, site.account("other").await);
+    let (login, kept) = (site.token_login("first", &orders.id).await, site.token_login("kept", &orders.id).await);
+    let (mut guests, mut bystander) = (Vec::new(), site.enter(&kept).await);
+    for account in [&orders, &other] {
+        let mut guest = site.enter(&login).await;
+        guest.assert_hears_itself("secrets").await;
+        assert!(guest.logs_in_again(&Credential::of(json!({"jwt": account.bearer().jwt, "user": ""}))).await);
+        guests.push(guest);
+    }
+    if matches!(setup.version, Version::Oldest) {
+        // Enough closed connections to have the account's listed, by when the approvals have been forgotten.
+        for _ in 0..20 {
+            site.enter(&kept).await;
+        }
+        guests.pop().unwrap().wait_until_dropped().await;
+    }
 
-    site.api.delete_account(&partners).await.delivered();
+    site.api.delete("/v1/logins/first").await.delivered();
 
-    site.assert_denied(&partner, "no_rule").await;
-    site.enter(&site.token(&provider.token(json!({})))).await;
-    assert_eq!(site.api.get("/v1/issuers/corp").await.ok()["erased_rules"], json!([{"group": "partners"}]));
+    site.nats[0].connect(&orders.user()).await.publish("secrets", "too late").await;
+    for guest in &mut guests {
+        guest.is_open().await;
+        assert!(!guest.heard.contains("too late"), "{:?}", guest.heard);
+    }
+    bystander.assert_open().await;
 }

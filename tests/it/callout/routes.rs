@@ -12,6 +12,7 @@ async fn each_route_takes_exactly_its_scope_and_writes_are_audited() {
 
     for (needed, method, path, body) in [
         ("issue", "PUT", "/v1/logins/robot", json!({"account": account, "token": true})),
+        ("issue", "PATCH", "/v1/logins/robot", json!({"session": "1h"})),
         ("read", "GET", "/v1/logins", Value::Null),
         ("read", "GET", "/v1/logins/robot", Value::Null),
         ("revoke", "DELETE", "/v1/logins/robot", Value::Null),

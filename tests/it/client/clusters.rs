@@ -3,6 +3,7 @@
 use crate::rig::*;
 
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn an_absent_server_is_named_and_can_be_forgotten() {
     let mut rig = Rig::start(Setup::three_url(Version::Newest)).await;
     let account = rig.account("orders").await;

@@ -34,13 +34,37 @@ async fn logins_are_set_listed_and_deleted() {
     assert_eq!(column(&logins["logins"], "method"), ["password", "token", "nkey", "certificate"]);
     assert_eq!(rig.cli("logins list --account CALLOUT").await.ok().lines().count(), 1);
 
-    for wrong in ["--generate-token", "--session 1h", "--certificate a --out b", "--password-file - --permissions -"] {
+    for wrong in ["--generate-token", "--out b", "--certificate a --out b", "--password-file - --permissions -"] {
         rig.piped(&set("app", wrong), "a password").await.exits(2, "");
     }
     rig.cli("logins delete app").await.exits(2, "--yes");
     rig.cli("logins delete .. --yes").await.exits(2, "a name cannot be");
     rig.cli("logins delete app --yes").await.ok();
     assert!(!admits("battery staple").await);
+}
+
+#[tokio::test]
+async fn setting_a_login_keeps_what_is_not_named() {
+    let (rig, _) = with_callout().await;
+    rig.account("orders").await;
+    let limits = async || {
+        let login = rig.api.get("/v1/logins/app").await.ok();
+        json!([login["permissions"], login["session"]])
+    };
+    let read_only = json!({"pub": {"deny": [">"]}, "sub": {"deny": ["x"]}});
+    rig.folder.write("read-only.json", read_only.to_string());
+    let set = "logins set app --account orders --password-file -";
+    rig.piped(&format!("{set} --permissions read-only.json --session 1h"), "first").await.ok();
+
+    rig.piped(set, "second").await.ok();
+
+    assert_eq!(limits().await, json!([read_only, "3600s"]));
+    let other = json!({"pub": {"allow": ["y"]}});
+    rig.piped("logins set app --permissions -", other.to_string()).await.ok();
+    assert_eq!(limits().await, json!([other, "3600s"]));
+    rig.cli("logins set app --no-permissions --no-session").await.ok();
+    assert_eq!(limits().await, json!([null, null]));
+    rig.piped("logins set new --password-file -", "first").await.exits(1, "needs an account and a credential");
 }
 
 #[tokio::test]
@@ -60,7 +84,8 @@ async fn issuers_are_set_listed_and_deleted() {
     assert_eq!(rig.api.get("/v1/issuers/sso").await.ok(), edited);
     rig.api.delete_account(&account.id).await.delivered();
     rig.cli("issuers get sso").await.prints(&["denied", "team"]);
-    rig.piped("issuers set sso -", rig.cli("issuers get sso --json").await.ok()).await.exits(0, "erased_rules");
+    rig.piped("issuers set sso -", rig.cli("issuers get sso --json").await.ok()).await.ok();
+    rig.cli("issuers get sso").await.prints(&["denied", "team"]);
     rig.cli("issuers delete sso").await.exits(2, "--yes");
     rig.cli("issuers delete sso --yes").await.ok();
     rig.cli("issuers get sso").await.exits(1, "not_found");

@@ -4,5 +4,6 @@ mod accounts;
 mod calling;
 mod clusters;
 mod logins;
+mod roles;
 mod shell;
 mod users;

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use time::{OffsetDateTime, format_description::well_known::Rfc3339};
+
 use super::report::*;
 use crate::rig::*;
 
@@ -66,6 +68,7 @@ async fn missing_permissions_are_named(setup: Setup) {
     for (action, rules, outcome, part) in [
         ("pub", json!({"allow": ["$SYS.>", "$JS.>", "_INBOX.>"]}), "ok", ""),
         ("pub", json!({"deny": ["$SYS.REQ.SERVER.*.KICK"]}), "fail", "publish to $SYS.REQ.SERVER.*.KICK"),
+        ("sub", json!({"deny": ["$SYS.ACCOUNT.*.CONNECT"]}), "warn", "$SYS.ACCOUNT.*.CONNECT"),
         ("sub", json!({"allow": ["$SYS.>"]}), "fail", "subscribe to _INBOX.claimward.>"),
     ] {
         let user = edited(&operator.system_user, &operator.system.signer, |user| user["nats"][action] = rules);
@@ -132,7 +135,7 @@ async fn a_skewed_clock_is_a_fault_and_a_strange_name_garbles_nothing() {
     mock.subscribe("$SYS.REQ.SERVER.PING.STATSZ").await;
     let mut answer = async || {
         let request = mock.receive("$SYS.REQ.SERVER.PING.STATSZ").await;
-        let time = jiff::Timestamp::from_second(now() - 600).unwrap().to_string();
+        let time = OffsetDateTime::from_unix_timestamp(now() - 600).unwrap().format(&Rfc3339).unwrap();
         let server = json!({"id": "NMOCK", "name": "late\u{1b}[2J\u{202e}", "ver": "2.15.1\n\u{1b}[H", "time": time});
         mock.publish(&request.reply, &json!({"server": server}).to_string()).await;
     };

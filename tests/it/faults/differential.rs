@@ -81,6 +81,8 @@ fn deliberate(refusal: &str, claims: &Value, version: Version) -> Option<&'stati
         || is_at(&["tags", "issuer_account"])
     {
         Some("a value of the wrong type that servers pass over")
+    } else if is_at(&["nats.mappings"]) && says(&["servers would not apply it"]) {
+        Some("a mapping that servers drop, which has a comparison of its own")
     } else if matches!(version, Version::Oldest) && says(&["weight"]) {
         Some("weights that later servers refuse")
     } else if says(&["info_url"]) && ["[a]", ":1:2"].iter().any(|host| claims.to_string().contains(host)) {

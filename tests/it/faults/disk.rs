@@ -262,9 +262,10 @@ async fn readiness_for_writes_returns_without_a_write() {
 
 #[tokio::test]
 async fn no_write_is_taken_into_files_that_the_next_start_would_not_find() {
-    let rig = Rig::start(Setup::plain()).await;
+    let mut rig = Rig::start(Setup::plain()).await;
     let account = rig.account("orders").await;
-    let user = account.user();
+    let (user, backup) = (account.user(), rig.folder.path("backup"));
+    Finished::run(rig.ward.configured("backup").arg(&backup)).await.succeeded();
 
     for name in [DATABASE, "data/claimward.db-wal"] {
         let (path, aside) = (rig.folder.path(name), rig.folder.path("aside"));
@@ -280,4 +281,10 @@ async fn no_write_is_taken_into_files_that_the_next_start_would_not_find() {
 
     rig.api.revoke(&account.id, &user.id).await.delivered();
     rig.nats.assert_refuses(&user).await;
+
+    // A copy into the same file keeps its inode, and leaves the journal of the database that it replaces.
+    fs::copy(&backup, rig.folder.path(DATABASE)).unwrap();
+    rig.api.revoke(&account.id, &account.user().id).await.problem(503, "store_unavailable");
+    rig.ward.kill();
+    assert!(rig.ward.refusal_to_start().await.contains("is a backup"));
 }

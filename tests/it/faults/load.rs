@@ -95,6 +95,7 @@ async fn large_bodies_share_a_bounded_room_and_small_ones_need_none() {
 }
 
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn answers_that_nobody_reads_share_a_bounded_room() {
     let rig = Rig::start(Setup::plain()).await;
     let mut id = String::new();

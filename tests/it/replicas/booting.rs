@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep};
 
 use super::pods::*;
 
-on!(a_replica_has_caught_up_when_it_says_ready: three_url);
+on!(long a_replica_has_caught_up_when_it_says_ready: three_url);
 async fn a_replica_has_caught_up_when_it_says_ready(setup: Setup) {
     let mut pods = Pods::start(setup).await;
     let account = pods.account(0, "orders").await;
@@ -57,6 +57,7 @@ async fn pods_come_up_by_themselves(setup: Setup, apart: Duration) {
     (0..3).for_each(|n| pods.kill_pod(n));
     boot(&mut pods, apart).await;
     pods.settle().await;
+    pods.wait_until_admitted(&tenant.user).await;
     for server in pods.nats.running() {
         server.wait_until_healthy().await;
         server.connect(&tenant.user).await.assert_first_stored("ORDERS", "the first").await;
@@ -104,6 +105,7 @@ async fn boot(pods: &mut Pods, apart: Duration) {
 }
 
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn a_replica_that_cannot_read_the_log_keeps_trying_while_the_others_can() {
     let mut pods = Pods::start(Setup::three_url(Version::Newest)).await;
     let account = pods.account(0, "orders").await;
@@ -126,7 +128,8 @@ async fn a_replica_that_cannot_read_the_log_keeps_trying_while_the_others_can() 
 }
 
 #[tokio::test]
-async fn a_replica_that_was_ready_without_the_log_mends_what_it_served() {
+#[ignore = "run scripts/test --all"]
+async fn a_replica_that_was_ready_without_the_log_names_the_streams_that_it_left_dead() {
     let mut pods = Pods::start(Setup::three_url(Version::Newest)).await;
     let account = pods.account(0, "orders").await;
     let (revoked, streaming) = (account.user(), Account::named("streaming").with_storage(MIB));
@@ -148,13 +151,14 @@ async fn a_replica_that_was_ready_without_the_log_mends_what_it_served() {
     pods.wards[2].lookup(&streaming.id).await.has_status(503);
     eventually("it gives up waiting", async || pods.wards[2].ops.answers("/readyz").await).await;
     pods.nats.launch(2).await;
-    let mut admitted = pods.nats[2].connect(&revoked).await;
+    assert!(!pods.nats[2].admits(&revoked).await);
 
     for n in 0..2 {
         pods.launch_replica(n).await;
         pods.nats.launch(n).await;
     }
-    admitted.assert_dropped().await;
+    eventually("the account is let in", async || pods.nats[2].admits(&account.user()).await).await;
+    assert!(!pods.nats[2].admits(&revoked).await);
     pods.wards[2].wait_for_metric("claimward_server_restart_needed", &[], 1.0).await;
     assert_mentions(&pods.apis[2].cluster("main").await["warnings"], "main-2 started before");
     pods.nats.restart_server(2).await;

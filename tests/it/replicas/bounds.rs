@@ -9,6 +9,7 @@ fn padded(bytes: usize) -> Account {
 }
 
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn the_largest_account_that_is_taken_can_still_be_locked_out() {
     let pods = Pods::start(Setup { max_payload: 96 * 1024, ..Setup::three_url(Version::Newest) }).await;
     let problem = pods.apis[0].push(&pods.sign(&padded(24 * 1024))).await.problem(413, "too_large");
@@ -20,7 +21,7 @@ async fn the_largest_account_that_is_taken_can_still_be_locked_out() {
     pods.apis[0].delete_account(&account.id).await.delivered();
 }
 
-on!(a_full_log_takes_revocations_and_can_be_enlarged: three_url);
+on!(long a_full_log_takes_revocations_and_can_be_enlarged: three_url);
 async fn a_full_log_takes_revocations_and_can_be_enlarged(setup: Setup) {
     let mut pods = Pods::prepare(setup);
     let resize = |pods: &mut Pods, bytes: i64| {
@@ -50,15 +51,17 @@ async fn a_full_log_takes_revocations_and_can_be_enlarged(setup: Setup) {
     pods.wait_until_equal().await;
 }
 
-on!(old_entries_leave_the_log_and_every_replica: three_url);
+on!(long old_entries_leave_the_log_and_every_replica: three_url);
 async fn old_entries_leave_the_log_and_every_replica(setup: Setup) {
     let mut pods = Pods::start(setup).await;
     let account = pods.account(1, "orders").await;
     pods.wait_until_equal().await;
     assert_eq!(pods.apis[2].trail(&account.id).await, ["push stored", "push delivered"]);
-    // Only the first replica's setting can be what empties the others' trails.
-    pods.wards[0].config["audit_retention"] = json!("1s");
-    pods.wards[0].restart().await;
+    // The lease holder trims for all, and it looks once a minute unless it starts with a shorter retention.
+    pods.wards.iter_mut().for_each(|ward| ward.config["audit_retention"] = json!("1s"));
+    for ward in &mut pods.wards {
+        ward.restart().await;
+    }
     for api in &pods.apis {
         eventually("the trail is empty", async || api.trail(&account.id).await.is_empty()).await;
     }

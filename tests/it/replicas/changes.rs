@@ -66,11 +66,14 @@ async fn a_rotation_goes_one_way_and_outlives_its_replica(setup: Setup) {
     for n in 0..3 {
         pods.nats.restart_server(n).await;
     }
-    pods.nats.assert_admits(&accounts[ACCOUNTS - 1].user()).await;
+    for account in [&accounts[0], &accounts[ACCOUNTS - 1]] {
+        pods.wait_until_admitted(&account.user()).await;
+    }
     pods.nats.assert_refuses(&revoked).await;
 }
 
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn a_key_that_is_swapped_while_all_is_down_comes_up_working() {
     let mut pods = Pods::start(Setup::three_url(Version::Newest)).await;
     let account = pods.account(0, "orders").await;
@@ -79,12 +82,13 @@ async fn a_key_that_is_swapped_while_all_is_down_comes_up_working() {
     pods.nats.operator.unlist(&old);
     pods.nats.write_files();
     pods.up().await;
-    pods.nats.assert_admits(&account.user()).await;
+    pods.wait_until_admitted(&account.user()).await;
     pods.status_when(2, |status| status["rotation"]["old_key_removable"] == true).await;
     assert_eq!(pods.apis[1].account(&account.id).await["issuer"], pods.nats.operator.signer.public());
 }
 
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn a_move_that_one_replica_confirms_moves_all() {
     let mut pods = Pods::prepare(Setup::three_url(Version::Newest));
     pods.confine_to(&pods.nats[0].url());
@@ -107,6 +111,7 @@ async fn a_move_that_one_replica_confirms_moves_all() {
 }
 
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn a_move_can_be_confirmed_when_the_old_address_is_dead() {
     let (mut pods, old) = Pods::start_behind_proxy(Setup::three_url(Version::Newest)).await;
     let (account, url) = (pods.account(0, "orders").await, pods.nats.url());
@@ -142,7 +147,7 @@ async fn a_replicas_configuration_is_checked() {
     }
 }
 
-on!(doctor_and_status_name_a_server_that_does_not_sync: three_url);
+on!(long doctor_and_status_name_a_server_that_does_not_sync: three_url);
 async fn doctor_and_status_name_a_server_that_does_not_sync(setup: Setup) {
     let mut pods = Pods::start(setup).await;
     let failed = async |pods: &Pods| {

@@ -67,7 +67,7 @@ async fn writes_go_on_as_far_as_the_pods_allow(setup: Setup) {
     pods.nats.assert_admits(&kept).await;
 }
 
-on!(a_silent_replica_beside_a_present_server_is_a_503: three_url);
+on!(long a_silent_replica_beside_a_present_server_is_a_503: three_url);
 async fn a_silent_replica_beside_a_present_server_is_a_503(setup: Setup) {
     let pods = Pods::start(setup.impatient()).await;
     let account = pods.insist_on_account(0, "orders").await;
@@ -87,6 +87,7 @@ async fn a_silent_replica_beside_a_present_server_is_a_503(setup: Setup) {
 }
 
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn the_others_finish_what_a_dead_replica_has_stored() {
     let mut pods = Pods::start(Setup::three_url(Version::Newest).impatient()).await;
     let account = pods.insist_on_account(0, "orders").await;
@@ -167,9 +168,9 @@ async fn only_work_that_is_divided_shares_a_subscription() {
             *holders.entry((subject.to_owned(), group.map(str::to_owned))).or_default() += 1;
         }
     }
-    assert_eq!(holders.keys().filter(|(subject, _)| subject == "$SYS.SERVER.*.STATSZ").count(), 3);
+    assert_eq!(holders.keys().filter(|(subject, _)| subject == "$SYS.SERVER.*.SHUTDOWN").count(), 3);
     for ((subject, _), count) in &holders {
-        let is_divided = ["$SYS.REQ.CLAIMS.PACK", "$SYS.REQ.CLAIMS.UPDATE", "$SYS.REQ.USER.AUTH"].contains(&&**subject);
+        let is_divided = ["$SYS.REQ.CLAIMS.PACK", "$SYS.ACCOUNT.*.CONNECT", "$SYS.REQ.USER.AUTH"].contains(&&**subject);
         assert!(*count == 1 || is_divided, "{count} connections share {subject}");
     }
 }

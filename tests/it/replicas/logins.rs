@@ -10,7 +10,7 @@ async fn token_login(pods: &Pods, n: usize, name: &str, account: &str) -> Creden
     pods.token(text(&made.delivered()["token"]))
 }
 
-on!(a_login_of_one_replica_works_and_ends_through_the_others: three_url);
+on!(both a_login_of_one_replica_works_and_ends_through_the_others: three_url);
 async fn a_login_of_one_replica_works_and_ends_through_the_others(setup: Setup) {
     let mut pods = Pods::start(setup).await;
     pods.wait_for_responders().await;
@@ -48,6 +48,7 @@ async fn a_login_of_one_replica_works_and_ends_through_the_others(setup: Setup) 
 }
 
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn another_replica_finishes_the_deletion_that_a_stopped_one_began() {
     let mut pods = Pods::start(Setup::three_url(Version::Newest)).await;
     pods.wait_for_responders().await;

@@ -1,12 +1,17 @@
 //! Three servers, each with a claimward of its own, and one log.
 
-mod pods;
+pub mod pods;
 
 mod booting;
 mod bounds;
 mod changes;
+mod creating;
+mod damage;
 mod failures;
 mod fault_run;
+mod freshness;
+mod lease;
 mod logins;
+mod measurements;
 mod seeding;
 mod writes;

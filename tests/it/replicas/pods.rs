@@ -105,6 +105,7 @@ impl Pods {
             let servers = list(&status["servers"]);
             status["writable"] == true
                 && status["callout"]["connected"] == true
+                && !status["warnings"].to_string().contains("has not shown that it is current")
                 && servers.len() == ids.len()
                 && servers.iter().all(|server| server["wired"] == true && ids.contains(&server["id"]))
         };
@@ -117,6 +118,19 @@ impl Pods {
             eventually("the log has a leader", nothing).await;
             self.status_when(n, settled).await;
         }
+    }
+
+    /// A replica withholds the tenants after its server's start, until it has shown that it is current.
+    pub async fn wait_until_admitted(&self, user: &User) {
+        for server in self.nats.running() {
+            eventually("the server admits the user", async || server.admits(user).await).await;
+        }
+    }
+
+    /// The replica that pushes.
+    pub async fn holder(&self) -> usize {
+        let status = self.status_when(self.running()[0], |status| status["writable"] == true).await;
+        self.nats.servers.iter().position(|server| status["replication"]["lease_holder"] == server.name).unwrap()
     }
 
     pub async fn status_when(&self, n: usize, condition: impl Fn(&Value) -> bool) -> Value {

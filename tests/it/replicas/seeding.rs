@@ -34,7 +34,7 @@ impl Pods {
         for api in &self.apis {
             assert_eq!(Tenant::of(&Reply::to(api.creation("key", body)).await).user.jwt, tenant.user.jwt);
             let user = api.new_user(&tenant.id).await;
-            self.nats.assert_admits(&user).await;
+            self.wait_until_admitted(&user).await;
         }
         self.nats.assert_refuses(revoked).await;
         self.apis[1].revoke(&tenant.id, &tenant.user.id).await.delivered();
@@ -74,7 +74,7 @@ async fn a_single_node_becomes_the_first_replica(setup: Setup) {
     pods.assert_whole(&filled, &before).await;
 }
 
-on!(a_deleted_stream_erases_nothing_and_is_seeded_again: three_url);
+on!(long a_deleted_stream_erases_nothing_and_is_seeded_again: three_url);
 async fn a_deleted_stream_erases_nothing_and_is_seeded_again(setup: Setup) {
     let mut pods = Pods::start(setup).await;
     pods.stop_pod(0).await;
@@ -138,6 +138,7 @@ async fn a_stream_that_has_lost_writes_is_noticed(setup: Setup) {
 }
 
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn a_replica_that_holds_other_changes_keeps_them() {
     let mut pods = Pods::start(Setup::three_url(Version::Newest).impatient()).await;
     let replication = pods.wards[2].config["replication"].clone();

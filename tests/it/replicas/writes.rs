@@ -11,7 +11,7 @@ on!(any_replica_takes_writes_and_all_hold_them: three_url, three_full, three_cac
 async fn any_replica_takes_writes_and_all_hold_them(setup: Setup) {
     let pods = Pods::start(setup).await;
     for n in 0..3 {
-        let account = Account::named("pushed");
+        let account = Account::named(&format!("pushed to {n}"));
         let receipt = pods.apis[n].push(&pods.sign(&account)).await.delivered();
         assert_eq!(column(&receipt["servers"], "name"), ["main-0", "main-1", "main-2"]);
         pods.nats.assert_admits(&account.user()).await;
@@ -73,13 +73,16 @@ async fn what_must_be_unique_is_so_across_replicas() {
 
     // The log holds no secret in the clear.
     let seed = tenant.user.seed();
-    for file in files_under(&pods.nats[0].path("store")) {
-        assert!(!contains(&std::fs::read(file).unwrap_or_default(), seed.as_bytes()));
-    }
+    let files = files_under(&pods.nats[0].path("store"));
+    // The server may remove one meanwhile.
+    let log: Vec<u8> = files.iter().flat_map(|file| std::fs::read(file).unwrap_or_default()).collect();
+    assert!(contains(&log, tenant.id.as_bytes()), "the search does not reach the entries");
+    assert!(!contains(&log, seed.as_bytes()));
 }
 
 /// Otherwise every copy of the stream refuses them, and one that restarts can go out of step.
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn the_oldest_servers_leader_refuses_rival_writes_before_it_replicates_them() {
     let pods = Pods::start(Setup::three_url(Version::Oldest)).await;
     let (account, mut watcher) = (pods.account(0, "contested").await, pods.log_client().await);
@@ -100,13 +103,13 @@ async fn the_oldest_servers_leader_refuses_rival_writes_before_it_replicates_the
     }
 }
 
-on!(a_late_lookup_through_another_replica_cannot_undo_a_revocation: three_url);
+on!(long a_late_lookup_through_another_replica_cannot_undo_a_revocation: three_url);
 async fn a_late_lookup_through_another_replica_cannot_undo_a_revocation(setup: Setup) {
-    let mut pods = Pods::prepare(setup);
+    let mut pods = Pods::prepare(setup.with_default_timeouts());
     let proxy = Proxy::to(pods.wards[2].resolver_port.address());
     pods.nats[2].resolver_url = Some(format!("http://{}/jwt/v1/accounts/", proxy.address()));
     pods.up().await;
-    let account = pods.account(0, "raced").await;
+    let account = pods.insist_on_account(0, "raced").await;
     let user = account.user();
 
     proxy.hold_answer(&account.id, Duration::from_millis(1500));
@@ -118,7 +121,7 @@ async fn a_late_lookup_through_another_replica_cannot_undo_a_revocation(setup: S
     pods.nats.assert_refuses(&user).await;
 }
 
-on!(a_directory_gets_no_push_while_an_older_one_is_under_way: three_cache);
+on!(long a_directory_gets_no_push_while_an_older_one_is_under_way: three_cache);
 async fn a_directory_gets_no_push_while_an_older_one_is_under_way(setup: Setup) {
     let (pods, proxy) = Pods::start_behind_proxy(setup).await;
     let account = pods.account(0, "raced").await;
@@ -138,22 +141,24 @@ async fn a_directory_gets_no_push_while_an_older_one_is_under_way(setup: Setup) 
 }
 
 #[tokio::test]
-async fn a_directory_gets_a_revocation_without_a_silent_replicas_word_and_then_a_new_signature() {
+#[ignore = "run scripts/test --all"]
+async fn a_silent_replica_keeps_no_revocation_from_a_directory() {
     let pods = Pods::start(Setup::three_cache(Version::Newest)).await;
     let account = pods.account(0, "orders").await;
     let user = account.user();
     let mut client = pods.nats[0].connect(&user).await;
     pods.nats.assert_admits(&user).await;
 
-    pods.wards[1].process.signal(Signal::STOP);
+    let holder = pods.holder().await;
+    let silent = &pods.wards[(holder + 1) % 3].process;
+    silent.signal(Signal::STOP);
     let wake = async {
         client.assert_dropped().await;
-        pods.wards[1].process.signal(Signal::CONT);
+        silent.signal(Signal::CONT);
     };
-    tokio::join!(pods.apis[0].revoke(&account.id, &user.id), wake).0.delivered();
+    let receipt = tokio::join!(pods.apis[(holder + 2) % 3].revoke(&account.id, &user.id), wake).0.delivered();
 
-    let trail = format!("/v1/audit?account={}", account.id);
-    pods.apis[0].get_when(&trail, |entries| entries.to_string().contains("signed again")).await;
+    assert_eq!(receipt["generation"], 2, "only one replica pushes, so nothing has to be signed again");
     pods.nats.assert_refuses(&user).await;
 }
 

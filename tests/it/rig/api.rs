@@ -57,6 +57,27 @@ impl Http {
         User::issued(&self.issue(id, json!({})).await.created())
     }
 
+    pub async fn user_with(&self, id: &str, body: Value) -> User {
+        User::issued(&self.issue(id, body).await.created())
+    }
+
+    pub async fn reissue(&self, id: &str, user: &User, body: Value) -> Reply {
+        self.post(&format!("/v1/accounts/{id}/users/{}/reissue", user.id), body).await
+    }
+
+    pub async fn put_role(&self, id: &str, role: &str, body: Value) -> Reply {
+        self.send("PUT", &format!("/v1/accounts/{id}/roles/{role}"), body).await
+    }
+
+    pub async fn rotate_key(&self, id: &str, body: Value) -> Reply {
+        self.post(&format!("/v1/accounts/{id}/signing-keys/rotate"), body).await
+    }
+
+    pub async fn share(&self, name: &str, from: &str, to: &str, mut terms: Value) -> Reply {
+        (terms["from"], terms["to"]) = (json!(from), json!(to));
+        self.send("PUT", &format!("/v1/shares/{name}"), terms).await
+    }
+
     pub async fn revoke(&self, id: &str, user: &str) -> Reply {
         self.post(&format!("/v1/accounts/{id}/revocations"), json!({"user": user})).await
     }

@@ -24,6 +24,7 @@ pub struct Client {
 pub struct Message {
     pub subject: String,
     pub reply: String,
+    pub headers: String,
     pub body: String,
 }
 
@@ -84,6 +85,13 @@ impl Client {
         self.assert_open().await;
     }
 
+    /// An empty message with one header.
+    pub async fn publish_with(&mut self, subject: &str, header: &str) {
+        let headers = format!("NATS/1.0\r\n{header}\r\n\r\n");
+        self.send(&format!("HPUB {subject} {0} {0}\r\n{headers}", headers.len())).await;
+        self.assert_open().await;
+    }
+
     /// Sends a request, and returns the inbox of its replies.
     pub async fn ask(&mut self, subject: &str, body: &str) -> String {
         let inbox = format!("{}.{}", self.inbox_prefix, unique());
@@ -117,6 +125,18 @@ impl Client {
         self.assert_open().await;
         let subject = format!("\"{}\"", subject.to_lowercase());
         self.errors.iter().any(|error| error.contains("permissions violation") && error.contains(&subject))
+    }
+
+    pub async fn may_publish(&mut self, subject: &str) -> bool {
+        self.errors.clear();
+        self.publish(subject, "").await;
+        !self.was_denied(subject).await
+    }
+
+    pub async fn may_subscribe(&mut self, subject: &str) -> bool {
+        self.errors.clear();
+        self.subscribe(subject).await;
+        !self.was_denied(subject).await
     }
 
     async fn take(&mut self, subject: &str) -> Message {
@@ -156,10 +176,11 @@ impl Client {
             let mut size = || words.pop().unwrap().parse::<usize>().unwrap();
             let total = size();
             let headers = if has_headers { size() } else { 0 };
-            let body = &self.buffer.get(used..used + total + 2)?[headers..total];
+            let (headers, body) = self.buffer.get(used..used + total + 2)?[..total].split_at(headers);
             self.messages.push_back(Message {
                 subject: words[1].to_owned(),
                 reply: words.get(3).copied().unwrap_or_default().to_owned(),
+                headers: String::from_utf8_lossy(headers).into_owned(),
                 body: String::from_utf8_lossy(body).into_owned(),
             });
             used += total + 2;
@@ -169,7 +190,7 @@ impl Client {
     }
 
     /// A failed write shows as a closed connection at the next read.
-    async fn send(&mut self, operation: &str) {
+    pub async fn send(&mut self, operation: &str) {
         self.stream.write_all(format!("{operation}\r\n").as_bytes()).await.ok();
     }
 }

@@ -18,6 +18,8 @@ pub struct Cluster {
     pub operator: Operator,
     pub resolver_url: String,
     pub extra_config: String,
+    /// More of the `jetstream` block.
+    pub jetstream_config: String,
     pub syncs_always: bool,
     /// Whether clients are told no other server's address.
     pub hides_peers: bool,
@@ -38,6 +40,7 @@ impl Cluster {
             setup,
             operator,
             extra_config: String::new(),
+            jetstream_config: String::new(),
             syncs_always: false,
             hides_peers: false,
             resolver_url,
@@ -61,14 +64,17 @@ impl Cluster {
 
     /// This cluster's table in claimward's configuration.
     pub fn config(&self) -> Value {
-        json!({
+        let mut config = json!({
             "url": self.url(),
             "operator_jwt_file": self.file("operator.jwt"),
             "operator_seed_file": self.file("operator.nk"),
             "system_creds_file": self.file("sys.creds"),
             "preload": [self.file("sys.jwt")],
-            "deadline": format!("{}s", self.setup.deadline.as_secs()),
-        })
+        });
+        if !self.setup.default_timeouts {
+            config["deadline"] = json!(format!("{}s", self.setup.deadline.as_secs()));
+        }
+        config
     }
 
     pub fn url(&self) -> String {
@@ -239,7 +245,7 @@ impl Cluster {
             format!("max_payload: {}", self.setup.max_payload),
             format!("operator: {:?}", operator.jwt()),
             format!("system_account: {:?}", operator.system.id),
-            super::setup::PATIENT_LOGINS.to_owned(),
+            if self.setup.default_timeouts { "" } else { super::setup::PATIENT_LOGINS }.to_owned(),
             "lame_duck_grace_period: \"1s\"".to_owned(),
             "lame_duck_duration: \"30s\"".to_owned(),
             self.extra_config.clone(),
@@ -261,8 +267,10 @@ impl Cluster {
         if self.setup.jetstream {
             let store = server.path("store");
             let sync = if self.syncs_always { ", sync_interval: always" } else { "" };
-            lines
-                .push(format!("jetstream {{ store_dir: {store:?}, max_mem: 16MB, max_file: {SERVER_STORAGE}{sync} }}"));
+            lines.push(format!(
+                "jetstream {{ store_dir: {store:?}, max_mem: 16MB, max_file: {SERVER_STORAGE}{sync}\n{} }}",
+                self.jetstream_config
+            ));
         }
         if self.servers.len() > 1 {
             lines.push(self.cluster_block(n));

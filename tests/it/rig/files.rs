@@ -36,11 +36,20 @@ impl Folder {
     }
 }
 
+/// Fails if there are none, so that no search passes for want of files.
+#[track_caller]
 pub fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let files = files_if_any(folder);
+    assert!(!files.is_empty(), "there are no files under {}", folder.display());
+    files
+}
+
+/// For a folder that may be empty, or may be removed meanwhile.
+pub fn files_if_any(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries
         .map(|entry| entry.path())
-        .flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] })
+        .flat_map(|path| if path.is_dir() { files_if_any(&path) } else { vec![path] })
         .collect()
 }
 

@@ -264,7 +264,7 @@ pub fn substance_of(jwt: &str) -> Value {
 }
 
 pub fn is_locked(jwt: &str) -> bool {
-    claims_of(jwt)["nats"]["revocations"]["*"] == i64::MAX
+    claims_of(jwt)["nats"]["revocations"]["*"].as_i64() >= Some(253_402_214_399)
 }
 
 /// As nsc writes it, with its uneven dashes.

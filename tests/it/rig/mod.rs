@@ -7,6 +7,7 @@ mod files;
 mod http;
 mod jetstream;
 mod keys;
+mod node;
 mod ports;
 mod process;
 mod proxy;
@@ -20,8 +21,8 @@ pub use serde_json::{Value, json};
 
 pub(crate) use self::setup::on;
 pub use self::{
-    api::*, client::*, cluster::*, files::*, http::*, keys::*, ports::*, process::*, proxy::*, random::*, server::*,
-    setup::*, wait::*, ward::*,
+    api::*, client::*, cluster::*, files::*, http::*, keys::*, node::*, ports::*, process::*, proxy::*, random::*,
+    server::*, setup::*, wait::*, ward::*,
 };
 
 pub struct Rig {

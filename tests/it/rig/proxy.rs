@@ -24,6 +24,7 @@ struct State {
     hold: Option<(String, Duration)>,
     held: bool,
     slow_request: Option<(String, Duration)>,
+    let_go: Arc<tokio::sync::Notify>,
     opened: u32,
     /// The connections up to this one pass nothing on.
     stalled_through: u32,
@@ -87,6 +88,11 @@ impl Proxy {
         state.held = false;
     }
 
+    /// Ends the delay of [`Self::hold_request`].
+    pub fn let_request_go(&self) {
+        self.state.lock().let_go.notify_one();
+    }
+
     pub async fn wait_until_holding(&self) {
         eventually("the proxy holds an answer", async || self.state.lock().held).await;
     }
@@ -126,8 +132,9 @@ async fn link(mut caller: TcpStream, target: String, state: Arc<Mutex<State>>) -
             }
             let slow = state.lock().slow_request.take_if(|(text, _)| contains(chunk, text.as_bytes()));
             if let Some((_, delay)) = slow {
+                let let_go = state.lock().let_go.clone();
                 state.lock().held = true;
-                tokio::time::sleep(delay).await;
+                tokio::time::timeout(delay, let_go.notified()).await.ok();
             }
             unstalled().await;
             to_callee.write_all(chunk).await.ok()?;

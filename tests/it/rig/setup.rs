@@ -7,32 +7,35 @@ use super::{Folder, in_repository};
 
 /// Turns `async fn story(setup: Setup)` into a test for each named shape and each server version.
 ///
-/// A `long` story runs on the oldest version only when asked for, which keeps the suite within its time.
+/// Only `scripts/test --all` runs them all. The usual run has the newest version, the oldest too for a story marked
+/// `both`, and nothing of one marked `long`.
 macro_rules! on {
     ($story:ident: $($shape:ident),+) => {
-        mod $story {
-            $(crate::rig::on!(@versions $story, $shape, cfg(test));)+
-        }
+        crate::rig::on!(@shapes $story, ignore = "run scripts/test --all", cfg(test), $($shape),+);
+    };
+    (both $story:ident: $($shape:ident),+) => {
+        crate::rig::on!(@shapes $story, cfg(test), cfg(test), $($shape),+);
     };
     (long $story:ident: $($shape:ident),+) => {
-        mod $story {
-            $(crate::rig::on!(@versions $story, $shape, ignore = "long; run it with --ignored ::oldest");)+
-        }
+        crate::rig::on!(@shapes $story, ignore = "run scripts/test --all", ignore = "run scripts/test --all", $($shape),+);
     };
-    (@versions $story:ident, $shape:ident, $oldest:meta) => {
-        mod $shape {
-            use crate::rig::{Setup, Version};
+    (@shapes $story:ident, $oldest:meta, $newest:meta, $($shape:ident),+) => {
+        mod $story {
+            $(mod $shape {
+                use crate::rig::{Setup, Version};
 
-            #[tokio::test]
-            #[$oldest]
-            async fn oldest() {
-                super::super::$story(Setup::$shape(Version::Oldest)).await;
-            }
+                #[tokio::test]
+                #[$oldest]
+                async fn oldest() {
+                    super::super::$story(Setup::$shape(Version::Oldest)).await;
+                }
 
-            #[tokio::test]
-            async fn newest() {
-                super::super::$story(Setup::$shape(Version::Newest)).await;
-            }
+                #[tokio::test]
+                #[$newest]
+                async fn newest() {
+                    super::super::$story(Setup::$shape(Version::Newest)).await;
+                }
+            })+
         }
     };
 }
@@ -48,6 +51,8 @@ pub struct Setup {
     /// Whether the last server reaches its peers only through proxies.
     pub severable: bool,
     pub deadline: Duration,
+    /// Whether claimward's deadline and the servers' auth timeout are left out of their configurations.
+    pub default_timeouts: bool,
 }
 
 impl Setup {
@@ -66,6 +71,7 @@ impl Setup {
             severable: false,
             // A busy machine must not turn a good write into a 503.
             deadline: Duration::from_secs(15),
+            default_timeouts: false,
         }
     }
 
@@ -91,6 +97,11 @@ impl Setup {
 
     pub fn with_jetstream(self) -> Self {
         Self { jetstream: true, ..self }
+    }
+
+    /// For stories about how long a login or a write takes.
+    pub fn with_default_timeouts(self) -> Self {
+        Self { default_timeouts: true, ..self.impatient() }
     }
 
     /// For stories that wait for the deadline to pass.

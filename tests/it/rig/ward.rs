@@ -15,6 +15,8 @@ pub struct Ward {
     /// Written as TOML at each start and reload.
     pub config: Value,
     pub flags: Vec<&'static str>,
+    /// Another release than the one under test.
+    pub binary: Option<std::ffi::OsString>,
     pub resolver_port: Port,
     pub api_port: Port,
     pub ops_port: Port,
@@ -46,6 +48,7 @@ impl Ward {
             name: name.to_owned(),
             config,
             flags: Vec::new(),
+            binary: None,
             resolver: Http::at(&resolver_port),
             ops: Http::at(&ops_port),
             resolver_port,
@@ -55,9 +58,10 @@ impl Ward {
         }
     }
 
-    /// The binary, with none of the caller's environment.
+    /// The binary, with none of the caller's environment. `CLAIMWARD_BINARY` names another, such as an earlier release.
     pub fn command() -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_claimward"));
+        let binary = std::env::var_os("CLAIMWARD_BINARY").unwrap_or_else(|| env!("CARGO_BIN_EXE_claimward").into());
+        let mut command = Command::new(binary);
         command.env_clear();
         command
     }
@@ -65,8 +69,8 @@ impl Ward {
     /// Writes the configuration, and returns a subcommand that reads it.
     pub fn configured(&self, subcommand: &str) -> Command {
         self.write_config();
-        let mut command = Self::command();
-        command.args([subcommand, "--config"]).arg(self.folder.path(&format!("{}.toml", self.name)));
+        let mut command = self.binary.as_ref().map_or_else(Self::command, Command::new);
+        command.env_clear().args([subcommand, "--config"]).arg(self.folder.path(&format!("{}.toml", self.name)));
         command
     }
 

@@ -90,6 +90,8 @@ async fn write_keys(terminal: &Terminal, operator: &Operator, log: &Account) {
     ] {
         terminal.folder.write(&format!("keys/{name}"), content);
     }
+    terminal.as_documented("kubernetes", "openssl req").await;
+    terminal.run("mv api.crt keys/public && mv api.key keys/secret").await;
 }
 
 /// The running pods get the new configuration and a reload before they are replaced.

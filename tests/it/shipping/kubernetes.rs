@@ -45,10 +45,17 @@ async fn the_api_server_admits_both_bases_as_restricted() {
 
 #[tokio::test]
 async fn the_single_pod_provisions_a_tenant_and_takes_a_changed_secret_in_place() {
-    let (mut terminal, mut kubelet, token) = start(1).await;
+    let (terminal, mut kubelet, token) = start(1).await;
     assert_provisions(&kubelet, &token).await;
-    terminal.set("CLAIMWARD_URL", format!("http://{}", kubelet.api_port(0).address()));
-    terminal.as_documented("kubernetes", "accounts create").await;
+    // In place of the port-forward.
+    terminal
+        .run(&documented("kubernetes", "accounts create").replace(":4291", &format!(":{}", kubelet.api_port(0))))
+        .await;
+    assert!(!Http::at(kubelet.api_port(0)).with_token(&token).answers("/v1/clusters").await, "it answers in the clear");
+    let in_pod = documented("kubernetes", "accounts list");
+    let line =
+        in_pod.lines().find(|line| line.contains("accounts list")).unwrap().split_once("-- claimward").unwrap().1;
+    assert!(kubelet.exec(0, line).await.succeeded().contains("orders"));
     let user = User::from_creds(&terminal.folder.read("app.creds"));
     let mut client = kubelet.connect(0, &user).await.unwrap();
 
@@ -57,13 +64,37 @@ async fn the_single_pod_provisions_a_tenant_and_takes_a_changed_secret_in_place(
     kubelet.objects = terminal.objects("kubectl kustomize site").await;
     kubelet.sync_volumes();
 
-    let api = Http::at(kubelet.api_port(0));
+    let api = kubelet.api(0);
     eventually("the new token works", async || api.with_token(ADMIN_TOKEN).answers("/v1/clusters").await).await;
     api.with_token(&token).get("/v1/clusters").await.problem(401, "unauthenticated");
     client.assert_open().await;
     drop(client);
     kubelet.restart_pod(0).await;
     assert!(kubelet.connect(0, &user).await.is_some(), "the tenant did not outlast its pod");
+}
+
+#[tokio::test]
+async fn the_certificate_has_the_services_names_and_can_be_replaced_in_place() {
+    let (terminal, mut kubelet, token) = start(1).await;
+    let assert_verifies = async |port: &Port, certificate: &str| {
+        for name in
+            ["claimward", "claimward.nats", "claimward.nats.svc", "claimward.nats.svc.cluster.local", "localhost"]
+        {
+            let curl = format!("curl -fsS --noproxy '*' --cacert {certificate} --connect-to ::{}", port.address());
+            terminal.run(&format!("{curl} -H 'Authorization: Bearer {token}' https://{name}:4291/v1/clusters")).await;
+        }
+    };
+    assert_verifies(kubelet.api_port(0), "site/api.crt").await;
+
+    terminal.as_documented("kubernetes", "openssl req").await;
+    for name in ["api.crt", "api.key"] {
+        let fields = kubelet.objects.iter_mut().flat_map(|object| object.as_object_mut().unwrap().values_mut());
+        *fields.filter_map(|field| field.get_mut(name)).next().unwrap() = json!(terminal.folder.read(name));
+    }
+    kubelet.sync_volumes();
+
+    eventually("the new one is served", async || kubelet.api(0).with_token(&token).answers("/v1/clusters").await).await;
+    assert_verifies(kubelet.api_port(0), "api.crt").await;
 }
 
 #[tokio::test]

@@ -6,7 +6,9 @@ use super::harness::*;
 
 #[test]
 fn every_link_leads_to_a_file_and_a_heading() {
-    let pages = files_under(&in_repository("docs")).into_iter().chain([in_repository("README.md")]);
+    let docs = files_under(&in_repository("docs"));
+    assert!(!docs.is_empty(), "there is no manual");
+    let pages = docs.into_iter().chain([in_repository("README.md")]);
     let mut broken = Vec::new();
     for page in pages.filter(|path| path.extension().is_some_and(|extension| extension == "md")) {
         let text = fs::read_to_string(&page).unwrap();
@@ -37,6 +39,7 @@ fn every_alert_has_a_runbook_entry_and_a_test() {
         .map(|name| fs::read_to_string(in_repository("monitoring").join(name)).unwrap());
     let alerts: Vec<_> = rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
 
+    assert!(!alerts.is_empty(), "there is no alert");
     let entries: Vec<_> = alerts.iter().map(|alert| alert.to_lowercase()).collect();
     assert_eq!(anchors(&in_repository("docs/alerts.md"))[1..], entries);
     for (alert, entry) in alerts.iter().zip(entries) {

@@ -14,7 +14,7 @@ use super::harness::*;
 
 const FLAGS: [&str; 5] = ["--nats-port", "--resolver-port", "--api-port", "--ops-port", "--route-port"];
 
-on!(dev_runs_three_pods_until_it_is_interrupted_and_can_run_again: three_url);
+on!(long dev_runs_three_pods_until_it_is_interrupted_and_can_run_again: three_url);
 async fn dev_runs_three_pods_until_it_is_interrupted_and_can_run_again(setup: Setup) {
     let (folder, ports) = (Folder::temporary(), FLAGS.map(|_| [(); 3].map(|()| Port::reserve())));
     let [nats, _, apis, ..] = &ports;
@@ -105,7 +105,11 @@ async fn init_for_kubernetes_keeps_secrets_out_of_the_config_map_and_identities_
     assert_is_private(&folder, "secret.yaml");
     assert_is_private(&folder, "admin.token");
     let keys: Vec<_> = public.lines().filter_map(|line| line.strip_suffix(": |")).map(str::trim).collect();
-    assert_eq!(keys, ["claimward.toml", "operator.conf", "operator.jwt", "sys.jwt", "callout.jwt", "replication.jwt"]);
+    assert_eq!(
+        keys,
+        ["claimward.toml", "operator.conf", "operator.jwt", "sys.jwt", "callout.jwt", "replication.jwt", "api.crt"]
+    );
+    assert!(secret.contains("PRIVATE KEY") && !public.contains("PRIVATE KEY"));
     assert!(secret.contains(token.trim()) && !said.contains(token.trim()));
     let offline = files_under(&folder.path("site/offline"));
     assert_eq!(offline.len(), 6);
@@ -121,6 +125,8 @@ async fn init_and_dev_refuse_what_cannot_work_and_write_nothing() {
         ("init site --replicas 0", 2, "1, 3 or 5"),
         ("init site --replicas 2", 2, "1, 3 or 5"),
         ("init site --kubernetes --api-port 8080", 2, "cannot be used with"),
+        ("init site --kubernetes --namespace Nats", 2, "small letters"),
+        ("init site --namespace nats", 2, "--kubernetes"),
         ("dev --dir site --kubernetes", 2, "unexpected argument"),
         ("init site --replicas 3 --nats-port 4280", 1, "port 4290 would be used twice"),
         ("init site --replicas 3 --ops-port 65530", 1, "--ops-port leaves no room"),

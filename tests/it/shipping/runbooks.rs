@@ -26,7 +26,7 @@ async fn a_leaked_credential() {
 
     site.nats.assert_admits(&stolen_key.user()).await;
     site.terminal.set("key", stolen_key.signer.public());
-    site.follow(PAGE, "signing_keys").await;
+    site.follow(PAGE, ".key?").await;
     site.nats.assert_refuses(&stolen_key.user()).await;
     site.nats.assert_admits(&bystander).await;
 
@@ -46,13 +46,41 @@ async fn a_leaked_signing_key_of_claimwards() {
     let mut client = site.nats[0].connect(&tenant.user).await;
     client.create_stream("ORDERS", "orders.>", 1).await;
     client.store("orders.new", "kept").await;
+    site.folder.write("app.creds", tenant.user.creds());
 
-    site.follow("leaked-credential", "--restore").await;
+    site.follow("leaked-credential", "reissued.creds").await;
 
+    assert!(!client.is_open().await);
     let keys = site.api.account(&tenant.id).await["claims"]["nats"]["signing_keys"].take();
     assert!(!list(&keys).contains(&claims_of(&tenant.user.jwt)["iss"]), "{keys}");
     site.nats.assert_refuses(&tenant.user).await;
-    site.nats[0].connect(&site.user("restored.creds")).await.assert_first_stored("ORDERS", "kept").await;
+    site.nats[0].connect(&site.user("reissued.creds")).await.assert_first_stored("ORDERS", "kept").await;
+}
+
+#[tokio::test]
+async fn roles_shares_and_a_rotation() {
+    let site = Site::start(Rig::prepare(Setup::plain().with_jetstream())).await;
+    let bank = site.api.tenant("bank").await;
+    let may_write = async |creds: &str, key: &str| {
+        site.nats[0].connect(&site.user(creds)).await.may_publish(&format!("$KV.config.{key}")).await
+    };
+
+    site.follow("roles", "ada.creds").await;
+    assert!(!may_write("ada.creds", "mode").await);
+    site.follow("roles", "reader --grant kv=config,access=write").await;
+    assert!(may_write("ada.creds", "mode").await);
+    site.follow("roles", "bob.creds").await;
+    assert!(may_write("bob.creds", "blue.mode").await && !may_write("bob.creds", "red.mode").await);
+    site.follow("roles", "sensor.jwt").await;
+    assert_eq!(site.folder.read("sensor.jwt").trim(), site.user("sensor.creds").jwt);
+
+    site.follow("sharing", "shares set").await;
+    site.follow("signing-keys", "renewed.creds").await;
+    let renewed = site.user("renewed.creds");
+    assert!(crate::shares::flows(&site.nats[0], &renewed, &bank.user, "orders.new").await);
+    site.follow("sharing", "shares delete").await;
+    assert!(!crate::shares::flows(&site.nats[0], &renewed, &bank.user, "orders.new").await);
+    assert!(site.follow("alerts", "sort -rn").await.lines().next().unwrap().contains("shop"));
 }
 
 #[tokio::test]

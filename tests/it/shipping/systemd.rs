@@ -13,6 +13,8 @@ async fn the_start_ends_when_claimward_is_ready_or_has_exited() {
     assert!(wait.contains("127.0.0.1:4292"));
     let wait = wait.replace("$$", "$").replace("127.0.0.1:4292", &rig.ward.ops_port.address());
 
+    // A missing program would fail the wait too.
+    terminal.run("hash claimward curl").await;
     terminal.attempt(&format!("claimward serve --config missing.toml & MAINPID=$! {wait}")).await.failed();
 
     let beside_a_living_process = format!("export MAINPID=$$; {wait}");

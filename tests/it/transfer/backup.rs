@@ -14,7 +14,7 @@ use super::{assert_says, run};
 use crate::rig::*;
 
 /// Runs the page's shell block that has these words.
-async fn as_documented(rig: &Rig, words: &str) -> Finished {
+pub async fn as_documented(rig: &Rig, words: &str) -> Finished {
     let page = fs::read_to_string(in_repository("docs/backup.md")).unwrap();
     let mut blocks = page.split("```sh").skip(1).filter_map(|rest| rest.split("```").next());
     let script = blocks.find(|block| block.contains(words)).unwrap();
@@ -49,7 +49,8 @@ async fn a_backup_taken_under_load_restores_whole(setup: Setup) {
 
     rig.ward.kill();
     rig.nats.stop().await;
-    as_documented(&rig, "install").await.succeeded();
+    fs::remove_dir_all(rig.folder.path("data")).unwrap();
+    assert_says(&as_documented(&rig, "claimward restore").await.succeeded(), "there is no store");
     rig.up().await;
     for account in &before_backup {
         assert_eq!(rig.stored(&account.id).await, rig.sign(account));
@@ -58,42 +59,6 @@ async fn a_backup_taken_under_load_restores_whole(setup: Setup) {
     assert_eq!(rig.api.cluster("main").await["accounts"], rig.api.accounts("").await.len());
     rig.nats.assert_admits(&tenant.user).await;
     rig.nats.assert_refuses(&revoked).await;
-    rig.nats.assert_admits(&rig.api.new_user(&tenant.id).await).await;
-}
-
-#[tokio::test]
-async fn a_restore_undoes_a_later_revocation_until_it_is_repeated() {
-    let mut rig = Rig::start(Setup::plain()).await;
-    let tenant = rig.api.tenant("tenant").await;
-    rig.nats.assert_admits(&tenant.user).await;
-    run(&rig, "backup", &["claimward.backup"]).await.succeeded();
-    rig.api.revoke(&tenant.id, &tenant.user.id).await.delivered();
-
-    rig.ward.stop().await;
-    as_documented(&rig, "install").await.succeeded();
-    rig.ward.start().await;
-    eventually("the older JWT is back", async || rig.nats[0].admits(&tenant.user).await).await;
-    rig.api.revoke(&tenant.id, &tenant.user.id).await.delivered();
-    rig.nats.assert_refuses(&tenant.user).await;
-}
-
-#[tokio::test]
-async fn importing_the_latest_jwts_carries_revocations_over_a_restore() {
-    let mut rig = Rig::start(Setup::plain()).await;
-    let (tenant, suspended) = (rig.api.tenant("tenant").await, rig.account("suspended").await);
-    run(&rig, "backup", &["claimward.backup"]).await.succeeded();
-    rig.api.revoke(&tenant.id, &tenant.user.id).await.delivered();
-    rig.api.suspend(&suspended.id).await.delivered();
-    let later = rig.api.tenant("later").await;
-
-    rig.down().await;
-    run(&rig, "export", &["latest"]).await.succeeded();
-    as_documented(&rig, "install").await.succeeded();
-    let output = as_documented(&rig, "claimward import").await.failed();
-    assert_says(&output, &format!("({}): these claims carry a lock-out", suspended.id));
-    rig.up().await;
-    rig.nats.assert_refuses(&tenant.user).await;
-    rig.nats.assert_admits(&later.user).await;
     rig.nats.assert_admits(&rig.api.new_user(&tenant.id).await).await;
 }
 

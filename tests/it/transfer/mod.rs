@@ -1,9 +1,10 @@
-//! `import`, `export` and `backup`.
+//! `import`, `export`, `backup` and `restore`.
 
 mod backup;
 mod export;
 mod import;
 mod import_by_api;
+mod restore;
 
 use crate::rig::*;
 

@@ -101,6 +101,12 @@ impl Guest {
         assert!(self.is_open().await, "the connection was closed: {:?}", self.heard);
     }
 
+    /// Logs in again on the same connection, and says whether that is still open.
+    pub async fn logs_in_again(&mut self, credential: &Credential) -> bool {
+        self.send(&format!("CONNECT {}", credential.options)).await;
+        self.is_open().await
+    }
+
     pub async fn wait_until_dropped(&mut self) {
         let closed = timeout(PATIENCE, async { while self.read().await.is_some() {} });
         closed.await.expect("the server closes the connection");

@@ -1,6 +1,7 @@
 //! The rig with a callout account.
 
 mod guest;
+mod leaf;
 mod pki;
 mod provider;
 
@@ -8,7 +9,7 @@ use std::ops::{Deref, DerefMut};
 
 use nkeys::XKey;
 
-pub use self::{guest::*, pki::*, provider::*};
+pub use self::{guest::*, leaf::*, pki::*, provider::*};
 pub use crate::rig::*;
 
 pub const PASSWORD: &str = "correct-horse-7e2b4d";

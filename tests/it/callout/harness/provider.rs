@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use aws_lc_rs::rand::SystemRandom;
+use aws_lc_rs::signature::{ECDSA_P521_SHA512_FIXED_SIGNING, EcdsaKeyPair, KeyPair as _};
 use data_encoding::BASE64URL_NOPAD;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use parking_lot::{Mutex, MutexGuard};
@@ -30,6 +32,10 @@ pub struct ProviderState {
     pub required_bearer: Option<&'static str>,
     /// The path of each request so far.
     pub requests: Vec<String>,
+    /// The header lines of all requests so far, in lower case.
+    pub headers: String,
+    /// Where discovery and `/moved` lead, in place of this provider.
+    pub keys_at: Option<String>,
 }
 
 impl Provider {
@@ -83,12 +89,15 @@ async fn answer(wire: impl Wire, url: &str, state: &Mutex<ProviderState>) -> Opt
     let response = {
         let mut state = state.lock();
         state.requests.push(path.to_owned());
+        state.headers += &head.to_lowercase();
+        let keys = format!("{}/keys", state.keys_at.as_deref().unwrap_or(url));
+        let moved = format!("302 Found\r\nLocation: {keys}");
         let refused = state.required_bearer.is_some_and(|token| !head.contains(&format!(": Bearer {token}\r\n")));
         let (status, body) = match path {
             _ if refused => ("401 Unauthorized", json!({})),
-            DISCOVERY => ("200 OK", json!({"issuer": url, "jwks_uri": format!("{url}/keys")})),
+            DISCOVERY => ("200 OK", json!({"issuer": url, "jwks_uri": keys})),
             "/keys" => ("200 OK", json!({"keys": state.published})),
-            "/moved" => ("302 Found\r\nLocation: /keys", json!({})),
+            "/moved" => (moved.as_str(), json!({})),
             _ => ("404 Not Found", json!({})),
         };
         let headers = format!("Content-Type: application/json\r\nContent-Length: {}", body.to_string().len());
@@ -151,4 +160,16 @@ impl TokenKey {
         header.kid = Some(self.id.clone());
         jsonwebtoken::encode(&header, claims, key).unwrap()
     }
+}
+
+/// An ES512 key as a JWK, and a token that it has signed. `jsonwebtoken` has no such algorithm.
+pub fn es512(claims: &Value) -> (Value, String) {
+    let pair = EcdsaKeyPair::generate(&ECDSA_P521_SHA512_FIXED_SIGNING).unwrap();
+    let encode = |bytes: &[u8]| BASE64URL_NOPAD.encode(bytes);
+    let (x, y) = pair.public_key().as_ref()[1..].split_at(66);
+    let signed =
+        [&json!({"alg": "ES512", "kid": "p521"}), claims].map(|part| encode(part.to_string().as_bytes())).join(".");
+    let signature = pair.sign(&SystemRandom::new(), signed.as_bytes()).unwrap();
+    let jwk = json!({"kty": "EC", "crv": "P-521", "kid": "p521", "x": encode(x), "y": encode(y)});
+    (jwk, format!("{signed}.{}", encode(signature.as_ref())))
 }

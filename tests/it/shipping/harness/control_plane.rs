@@ -16,10 +16,10 @@ impl ControlPlane {
         let [store, peer] = [&ports[0], &ports[1]].map(|port| format!("http://{}", port.address()));
         let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
         let token = Key::user().public();
-        folder.write("api.crt", identity.cert.pem());
-        folder.write("api.key", identity.signing_key.serialize_pem());
+        folder.write("kube.crt", identity.cert.pem());
+        folder.write("kube.key", identity.signing_key.serialize_pem());
         folder.write("tokens.csv", format!("{token},admin,1,system:masters\n"));
-        let cluster = json!({"server": format!("https://{}", ports[2].address()), "certificate-authority": "api.crt"});
+        let cluster = json!({"server": format!("https://{}", ports[2].address()), "certificate-authority": "kube.crt"});
         let kubeconfig = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "test",
             "clusters": [{"name": "test", "cluster": cluster}],
@@ -44,10 +44,10 @@ impl ControlPlane {
             "kube-apiserver",
             &format!(
                 "--etcd-servers {store} --bind-address 127.0.0.1 --secure-port {} --advertise-address 127.0.0.1
-                 --endpoint-reconciler-type none --tls-cert-file api.crt --tls-private-key-file api.key
+                 --endpoint-reconciler-type none --tls-cert-file kube.crt --tls-private-key-file kube.key
                  --token-auth-file tokens.csv --anonymous-auth=false --service-cluster-ip-range 10.0.0.0/24
-                 --service-account-issuer https://127.0.0.1 --service-account-key-file api.crt
-                 --service-account-signing-key-file api.key",
+                 --service-account-issuer https://127.0.0.1 --service-account-key-file kube.crt
+                 --service-account-signing-key-file kube.key",
                 ports[2]
             ),
         );

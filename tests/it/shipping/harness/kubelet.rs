@@ -1,5 +1,5 @@
 //! Runs a rendered StatefulSet's pods as local processes, in a kubelet's order and with the manifests' own files,
-//! arguments, probes and hooks. Only paths, addresses and the deadline are changed.
+//! arguments, probes and hooks. Only paths and addresses are changed.
 
 use std::{collections::BTreeMap, fs, os::unix::fs::symlink, path::PathBuf, process::Command, time::Duration};
 
@@ -42,6 +42,17 @@ impl Kubelet {
         self.reach(pod, &self.template()["initContainers"][0], target)
     }
 
+    /// A client that trusts the ConfigMap's certificate alone.
+    pub fn api(&self, pod: usize) -> Http {
+        Http::tls(self.api_port(pod), text(&object(&self.objects, "ConfigMap", "claimward")["data"]["api.crt"]))
+    }
+
+    /// As `kubectl exec` would run claimward in a pod's sidecar.
+    pub async fn exec(&self, pod: usize, line: &str) -> Finished {
+        let arguments: Vec<_> = line.split_whitespace().map(Value::from).collect();
+        Finished::run(&mut self.command(pod, &self.template()["initContainers"][0], "claimward", &arguments)).await
+    }
+
     pub async fn connect(&self, pod: usize, user: &User) -> Option<Client> {
         let target = &object(&self.objects, "Service", "nats")["spec"]["ports"][0]["targetPort"];
         Client::connect(&self.reach(pod, &self.template()["containers"][0], target).address(), user).await
@@ -49,7 +60,7 @@ impl Kubelet {
 
     /// Waits until every replica can write to every server.
     pub async fn apis(&self, token: &str) -> Vec<Http> {
-        let apis: Vec<_> = (0..self.count()).map(|pod| Http::at(self.api_port(pod)).with_token(token)).collect();
+        let apis: Vec<_> = (0..self.count()).map(|pod| self.api(pod).with_token(token)).collect();
         let settled = |status: &Value| {
             let servers = list(&status["servers"]);
             status["writable"] == true && servers.len() == apis.len() && servers.iter().all(|s| s["wired"] == true)
@@ -168,17 +179,20 @@ impl Kubelet {
         // A replica goes by its host's name.
         command.args(["--map-root-user", "--uts", "sh", "-c", r#"hostname "$0" && exec "$@""#, &name]);
         command.arg(match program {
-            "claimward" => env!("CARGO_BIN_EXE_claimward").into(),
+            "claimward" => Ward::command().get_program().into(),
             "nats" | "nats-server" => Version::Newest.binary(),
             _ => panic!("no image has {program}"),
         });
         let root = self.root(pod, container);
         command.args(arguments.iter().map(|argument| under_root(text(argument), &root, container)));
-        command.env_clear().env("PATH", env("PATH")).current_dir(root);
+        command.env_clear().env("PATH", env("PATH")).current_dir(&root);
         for variable in items(&container["env"]) {
             let value = match variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
                 Some("metadata.name") => name.clone(),
-                _ => text(&variable["value"]).replace("$(POD_NAME)", &name),
+                _ => {
+                    let value = under_root(&text(&variable["value"]).replace("$(POD_NAME)", &name), &root, container);
+                    self.network.relocate(&value, pod, &self.objects)
+                }
             };
             command.env(text(&variable["name"]), value);
         }
@@ -208,7 +222,7 @@ impl Kubelet {
                 if name.ends_with(if container["name"] == "claimward" { ".toml" } else { ".conf" }) {
                     content = self.network.relocate(&under_root(&content, &root, container), pod, &self.objects);
                 }
-                self.folder.write(at.join(name).to_str().unwrap(), with_patience(&content));
+                self.folder.write(at.join(name).to_str().unwrap(), content);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Runs the manual's commands as they are written, in a folder that stands in for the checkout.
 
-use std::{collections::BTreeMap, fs, os::unix::fs::symlink, path::Path, process::Command};
+use std::{collections::BTreeMap, fs, os::unix::fs::symlink, process::Command};
 
 use super::*;
 
@@ -16,7 +16,9 @@ impl Terminal {
         for shipped in ["k8s", "monitoring"] {
             symlink(in_repository(shipped), folder.path(shipped)).unwrap();
         }
-        let binaries = Path::new(env!("CARGO_BIN_EXE_claimward")).parent().unwrap();
+        let binaries = folder.path("bin");
+        fs::create_dir_all(&binaries).unwrap();
+        symlink(Ward::command().get_program(), binaries.join("claimward")).unwrap();
         let mut terminal = Self { folder: folder.clone(), variables: BTreeMap::new() };
         terminal.set("PATH", format!("{}:{}:{}", binaries.display(), tools().display(), env("PATH")));
         // So that no command finds the clusters or the credentials of whoever runs the tests.

@@ -1,0 +1,207 @@
+//! A share in the claims of its two accounts: a private export with a signing key of its own, and an import whose
+//! token that key has signed. The key's seed is dropped at once, so there is no second token, and removing the key
+//! voids the first.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use super::{
+    AccountClaims, AccountKey, AccountSeed, ClaimError, UnixTime,
+    imports::{imported_subject, local_subject},
+    jwt::{self, list, string},
+    rules, subject,
+    text::quote,
+    values::remove,
+};
+
+/// It marks a share's entries, so that they are told from an account's own in a JWT that comes back.
+const MARK: &str = "claimward share";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ShareTerms {
+    /// The account that publishes the stream, or answers the service.
+    #[schema(value_type = String)]
+    pub from: AccountKey,
+    /// The account that gets to use it.
+    #[schema(value_type = String)]
+    pub to: AccountKey,
+    pub kind: ShareKind,
+    pub subject: String,
+    /// The subject in `to`, if it is another. It needs the same wildcards.
+    #[serde(rename = "as")]
+    pub local_subject: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ShareKind {
+    Stream,
+    Service,
+}
+
+/// What one of the two accounts has of a share.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ShareHalf {
+    pub terms: ShareTerms,
+    pub signer: AccountKey,
+    /// Only the importer has it.
+    pub token: Option<String>,
+}
+
+/// By the share's name.
+pub type ShareHalves = BTreeMap<String, ShareHalf>;
+
+impl ShareTerms {
+    pub fn check(&self) -> Result<(), ClaimError> {
+        if self.from == self.to {
+            return Err(ClaimError::invalid("to", "is the same account as from"));
+        }
+        subject::check_strictly(&self.subject).map_err(|problem| ClaimError::invalid("subject", problem))?;
+        let Some(local) = &self.local_subject else { return Ok(()) };
+        subject::check_strictly(local).map_err(|problem| ClaimError::invalid("as", problem))?;
+        rules::check_renaming("as", local, &self.subject)
+    }
+
+    /// The exporter's half and the importer's.
+    pub fn sign(&self, now: UnixTime) -> [ShareHalf; 2] {
+        let seed = AccountSeed::generate();
+        let nats = json!({
+            "subject": self.subject, "kind": self.kind, "issuer_account": self.from, "type": "activation", "version": 2,
+        });
+        let token = jwt::sign(json!({"name": MARK, "sub": self.to, "nats": nats}), &seed, now);
+        [None, Some(token)].map(|token| ShareHalf { terms: self.clone(), signer: seed.public(), token })
+    }
+
+    pub(super) fn import(&self) -> Value {
+        let mut import = json!({"account": self.from, "type": self.kind, "subject": self.subject});
+        self.local_subject.iter().for_each(|local| import["local_subject"] = local.as_str().into());
+        import
+    }
+}
+
+impl AccountClaims {
+    /// Fails if a share clashes with an export, an import or a limit.
+    pub fn with_shares<'a>(
+        &self,
+        shares: impl IntoIterator<Item = (&'a String, &'a ShareHalf)>,
+    ) -> Result<Self, ClaimError> {
+        let mut claims = self.clone();
+        for (name, half) in shares {
+            match &half.token {
+                None => claims.add_export(name, half)?,
+                Some(token) => claims.add_import(name, &half.terms, token)?,
+            }
+        }
+        rules::check_account(&claims.0).map(|()| claims)
+    }
+
+    pub fn remove_shares(&mut self) {
+        for field in ["signing_keys", "exports", "imports"] {
+            if let Some(Value::Array(entries)) = self.0.get_mut("nats").and_then(|nats| nats.get_mut(field))
+                && entries.iter().any(is_marked)
+            {
+                entries.retain(|entry| !is_marked(entry));
+                if entries.is_empty() {
+                    remove(&mut self.0["nats"], [field]);
+                }
+            }
+        }
+    }
+
+    /// The subject of an import that uses a share's token for more than was shared. Servers would take `a.>` for `a.*`.
+    pub fn import_beyond_its_share(&self) -> Option<&str> {
+        let is_beyond = |import: &&Value| {
+            jwt::payload(string(&import["token"])).is_ok_and(|token| {
+                token["name"] == MARK && !subject::covers(string(&token["nats"]["subject"]), imported_subject(import))
+            })
+        };
+        list(&self.0["nats"]["imports"]).iter().find(is_beyond).map(imported_subject)
+    }
+
+    /// The halves that `with_shares` has put into these claims.
+    pub fn shares(&self) -> ShareHalves {
+        let marked = |field| list(&self.0["nats"][field]).iter().filter(|entry| is_marked(entry));
+        let exported = marked("signing_keys").filter_map(|key| {
+            let terms = serde_json::from_str(string(&key["description"])).ok()?;
+            Some((name_in(key)?, ShareHalf { terms, signer: rules::signing_key(key).parse().ok()?, token: None }))
+        });
+        let imported = marked("imports").filter_map(|import| {
+            let terms = json!({
+                "from": import["account"], "to": self.0["sub"], "kind": import["type"], "subject": import["subject"],
+                "as": import["local_subject"],
+            });
+            let token = string(&import["token"]);
+            let signer = string(&jwt::payload(token).ok()?["iss"]).parse().ok()?;
+            Some((
+                name_in(import)?,
+                ShareHalf { terms: serde_json::from_value(terms).ok()?, signer, token: Some(token.into()) },
+            ))
+        });
+        exported.chain(imported).collect()
+    }
+
+    fn add_export(&mut self, name: &str, ShareHalf { terms, signer, .. }: &ShareHalf) -> Result<(), ClaimError> {
+        let (kind, shared) = (json!(terms.kind), terms.subject.as_str());
+        let mut exports = list(&self.0["nats"]["exports"]).to_vec();
+        let overlaps =
+            |export: &&Value| export["type"] == kind && subject::intersect(string(&export["subject"]), shared);
+        // Others may be able to import what the account exports by itself.
+        if let Some(own) = exports.iter().filter(overlaps).find(|export| !is_marked(export)) {
+            return Err(clash(shared, "export", string(&own["subject"])));
+        }
+        // Servers refuse an export within another. The wider one serves both, as each token names its own subject.
+        if !exports.iter().filter(overlaps).any(|export| subject::covers(string(&export["subject"]), shared)) {
+            exports.retain(|export| export["type"] != kind || !subject::covers(shared, string(&export["subject"])));
+            exports.push(json!({"name": format!("{MARK} {name}"), "subject": shared, "type": kind, "token_req": true}));
+        }
+        self.0["nats"]["exports"] = exports.into();
+        // Only a scoped key has room for a mark.
+        let key = json!({
+            "kind": "user_scope", "key": signer, "role": format!("{MARK} {name}"), "description": json!(terms).to_string(),
+            "template": {"pub": {"deny": [">"]}, "sub": {"deny": [">"]}},
+        });
+        self.push("signing_keys", key);
+        Ok(())
+    }
+
+    fn add_import(&mut self, name: &str, terms: &ShareTerms, token: &str) -> Result<(), ClaimError> {
+        let mut import = terms.import();
+        let local = local_subject(&import);
+        for other in list(&self.0["nats"]["imports"]).iter().filter(|other| other["type"] == import["type"]) {
+            if subject::intersect(&local_subject(other), &local) {
+                return Err(clash(&local, "import", &local_subject(other)));
+            }
+            // Of two such imports a server takes only the first.
+            if other["account"] == import["account"] && imported_subject(other) == terms.subject {
+                return Err(clash(&terms.subject, "import", imported_subject(other)));
+            }
+        }
+        (import["name"], import["token"]) = (format!("{MARK} {name}").into(), token.into());
+        self.push("imports", import);
+        Ok(())
+    }
+
+    fn push(&mut self, field: &str, entry: Value) {
+        match &mut self.0["nats"][field] {
+            Value::Array(entries) => entries.push(entry),
+            none => *none = json!([entry]),
+        }
+    }
+}
+
+fn name_in(entry: &Value) -> Option<String> {
+    let label = entry["role"].as_str().or(entry["name"].as_str())?;
+    Some(label.strip_prefix(MARK)?.strip_prefix(' ')?.to_owned())
+}
+
+fn is_marked(entry: &Value) -> bool {
+    name_in(entry).is_some()
+}
+
+fn clash(shared: &str, what: &str, other: &str) -> ClaimError {
+    ClaimError::Invalid(format!("{} overlaps the account's {what} of {}", quote(shared), quote(other)))
+}

@@ -1,0 +1,251 @@
+//! Stores and deletes logins and issuers. The connections that the earlier policy admitted are closed afterwards.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use data_encoding::BASE64URL_NOPAD;
+use tokio::time::Instant;
+
+use super::{
+    certificate,
+    credential_index::{CredentialClaims, token_credential},
+    oidc::Oidc,
+    passwords::{self, Passwords},
+    records::{Records, not_found, require_clusters},
+};
+use crate::{
+    claims::{AccountKey, UserKey, text::Secret},
+    clock,
+    delivery::Clusters,
+    log::Log,
+    model::{
+        AuditEntry, AuthPolicy, AuthRecord, Caller, Code, Credential, Failure, Issuer, Login, PROVISIONAL, Versioned,
+        check_auth_name,
+    },
+    store::{Store, StoreError},
+};
+
+const MAX_ISSUERS: usize = 256;
+
+const PAGE: u32 = 256;
+
+/// A credential as a request gives it. It has no `Debug`.
+pub enum NewCredential {
+    Password(Secret),
+    PasswordHash(String),
+    Token,
+    Nkey(UserKey),
+    Certificate(String),
+}
+
+pub struct Editor {
+    pub(super) store: Store,
+    pub(super) log: Log,
+    pub(super) clusters: Arc<Clusters>,
+    pub(super) passwords: Arc<Passwords>,
+    pub(super) records: Arc<Records>,
+    pub(super) credentials: Arc<CredentialClaims>,
+    pub(super) oidc: Arc<Oidc>,
+}
+
+impl Editor {
+    /// The credential as it is stored, and a generated token, which exists nowhere else.
+    pub async fn prepare(
+        &self,
+        name: &str,
+        new: NewCredential,
+        deadline: Instant,
+    ) -> Result<(Credential, Option<Secret>), Failure> {
+        let credential = match new {
+            NewCredential::Password(password) => {
+                let earlier = match self
+                    .records
+                    .record::<Login>(name)?
+                    .and_then(|record| record.value.policy)
+                    .map(|login| login.credential)
+                {
+                    Some(Credential::Password(hash)) => Some(hash),
+                    _ => None,
+                };
+                Credential::Password(self.passwords.hash(name, password, earlier, deadline).await?)
+            }
+            NewCredential::PasswordHash(hash) => {
+                passwords::check_imported(hash.trim()).map(|()| Credential::Password(hash.trim().to_owned()))?
+            }
+            NewCredential::Nkey(key) => Credential::Nkey(key),
+            NewCredential::Certificate(name) => Credential::Certificate(certificate::canonical(&name)?),
+            NewCredential::Token => {
+                let mut bytes = zeroize::Zeroizing::new([0; 32]);
+                getrandom::fill(&mut *bytes).expect("the system gives random bytes");
+                // The prefix lets secret scanners know it.
+                let token = Secret::new(format!("cwt_{}", BASE64URL_NOPAD.encode(&*bytes)));
+                return Ok((token_credential(&token), Some(token)));
+            }
+        };
+        Ok((credential, None))
+    }
+
+    /// Stores what `edit` makes of the present login, and returns that. `credential` is the one that it brings, if any.
+    pub async fn change_login(
+        &self,
+        caller: &Caller,
+        name: &str,
+        credential: Option<&Credential>,
+        entry: AuditEntry,
+        edit: impl Fn(Option<&Login>) -> Result<Login, Failure>,
+    ) -> Result<Login, Failure> {
+        self.records.record::<Login>(name)?.map(|record| require_clusters(caller, &record.value)).transpose()?;
+        if let Some(credential) = credential {
+            self.credentials.claim(name, credential).await?;
+        }
+        let (replaced, stored) = self.set(caller, name, entry, |present| edit(present).map(Some)).await?;
+        self.credentials.release(name, replaced).await?;
+        stored.ok_or_else(|| not_found::<Login>(name))
+    }
+
+    pub async fn delete_login(&self, caller: &Caller, name: &str, entry: AuditEntry) -> Result<(), Failure> {
+        let (replaced, _) = self.set::<Login>(caller, name, entry, |_| Ok(None)).await?;
+        self.credentials.release(name, replaced).await
+    }
+
+    /// Returns a warning if no usable key can be fetched. A provider that is down must not keep rules from tightening.
+    pub async fn put_issuer(
+        &self,
+        caller: &Caller,
+        name: &str,
+        issuer: Issuer,
+        entry: AuditEntry,
+    ) -> Result<Option<String>, Failure> {
+        let mut others = 0;
+        for issuer in self.store.each::<AuthRecord<Issuer>>()? {
+            others += match issuer {
+                Ok((other, record)) => usize::from(other != name && record.value.policy.is_some()),
+                // A damaged issuer admits nobody, so it does not count towards the limit.
+                Err(StoreError::Damaged(_)) => 0,
+                Err(error) => return Err(error.into()),
+            };
+        }
+        if others >= MAX_ISSUERS {
+            return Err(Failure::new(
+                Code::TooLarge,
+                format!("there may be {MAX_ISSUERS} issuers; give one of them more rules"),
+            ));
+        }
+        self.set(caller, name, entry, |_| Ok(Some(issuer.clone()))).await?;
+        Ok(self.oidc.first_fetch(name, &issuer).await)
+    }
+
+    pub async fn delete_issuer(&self, caller: &Caller, name: &str, entry: AuditEntry) -> Result<(), Failure> {
+        self.set::<Issuer>(caller, name, entry, |_| Ok(None)).await.map(|_| self.oidc.forget_keys(name))
+    }
+
+    /// Removes a deleted account's logins and rules. Ending the account's connections is the caller's job.
+    pub async fn erase_account(&self, account: AccountKey, entry: &AuditEntry) -> Result<(), Failure> {
+        loop {
+            let page = self.store.owned_by::<AuthRecord<Login>>(account, "", PAGE)?;
+            if page.is_empty() {
+                break;
+            }
+            let erase = |(name, Versioned { version, value: record }): (String, Versioned<AuthRecord<Login>>)| async move {
+                let (login, ending) = (record.policy.clone(), record.ending.clone());
+                let erased = AuthRecord { ending, ..AuthRecord::with(Some(record), None, clock::now()) };
+                self.log
+                    .compare_and_set(&name, Some(version), erased, Some(entry.clone().detail(format!("login {name}"))))
+                    .await?;
+                self.credentials.release(&name, login).await
+            };
+            futures_util::future::try_join_all(page.into_iter().map(erase)).await?;
+        }
+        // On a single node a damaged login or issuer never admits anybody again: a write replaces it whole, and a restore
+        // deletes it. A replica gets it back from the log, so there the deletion is finished only after that.
+        let mut outcome = Ok(());
+        let comes_back = self.log.repairs_damage();
+        if comes_back {
+            outcome = self.store.check_owned_by::<AuthRecord<Login>>(account).await;
+        }
+        for issuer in self.store.each::<AuthRecord<Issuer>>()? {
+            let (name, record) = match issuer {
+                Ok(issuer) => issuer,
+                Err(StoreError::Damaged(_)) if !comes_back => continue,
+                Err(error) => {
+                    outcome = Err(error);
+                    continue;
+                }
+            };
+            if record
+                .value
+                .policy
+                .iter()
+                .flat_map(|issuer| &issuer.rules)
+                .any(|rule| rule.account == account && !rule.erased)
+            {
+                let without = |stored: Option<AuthRecord<Issuer>>| {
+                    let mut record = stored.unwrap_or_else(|| record.value.clone());
+                    for rule in record
+                        .policy
+                        .iter_mut()
+                        .flat_map(|issuer| &mut issuer.rules)
+                        .filter(|rule| rule.account == account)
+                    {
+                        (rule.erased, rule.access) = (true, Default::default());
+                    }
+                    Ok(AuthRecord { revision: record.revision + 1, ..record })
+                };
+                self.log.update(&name, Some(entry.clone().detail(format!("rules of issuer {name}"))), without).await?;
+            }
+        }
+        Ok(outcome?)
+    }
+
+    /// Returns the policy before and after.
+    async fn set<T: AuthPolicy>(
+        &self,
+        caller: &Caller,
+        name: &str,
+        entry: AuditEntry,
+        edit: impl Fn(Option<&T>) -> Result<Option<T>, Failure>,
+    ) -> Result<(Option<T>, Option<T>), Failure> {
+        check_auth_name(name)?;
+        if self.records.is_lost::<T>(name) {
+            let policy = edit(None)?;
+            if self.replace_damaged(caller, name, policy.clone(), entry.clone()).await? {
+                return Ok((None, policy));
+            }
+        }
+        let mut replaced = None;
+        let edit = |stored: Option<AuthRecord<T>>| {
+            stored.iter().try_for_each(|record| require_clusters(caller, record))?;
+            replaced = stored.as_ref().and_then(|record| record.policy.clone());
+            match edit(replaced.as_ref())? {
+                None if stored.is_none() => Err(not_found::<T>(name)),
+                policy => Ok(AuthRecord::with(stored, policy, clock::now())),
+            }
+        };
+        let stored = self.log.update(name, Some(entry), edit).await?;
+        Ok((replaced, stored.policy))
+    }
+
+    /// The damaged record no longer says which accounts have its connections, so all are searched. False if another
+    /// write came first.
+    async fn replace_damaged<T: AuthPolicy>(
+        &self,
+        caller: &Caller,
+        name: &str,
+        policy: Option<T>,
+        entry: AuditEntry,
+    ) -> Result<bool, Failure> {
+        let (version, mut ending) = (self.store.unchecked_version::<AuthRecord<T>>(name)?, BTreeSet::new());
+        for cluster in self.clusters.names() {
+            caller.require_cluster(&cluster)?;
+            let mut after = PROVISIONAL - 1;
+            // Every account has an issuer, so these are all.
+            while let page @ [.., last] = &self.store.not_signed_by(&cluster, None, after, PAGE).await?[..] {
+                ending.extend(page.iter().map(|account| (cluster.clone(), account.value)));
+                after = last.version;
+            }
+        }
+        // The revision must differ from every earlier one, or a login check in progress would miss the change. Each of
+        // those took a commit, so the store's position is above them all.
+        let record = AuthRecord { policy, revision: self.store.position()? + 1, changed_at: clock::now(), ending };
+        Ok(self.records.is_lost::<T>(name) && self.log.compare_and_set(name, version, record, Some(entry)).await?)
+    }
+}

@@ -1,0 +1,220 @@
+//! Finishes a change of a login or an issuer, by closing the connections that its earlier policy admitted.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+use tracing::{debug, warn};
+
+use super::{
+    admitted::Admitted,
+    approvals::Selector,
+    disconnect::{Disconnector, ServerIds},
+    oidc::Oidc,
+    records::Records,
+};
+use crate::{
+    claims::{AccountKey, UserKey},
+    clock,
+    delivery::Clusters,
+    log::Log,
+    model::{
+        AuthPolicy, AuthRecord, CalloutPolicy, Code, Credential, CredentialIndex, Failure, Issuer, Login, Receipt,
+        Version, Versioned,
+    },
+    store::{Store, StoreError},
+};
+
+/// A connection that began this long after a change cannot have been approved under the earlier policy.
+pub const COMMIT_MARGIN: Duration = Duration::from_secs(10);
+
+const RETRY_EVERY: Duration = Duration::from_secs(2);
+const PAGE: u32 = 256;
+
+/// How far this process has come with each unfinished change, by the name of its connections.
+#[derive(Default)]
+pub(super) struct Endings(Mutex<HashMap<String, Arc<Progress>>>);
+
+struct Progress {
+    version: Version,
+    /// The change is at least this old. The wall clock may have been stepped since.
+    first_try: Instant,
+    finished_on: ServerIds,
+}
+
+impl Endings {
+    fn progress(&self, name: &str, version: Version) -> Arc<Progress> {
+        let mut endings = self.0.lock();
+        if let Some(progress) = endings.get(name).filter(|progress| progress.version == version) {
+            return progress.clone();
+        }
+        let progress = Arc::new(Progress { version, first_try: Instant::now(), finished_on: Mutex::default() });
+        endings.insert(name.to_owned(), progress.clone());
+        progress
+    }
+
+    fn forget(&self, name: &str, version: Version) {
+        let mut endings = self.0.lock();
+        if endings.get(name).is_some_and(|progress| progress.version == version) {
+            endings.remove(name);
+        }
+    }
+}
+
+pub struct Finisher {
+    pub(super) store: Store,
+    pub(super) log: Log,
+    pub(super) clusters: Arc<Clusters>,
+    pub(super) admitted: Arc<Admitted>,
+    pub(super) records: Arc<Records>,
+    pub(super) oidc: Arc<Oidc>,
+    pub(super) disconnector: Arc<Disconnector>,
+    pub(super) endings: Endings,
+}
+
+impl Finisher {
+    /// Ends what a login's or issuer's earlier policy let in. The receipt has the servers that did.
+    pub async fn finish<T: CalloutPolicy>(&self, name: &str) -> Result<Receipt, Failure> {
+        let mut receipt = Receipt { stored: true, ..Receipt::default() };
+        let Some(Versioned { version, value: record }) =
+            self.records.record::<T>(name)?.filter(|record| !record.value.ending.is_empty())
+        else {
+            return Ok(Receipt { delivered: true, ..receipt });
+        };
+        // This is repeated while a server is absent. Later tries spare new connections, or they would keep closing the
+        // clients that the new policy admits.
+        let connection_name = T::connection_name(name);
+        let progress = self.endings.progress(&connection_name, version);
+        let spared = record.policy.as_ref().map(|_| progress.first_try.elapsed());
+        let min_age = spared.unwrap_or_default().saturating_sub(COMMIT_MARGIN);
+        let mut outcome = Ok(());
+        let mut by_cluster = BTreeMap::<&String, Vec<AccountKey>>::new();
+        record.ending.iter().for_each(|(cluster, account)| by_cluster.entry(cluster).or_default().push(*account));
+        for (cluster, accounts) in by_cluster {
+            let selector = Selector { accounts: &accounts, name: Some(&connection_name) };
+            let ended = match self.clusters.get(Some(cluster)) {
+                Err(failure) if failure.code == Code::UnknownCluster => continue,
+                Err(failure) => Err(failure),
+                Ok(deliverer) => {
+                    self.disconnector
+                        .end(&deliverer.cluster, selector, min_age, &progress.finished_on, &mut receipt)
+                        .await
+                }
+            };
+            receipt.cluster = Some(cluster.clone());
+            outcome = outcome.and(ended);
+        }
+        if let Err(failure) = outcome {
+            return Err(failure.with_receipt(receipt));
+        }
+        // On a conflict, the write that changed the record has kept `ending`, and closes those connections itself.
+        self.log
+            .compare_and_set(name, Some(version), AuthRecord { ending: Default::default(), ..record }, None)
+            .await?;
+        // Progress is dropped after the commit, or a concurrent try would search every server again.
+        self.endings.forget(&connection_name, version);
+        Ok(Receipt { delivered: true, ..receipt })
+    }
+
+    /// To be called once a revocation of the key is committed. A login's connections have the server's one-time key
+    /// as their user, so the revocation itself does not reach them.
+    pub async fn end_nkey(&self, account: AccountKey, key: UserKey) -> Result<(), Failure> {
+        let credential = Credential::Nkey(key);
+        let index = credential.index_id().map(|id| self.store.record::<CredentialIndex>(&id)).transpose()?.flatten();
+        let Some(name) = index.map(|index| index.value.login) else { return Ok(()) };
+        let is_theirs = |record: &AuthRecord<Login>| {
+            record.policy.as_ref().is_some_and(|login| login.account == account && login.credential == credential)
+        };
+        let Some(record) = self.records.record::<Login>(&name)?.map(|record| record.value).filter(is_theirs) else {
+            return Ok(());
+        };
+        let mark = |stored: Option<AuthRecord<Login>>| {
+            let mut record = stored.unwrap_or_else(|| record.clone());
+            record.ending.extend(record.policy.iter().flat_map(Login::accounts));
+            // A new revision, so that servers that an unfinished change has searched are searched again.
+            Ok(AuthRecord { revision: record.revision + 1, changed_at: clock::now(), ..record })
+        };
+        self.log.update(&name, None, mark).await?;
+        self.finish::<Login>(&name).await.map(drop)
+    }
+
+    /// Finishes what a 503 or a crash has left. It never returns, and may be dropped at any point.
+    pub async fn run(&self) {
+        tokio::join!(
+            self.keep_finishing(),
+            self.oidc.keep_noting_addresses(),
+            self.admitted.keep_forgetting(&self.clusters),
+            async {
+                while let Err(error) = self.end_match_all_rules().await {
+                    debug!(%error, "rules that fit every token have not been looked for yet");
+                    sleep(RETRY_EVERY).await;
+                }
+            }
+        );
+    }
+
+    /// Earlier releases admitted by a rule that fits every token. This runs at each start, since among replicas one of
+    /// those may have gone on until now.
+    async fn end_match_all_rules(&self) -> Result<(), Failure> {
+        let accounts = |record: &AuthRecord<Issuer>| {
+            record.policy.iter().flat_map(Issuer::accounts_open_to_all).collect::<Vec<_>>()
+        };
+        self.log.catch_up().await?;
+        for issuer in self.store.each::<AuthRecord<Issuer>>()? {
+            let (name, record) = match issuer {
+                // The write that replaces it closes all of its connections.
+                Err(StoreError::Damaged(_)) if !self.log.repairs_damage() => continue,
+                issuer => issuer?,
+            };
+            if accounts(&record.value).is_empty() {
+                continue;
+            }
+            let mark = |stored: Option<AuthRecord<Issuer>>| {
+                let mut record = stored.unwrap_or_else(|| record.value.clone());
+                record.ending.extend(accounts(&record));
+                Ok(record)
+            };
+            self.log.update(&name, None, mark).await?;
+        }
+        Ok(())
+    }
+
+    async fn keep_finishing(&self) {
+        let mut changes = self.log.changes();
+        loop {
+            while self.is_idle() == Ok(true) && changes.changed().await.is_ok() {}
+            sleep(RETRY_EVERY).await;
+            if !self.log.leads() {
+                continue;
+            }
+            let (logins, issuers) = tokio::join!(self.finish_all::<Login>(), self.finish_all::<Issuer>());
+            if let Err(error) = logins.and(issuers) {
+                warn!(%error, "connections of a changed login or issuer may still be open; will try again");
+            }
+        }
+    }
+
+    fn is_idle(&self) -> Result<bool, StoreError> {
+        Ok(!self.store.has_unfinished_records::<AuthRecord<Login>>()?
+            && !self.store.has_unfinished_records::<AuthRecord<Issuer>>()?)
+    }
+
+    async fn finish_all<T: CalloutPolicy>(&self) -> Result<(), Failure> {
+        let (mut after, mut outcome) = (String::new(), Ok(()));
+        loop {
+            let page = self.store.unfinished_records::<AuthRecord<T>>(&after, PAGE)?;
+            let Some((last, _)) = page.last() else { return outcome };
+            after = last.clone();
+            // The request that made a change gets the first try.
+            let due = page.iter().filter(|(_, record)| (clock::now() - record.value.changed_at).abs() >= 2);
+            for finished in join_all(due.map(|(name, _)| self.finish::<T>(name))).await {
+                outcome = outcome.and(finished.map(drop));
+            }
+        }
+    }
+}

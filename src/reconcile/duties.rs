@@ -1,0 +1,92 @@
+//! A cluster's background work, until the cluster is removed or the process stops.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep, timeout};
+use tracing::warn;
+
+use super::controller::{Controller, Following};
+use crate::{
+    delivery::{self, Cluster},
+    model::{Failure, Question},
+    nats::Session,
+};
+
+/// Changes that come together share a step.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+
+/// The replicas' agreement ripens with time alone.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const AFTER_FAILURE: Duration = Duration::from_secs(2);
+
+pub(super) async fn deliver(controller: Arc<Controller>) {
+    let asked = controller.clone();
+    let work = delivery::run(controller.deliverer.clone(), move |question, deadline| {
+        answer(asked.clone(), question, deadline)
+    });
+    controller.stopped.run_until_cancelled(work).await;
+    controller.cluster().link.read(|link| link.session.iter().for_each(Session::close));
+}
+
+pub(super) async fn reconcile(controller: Arc<Controller>) {
+    let (cluster, mut leftover, mut following) = (controller.cluster(), 0, Following::default());
+    let duties = async {
+        tokio::join!(
+            // Boxed, as together they would not fit on a thread's stack.
+            Box::pin(controller.services.accounts.background.run(&controller.deliverer)),
+            async {
+                loop {
+                    step(cluster, "following the system account", Box::pin(controller.follow_system_account())).await;
+                }
+            },
+            async {
+                loop {
+                    step(cluster, "the rotation", Box::pin(controller.rotate(&mut leftover))).await;
+                }
+            },
+            async {
+                loop {
+                    step(cluster, "locking out on the old cluster", Box::pin(controller.lock_out())).await;
+                }
+            },
+            async {
+                loop {
+                    step(cluster, "following the log", Box::pin(controller.follow_log(&mut following))).await;
+                }
+            },
+            controller.keep_comparing_urls(),
+        )
+    };
+    controller.stopped.run_until_cancelled(duties).await;
+}
+
+/// Does one step of a duty, and waits until there may be another.
+async fn step(cluster: &Cluster, duty: &str, work: impl Future<Output = Result<(), Failure>>) {
+    let (mut log, mut link, mut settings) = (cluster.log.changes(), cluster.link.changes(), cluster.settings_changes());
+    link.mark_unchanged();
+    if let Err(error) = work.await {
+        warn!(cluster = cluster.name, %error, "{duty} is held up; will try again");
+        return sleep(AFTER_FAILURE).await;
+    }
+    sleep(SHORTEST_PAUSE).await;
+    let changed = async {
+        tokio::select! { _ = log.changed() => {}, _ = link.changed() => {}, _ = settings.changed() => {} }
+    };
+    timeout(LONGEST_PAUSE, changed).await.ok();
+}
+
+async fn answer(controller: Arc<Controller>, question: Question, deadline: Instant) -> Result<(), Failure> {
+    match question {
+        Question::EndApprovals { accounts, name, min_age, servers } => {
+            let whose = (&accounts[..], name.as_deref());
+            controller
+                .services
+                .logins
+                .disconnector
+                .end_approvals(controller.cluster(), whose, min_age, &servers, deadline)
+                .await
+        }
+        Question::Reseed => controller.services.log.reseed().await,
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,15 @@
+// Connects with MQTT.js and a bearer JWT as the password, and sends itself a message.
+//
+//   node mqtt.mjs URL JWT
+
+import { argv, stdout } from "node:process";
+
+import { connectAsync } from "mqtt";
+
+const client = await connectAsync(argv[2], { username: "device", password: argv[3], reconnectPeriod: 0 }, false);
+/** @type {Promise<string>} */
+const received = new Promise((resolve) => client.on("message", (_, payload) => resolve(payload.toString())));
+await client.subscribeAsync("sensors/heat");
+await client.publishAsync("sensors/heat", "21");
+stdout.write(`received: ${await received}\n`);
+await client.endAsync();
