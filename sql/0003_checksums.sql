@@ -13,3 +13,6 @@ CREATE TABLE restored (cluster TEXT NOT NULL PRIMARY KEY) STRICT, WITHOUT ROWID;
 
 -- For counting the JWTs that are nearly full.
 CREATE INDEX accounts_large ON accounts (cluster, octet_length(served)) WHERE octet_length(served) > 2048 AND state != 'deleted';
+
+-- For keeping the index of bans in memory up to date.
+CREATE INDEX bans_by_version ON records (version) WHERE kind = 'ban';

@@ -58,6 +58,9 @@ fn any_server(cluster: &Cluster, wanted: fn(&Facts) -> bool) -> bool {
 /// The settings that servers ignore, including those that depend on an old server's configuration.
 pub(super) fn ignored_settings(cluster: &Cluster, claims: &AccountClaims) -> Vec<String> {
     let mut found = claims.ignored_settings(oldest_release(cluster));
+    if any_server(cluster, Facts::has_wildcard_gaps) {
+        found.extend(claims.wildcard_gaps());
+    }
     if any_server(cluster, ignores_leaf_payload) {
         found.extend(claims.payload_limit_on_leaf_nodes());
     }

@@ -72,7 +72,7 @@ impl FarDatedUsers {
                 sleep(AFTER_FAILURE).await;
                 continue;
             }
-            if session.permission_violation().is_some_and(|denial| denial.contains(CONNECTS)) {
+            if session.was_denied(CONNECTS) {
                 warn!(
                     cluster = cluster.name,
                     "the system user may not subscribe to {CONNECTS}, so a revoked user whose JWT is dated past the year \

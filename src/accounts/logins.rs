@@ -2,11 +2,13 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    num::NonZeroU32,
     sync::Arc,
 };
 
 use futures_util::future::try_join_all;
 use serde_json::{Map, Value};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
     admit::check_label,
@@ -19,8 +21,12 @@ use super::{
 };
 use crate::{
     claims::{AccountKey, Member, UserAccess, text::Secret},
+    delivery::{Cluster, Clusters},
+    log::Log,
     logins::{AccessChange, Logins, NewCredential, callout_problems},
-    model::{Account, Code, Failure, Issuer, Login, Method, Provider, Receipt, Rule, State, check_auth_name},
+    model::{
+        Account, Code, Failure, Issuer, Login, Method, Provider, Receipt, Rule, RuleAccount, State, check_auth_name,
+    },
     store::Store,
 };
 
@@ -31,6 +37,8 @@ pub struct LoginRequest {
     pub account: Option<AccountKey>,
     pub credential: Option<NewCredential>,
     pub access: AccessChange,
+    /// `None` if the request leaves it out.
+    pub max_connections: Option<Option<NonZeroU32>>,
     pub may_create: bool,
 }
 
@@ -44,12 +52,26 @@ pub struct SetLogin {
 
 pub struct RuleRequest {
     pub conditions: Map<String, Value>,
-    pub account: AccountKey,
+    pub when: Option<String>,
+    pub account: RuleAccount,
+    /// For an account by its external id.
+    pub cluster: Option<String>,
     pub access: UserAccess,
+    pub max_connections: Option<NonZeroU32>,
+}
+
+pub struct IssuerRequest {
+    pub provider: Provider,
+    pub audience: String,
+    pub subject_claim: Option<String>,
+    pub rules: Vec<RuleRequest>,
+    pub erased_rules: Vec<Map<String, Value>>,
 }
 
 pub struct LoginEdits {
     pub(super) store: Store,
+    pub(super) log: Log,
+    pub(super) clusters: Arc<Clusters>,
     pub(super) logins: Arc<Logins>,
     pub(super) locator: Arc<Locator>,
     pub(super) confirmer: Arc<Confirmer>,
@@ -61,7 +83,7 @@ impl LoginEdits {
     pub async fn set_login(&self, write: &Write, name: &str, request: LoginRequest) -> Result<SetLogin, Failure> {
         check_auth_name(name)?;
         write.describe(format!("login {name}"));
-        let LoginRequest { account: named, credential, access: change, may_create } = request;
+        let LoginRequest { account: named, credential, access: change, max_connections, may_create } = request;
         let missing = || {
             let advice = if may_create { "; a new one needs an account and a credential" } else { "" };
             Failure::new(Code::NotFound, format!("there is no login {name}{advice}"))
@@ -77,6 +99,9 @@ impl LoginEdits {
         let account = self.locator.stored(&op.deliverer.cluster.name, op.key)?;
         check_open(&account)?;
         let warnings = check_access(&op, &account, &access, Member::Login(name)).await?;
+        if max_connections.flatten().is_some() {
+            op.deliverer.cluster.log.require_current_format().await?;
+        }
         let (credential, token) = match credential {
             Some(new) => {
                 self.logins.editor.prepare(name, new, op.deadline).await.map(|(new, token)| (Some(new), token))?
@@ -97,7 +122,15 @@ impl LoginEdits {
             let credential =
                 credential.as_ref().or(present.map(|login| &login.credential)).ok_or_else(missing)?.clone();
             let (access, session) = change.applied_to(present)?;
-            Ok(Login { cluster: account.cluster.clone(), account: op.key, credential, access, session })
+            let max_connections = max_connections.unwrap_or(present.and_then(|login| login.max_connections));
+            Ok(Login {
+                cluster: account.cluster.clone(),
+                account: op.key,
+                credential,
+                access,
+                session,
+                max_connections,
+            })
         };
         let login =
             self.logins.editor.change_login(&write.caller, name, credential.as_ref(), write.entry(), edit).await?;
@@ -129,41 +162,49 @@ impl LoginEdits {
         Ok(Receipt { account: login.map(|login| login.account), ..self.logins.finisher.finish::<Login>(name).await? })
     }
 
-    pub async fn put_issuer(
-        &self,
-        write: &Write,
-        name: &str,
-        provider: Provider,
-        audience: String,
-        rules: Vec<RuleRequest>,
-        erased_rules: &[Map<String, Value>],
-    ) -> Result<Receipt, Failure> {
+    pub async fn put_issuer(&self, write: &Write, name: &str, request: IssuerRequest) -> Result<Receipt, Failure> {
+        let IssuerRequest { provider, audience, subject_claim, rules, erased_rules } = request;
         check_auth_name(name)?;
         write.describe(format!("issuer {name}"));
         check_label("issuer", &provider.issuer, 1).and(check_label("audience", &audience, 1))?;
+        subject_claim.iter().try_for_each(|claim| check_label("subject_claim", claim, 1))?;
         self.logins.oidc.check_provider(&provider)?;
         if rules.len() + erased_rules.len() > MAX_RULES {
             return Err(Failure::new(Code::TooLarge, format!("an issuer may have {MAX_RULES} rules")));
         }
         let (mut issuer, mut ops, mut warnings) =
-            (Issuer { provider, audience, rules: Vec::new() }, BTreeMap::new(), BTreeSet::new());
-        for RuleRequest { conditions, account, access } in rules {
+            (Issuer { provider, audience, subject_claim, rules: Vec::new() }, BTreeMap::new(), BTreeSet::new());
+        for RuleRequest { conditions, when, account, cluster, access, max_connections } in rules {
             Rule::check(&conditions, &access)?;
-            let cluster = self.locator.cluster_of(&write.caller, account, None)?;
-            let op = self.locator.begin_in(write, account, Some(&cluster))?;
-            op.refuse_if_protected("no rule leads into it")?;
-            let stored = self.locator.stored(&cluster, account)?;
-            stored.require_not_deleted()?;
-            warnings.extend(check_access(&op, &stored, &Rule::sample_of(&access)?, Member::Rule).await?);
-            ops.insert((account, access.role.clone()), op);
-            issuer.rules.push(Rule { conditions, cluster, account, access, erased: false });
+            let cluster = match account.key() {
+                Some(key) => {
+                    let cluster = self.locator.cluster_of(&write.caller, key, cluster.as_deref())?;
+                    let op = self.locator.begin_in(write, key, Some(&cluster))?;
+                    op.refuse_if_protected("no rule leads into it")?;
+                    let stored = self.locator.stored(&cluster, key)?;
+                    stored.require_not_deleted()?;
+                    warnings.extend(check_access(&op, &stored, &Rule::sample_of(&access)?, Member::Rule).await?);
+                    ops.insert((key, access.role.clone()), op);
+                    cluster
+                }
+                None => {
+                    let deliverer = self.clusters.get(cluster.as_deref())?;
+                    write.caller.require_cluster(&deliverer.cluster.name)?;
+                    warnings.extend(self.check_for_any_tenant(&deliverer.cluster, &access).await?);
+                    deliverer.cluster.name.clone()
+                }
+            };
+            issuer.rules.push(Rule { conditions, when, cluster, account, access, max_connections, erased: false });
         }
-        issuer.check_rules()?;
+        self.logins.oidc.check_rules(&issuer)?;
+        if !issuer.has_only_plain_rules() {
+            self.log.require_current_format().await?;
+        }
         let earlier = match self.logins.records.is_lost::<Issuer>(name) {
             true => None,
             false => self.logins.records.policy::<Issuer>(&write.caller, name)?.map(|earlier| earlier.rules),
         };
-        issuer.keep_erased_rules(&earlier.unwrap_or_default(), erased_rules)?;
+        issuer.keep_erased_rules(&earlier.unwrap_or_default(), &erased_rules)?;
         try_join_all(ops.iter().map(|((_, role), op)| self.make_ready(write, op, role.as_deref()))).await?;
 
         warnings.extend(self.logins.editor.put_issuer(&write.caller, name, issuer, write.entry()).await?);
@@ -186,6 +227,31 @@ impl LoginEdits {
         role: Option<&str>,
     ) -> Result<(Account, Receipt), Failure> {
         let cluster = &op.deliverer.cluster;
+        let callout = self.callout_account(cluster)?;
+        if !callout.served_claims()?.callout_may_place(op.key) {
+            return Err(Failure::new(
+                Code::NoCallout,
+                format!("the callout account's allowed_accounts lack {}", op.key),
+            ));
+        }
+        let ready = self.users.with_own_key(write, op, role).await?;
+        self.confirmer.confirm_unless_settled(op, &callout).await.map_err(nothing_issued)?;
+        await_responder(cluster, op.deadline).await.map(|()| ready)
+    }
+
+    /// The same for a rule that picks its account at each login. Returns warnings.
+    async fn check_for_any_tenant(&self, cluster: &Cluster, access: &UserAccess) -> Result<Vec<String>, Failure> {
+        if let Some(problem) = access.privileges.callout_problem() {
+            return Err(Failure::new(Code::InvalidClaims, problem));
+        }
+        let is_open = self.callout_account(cluster)?.served_claims()?.callout_placements().contains("*");
+        await_responder(cluster, cluster.deadline()).await?;
+        let closed =
+            "the callout account's allowed_accounts lack *, so tokens of the accounts that it does not list are denied";
+        Ok(access.privileges.callout_warning().into_iter().chain((!is_open).then(|| closed.to_owned())).collect())
+    }
+
+    fn callout_account(&self, cluster: &Cluster) -> Result<Account, Failure> {
         let no_callout = |detail| Err(Failure::new(Code::NoCallout, detail));
         let Some(callout) = cluster.settings().config.callout.as_ref().map(|callout| callout.account()) else {
             return no_callout(format!(
@@ -193,21 +259,9 @@ impl LoginEdits {
                 cluster.name
             ));
         };
-        if let Some(problem) = callout_problems(&self.store, cluster)?.pop() {
-            return no_callout(problem);
-        }
-        let callout = self.locator.stored(&cluster.name, callout)?;
-        if !callout.served_claims()?.callout_may_place(op.key) {
-            return no_callout(format!("the callout account's allowed_accounts lack {}", op.key));
-        }
-        let ready = self.users.with_own_key(write, op, role).await?;
-        self.confirmer.confirm_unless_settled(op, &callout).await.map_err(nothing_issued)?;
-        let mut responder = cluster.responder.subscribe();
-        tokio::time::timeout_at(op.deadline, responder.wait_for(|it| it.state.is_ok())).await.ok();
-        let responder = responder.borrow().state.clone();
-        responder.map(|()| ready).map_err(|reason| {
-            Failure::new(Code::ClusterUnavailable, format!("the callout is not being answered: {reason}"))
-        })
+        callout_problems(&self.store, cluster)?
+            .pop()
+            .map_or_else(|| self.locator.stored(&cluster.name, callout), no_callout)
     }
 
     /// A deletion at the same time may have erased the account's logins before this one was there.
@@ -218,6 +272,15 @@ impl LoginEdits {
         }
         account.require_not_deleted()
     }
+}
+
+async fn await_responder(cluster: &Cluster, deadline: Instant) -> Result<(), Failure> {
+    let mut responder = cluster.responder.subscribe();
+    timeout_at(deadline, responder.wait_for(|it| it.state.is_ok())).await.ok();
+    let state = responder.borrow().state.clone();
+    state.map_err(|reason| {
+        Failure::new(Code::ClusterUnavailable, format!("the callout is not being answered: {reason}"))
+    })
 }
 
 /// Refuses access with which the callout would admit nobody, and returns warnings.

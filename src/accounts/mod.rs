@@ -2,6 +2,7 @@
 
 mod admit;
 mod background;
+mod bans;
 mod capacity;
 mod claiming;
 mod claims;
@@ -32,11 +33,11 @@ mod write;
 use std::sync::Arc;
 
 use self::{
-    background::Background, capacity::Capacity, claims::ClaimEdits, commit::Committer, compaction::Compactor,
-    confirm::Confirmer, create::Tenants, enforcement::Enforcer, far_dated::FarDatedUsers, keys::SigningKeys,
-    locate::Locator, lock_out::LockOuts, logins::LoginEdits, names::AccountNames, push::Pushes, read::Reads,
-    revoke::Revoker, roles::Roles, share_settling::ShareSettler, shares::Shares, tear_down::Cleanup, unique::UniqueIds,
-    users::Users, warnings::Warnings,
+    background::Background, bans::BanEdits, capacity::Capacity, claims::ClaimEdits, commit::Committer,
+    compaction::Compactor, confirm::Confirmer, create::Tenants, enforcement::Enforcer, far_dated::FarDatedUsers,
+    keys::SigningKeys, locate::Locator, lock_out::LockOuts, logins::LoginEdits, names::AccountNames, push::Pushes,
+    read::Reads, revoke::Revoker, roles::Roles, share_settling::ShareSettler, shares::Shares, tear_down::Cleanup,
+    unique::UniqueIds, users::Users, warnings::Warnings,
 };
 use crate::{
     delivery::Clusters,
@@ -45,9 +46,10 @@ use crate::{
     store::Store,
 };
 
+pub use bans::{BanRequest, Banned};
 pub use create::{Created, NewTenant};
 pub use keys::{KeyView, Rotated};
-pub use logins::{LoginRequest, RuleRequest, SetLogin};
+pub use logins::{IssuerRequest, LoginRequest, RuleRequest, SetLogin};
 pub use read::{AccountView, RevocationView, UserDetails, UserView};
 pub use roles::RoleView;
 pub use shares::ShareView;
@@ -65,6 +67,7 @@ pub struct Accounts {
     pub revocations: Arc<Revoker>,
     pub lock_outs: Arc<LockOuts>,
     pub login_edits: Arc<LoginEdits>,
+    pub bans: BanEdits,
     pub reads: Arc<Reads>,
     pub background: Arc<Background>,
 }
@@ -192,6 +195,8 @@ impl Accounts {
         });
         let login_edits = Arc::new(LoginEdits {
             store: store.clone(),
+            log: log.clone(),
+            clusters: clusters.clone(),
             logins: logins.clone(),
             locator: locator.clone(),
             confirmer: confirmer.clone(),
@@ -228,6 +233,7 @@ impl Accounts {
             revocations,
             lock_outs,
             login_edits,
+            bans: BanEdits { log, clusters, logins },
             reads,
             background,
         }

@@ -164,8 +164,13 @@ impl Roles {
                 issuer => issuer?,
             };
             let rules = record.value.policy.iter().flat_map(|issuer| &issuer.rules);
-            let rules: Vec<_> =
-                rules.filter(|it| it.account == account.key && it.access.role.as_deref() == Some(name)).collect();
+            // A rule that picks its account from a claim may pick this one.
+            let leads_here = |rule: &Rule| {
+                rule.account
+                    .key()
+                    .map_or(account.external_id.is_some() && rule.cluster == account.cluster, |key| key == account.key)
+            };
+            let rules: Vec<_> = rules.filter(|it| leads_here(it) && it.access.role.as_deref() == Some(name)).collect();
             let fits = |rule: &&Rule| {
                 Rule::sample_of(&rule.access).and_then(|it| it.check_against(role, Member::Rule)).is_ok()
             };

@@ -135,7 +135,7 @@ impl Applicant {
     }
 }
 
-fn not_admitted(reason: &str) -> Failure {
+fn not_admitted(reason: impl std::fmt::Display) -> Failure {
     Failure::new(Code::InvalidClaims, format!("the account would not admit this user: {reason}"))
 }
 

@@ -21,7 +21,7 @@ use crate::{
     clock,
     config::Callout,
     delivery::Deliverer,
-    logins::{Admission, Logins, method_of},
+    logins::{Admission, Logins, method_of, per_second},
     model::{Denial, Method, Reason},
     nats::Session,
 };
@@ -86,8 +86,8 @@ impl Responder {
         if let Ok(admission) = &verdict
             && let Err(error) = self.logins.authenticator.follow_up(&self.deliverer.cluster, &request, admission).await
         {
-            let (cluster, login) = (&self.deliverer.cluster.name, &admission.connection_name);
-            warn!(cluster, login, %error, "a leaf node may have missed its account's new default permissions");
+            let (cluster, identity) = (&self.deliverer.cluster.name, &admission.identity);
+            warn!(cluster, identity, %error, "a leaf node may have missed its account's new default permissions");
         }
     }
 
@@ -139,19 +139,23 @@ impl Responder {
 
     fn record(&self, request: Option<&AuthRequest>, verdict: &Result<Admission, Denial>, received: Instant) {
         let (cluster, metrics) = (&self.deliverer.cluster.name, &self.deliverer.cluster.metrics);
-        let method = request.map_or(Method::None, |request| method_of(&request.presented));
+        let method = request.map_or(Method::None, method_of);
         metrics.count_callout(method, verdict.as_ref().err().map(|denial| denial.reason), received.elapsed());
+        if let Err(denial) = verdict {
+            self.logins.denials.note(cluster, request, denial);
+        }
         if !self.may_log(verdict.is_err()) {
             return;
         }
         let (method, address, client) =
             (method.name(), request.map(|request| &request.address), request.map(|request| request.client));
         match verdict {
-            Ok(Admission { account, connection_name, subject, .. }) => {
-                info!(cluster, method, address, client, login = connection_name, subject, %account, "admitted a client")
+            // The server has the last word. If it refuses, a line says so.
+            Ok(Admission { account, identity, .. }) => {
+                info!(cluster, method, address, client, identity, %account, "approved a login")
             }
-            Err(Denial { reason, detail }) => {
-                warn!(cluster, method, address, client, reason = reason.name(), detail, "denied a client")
+            Err(Denial { reason, detail, identity, .. }) => {
+                warn!(cluster, method, address, client, identity, reason = reason.name(), detail, "denied a client")
             }
         }
     }
@@ -180,9 +184,6 @@ struct LogLimit {
 
 impl Default for LogLimit {
     fn default() -> Self {
-        let per_second = |rate| {
-            Ratelimiter::builder(rate).initial_available(rate).build().expect("a bucket holds a second's tokens")
-        };
         Self { lines: per_second(LOG_LINES_PER_SECOND), reports: per_second(1), left_out: AtomicU64::new(0) }
     }
 }

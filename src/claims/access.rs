@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::{
-    AccountClaims, AccountKey, UserKey,
+    AccountClaims, AccountKey, UnixTime, UserKey,
     jwt::{self, integer, list, string},
     rules,
 };
@@ -52,15 +52,24 @@ impl<'a> Rights<'a> {
     }
 }
 
-/// When a JWT that a server shows was issued.
-pub fn shown_issue_time(token: &str) -> Option<super::UnixTime> {
-    jwt::payload(token).ok()?["iat"].as_i64()
+/// The user of a JWT that a server has verified.
+pub struct ShownUser {
+    pub key: UserKey,
+    pub name: String,
+    pub issued_at: Option<UnixTime>,
+    pub has_permissions: bool,
 }
 
-/// The user of a JWT that a server has verified, and whether it has permissions of its own.
-pub fn shown_user(token: &str) -> Option<(UserKey, bool)> {
-    let claims = jwt::payload(token).ok()?;
-    Some((string(&claims["sub"]).parse().ok()?, !Rights::of(&claims["nats"]).is_unrestricted()))
+impl ShownUser {
+    pub fn read(token: &str) -> Option<Self> {
+        let claims = jwt::payload(token).ok()?;
+        Some(Self {
+            key: string(&claims["sub"]).parse().ok()?,
+            name: string(&claims["name"]).to_owned(),
+            issued_at: claims["iat"].as_i64(),
+            has_permissions: !Rights::of(&claims["nats"]).is_unrestricted(),
+        })
+    }
 }
 
 impl AccountClaims {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    AccountKey, ClaimError, Jwt, OperatorKey, OperatorSeed, UnixTime, User, UserKey,
+    AccountKey, ClaimError, Jwt, OperatorKey, OperatorSeed, UnixTime, UserKey,
     jwt::{self, entries, integer, list, string},
     merge_patch, rules,
     shape::{self, Unknown},
@@ -217,31 +217,6 @@ impl AccountClaims {
         let tiers = self.jetstream_tiers();
         let total = |name| tiers.iter().map(|tier| integer(&tier[name]).max(0)).fold(0, i64::saturating_add);
         Reservation { memory: total("mem_storage"), disk: total("disk_storage") }
-    }
-
-    /// Why a server that holds these claims would turn the user away, if it would.
-    pub fn refusal_of(&self, user: &User, strict_signing_keys: bool) -> Option<&'static str> {
-        let nats = &self.0["nats"];
-        let signing_key =
-            list(&nats["signing_keys"]).iter().rfind(|key| rules::signing_key(key) == user.issuer.as_str());
-        if signing_key.is_none() && (strict_signing_keys || self.0["sub"] != user.issuer.as_str()) {
-            Some("the key that issued it is not among the signing keys")
-        } else if signing_key.is_some_and(Value::is_object) && user.has_own_limits() {
-            Some("the key that issued it would be scoped")
-        } else if self.revoked_until(user.key).is_some_and(|time| time >= user.jwt.issued_at()) {
-            Some("it would be revoked")
-        } else if self.closed_limits().next().is_some() {
-            Some("the limit on connections, subscriptions or payload would be 0 or below -1, or overflow 32 bits")
-        } else if self.refuses_bearers() && (user.is_bearer() || self.template_of(user.issuer)["bearer_token"] == true)
-        {
-            Some("bearer users would be refused")
-        } else if self.has_callout()
-            && !list(&nats["authorization"]["auth_users"]).iter().any(|key| key == user.key.as_str())
-        {
-            Some("it is not among the auth_users, so it would be sent to the auth callout")
-        } else {
-            None
-        }
     }
 
     pub fn has_signing_key(&self, key: AccountKey) -> bool {

@@ -8,18 +8,21 @@ use serde_json::json;
 use super::{
     AccountKey, AccountSeed, ClaimError, ConnectionType, Jwt, UnixTime, UserKey,
     jwt::{self, integer, string},
-    text::Secret,
+    text::{Secret, looks_like_jwt},
 };
+
+/// Of a generated token. It lets secret scanners know one.
+pub const TOKEN_PREFIX: &str = "cwt_";
 
 /// A server's question whether a client may connect.
 pub struct AuthRequest {
     pub server: String,
+    pub server_name: String,
     pub server_version: String,
     /// The connection's id on that server.
     pub client: u64,
-    pub is_leaf_node: bool,
-    /// What the client may be. A server does not say whether MQTT or a leaf node comes over WebSocket.
-    pub connection_types: &'static [ConnectionType],
+    /// `None` is a type that a newer server may bring.
+    pub connection_type: Option<ConnectionType>,
     pub address: String,
     /// The key that the answer's user JWT must be for. It is new for each request.
     pub user: UserKey,
@@ -29,6 +32,8 @@ pub struct AuthRequest {
     /// How long the server waits in all.
     pub timeout: Duration,
     pub presented: Presented,
+    /// The leaf of a chain that the server has verified, as PEM.
+    pub certificate: Option<String>,
 }
 
 /// The first credential that the client sent, in this order. It has no `Debug`.
@@ -44,8 +49,7 @@ pub enum Presented {
         nonce: String,
         signature: Vec<u8>,
     },
-    /// The leaf of a chain that the server has verified, as PEM.
-    Certificate(String),
+    /// Its certificate may be its credential.
     Nothing,
 }
 
@@ -70,16 +74,18 @@ impl AuthRequest {
         // Clients send the sentinel's nkey beside their own credential.
         let sentinel = || option("jwt").and_then(|token| jwt::payload(token).ok()).unwrap_or_default();
         let presented = if let (Some(name), Some(password)) = (option("user"), option("pass")) {
-            Presented::Password { name: name.to_owned(), password: password.to_owned().into() }
-        } else if let Some(token) = option("auth_token") {
+            // Without a default sentinel, an MQTT client's password is the sentinel, and only its user name is free.
+            match option("jwt") == Some(password) && looks_like_token(name) {
+                true => Presented::Token(name.trim().to_owned().into()),
+                false => Presented::Password { name: name.to_owned(), password: password.to_owned().into() },
+            }
+        } else if let Some(token) = option("auth_token").or(option("pass").filter(|text| looks_like_token(text))) {
             Presented::Token(token.trim().to_owned().into())
         } else if let Some(key) = option("nkey").filter(|key| sentinel()["sub"] != *key) {
             let encoded = option("sig").unwrap_or_default().trim_end_matches('=').as_bytes();
             let signature =
                 BASE64URL_NOPAD.decode(encoded).or_else(|_| BASE64_NOPAD.decode(encoded)).unwrap_or_default();
             Presented::Nkey { key: key.to_owned(), nonce: string(&nats["client_info"]["nonce"]).to_owned(), signature }
-        } else if let Some(leaf) = nats["client_tls"]["verified_chains"][0][0].as_str() {
-            Presented::Certificate(leaf.to_owned())
         } else {
             Presented::Nothing
         };
@@ -88,21 +94,23 @@ impl AuthRequest {
             server: jwt.issuer().to_owned(),
             client: nats["client_info"]["id"].as_u64().unwrap_or_default(),
             server_version: string(&nats["server_id"]["version"]).to_owned(),
-            is_leaf_node: nats["client_info"]["kind"] == "Leafnode",
-            connection_types: match (string(&nats["client_info"]["kind"]), string(&nats["client_info"]["type"])) {
-                ("Leafnode", _) => &[ConnectionType::Leafnode, ConnectionType::LeafnodeWs],
-                (_, "nats") => &[ConnectionType::Standard],
-                (_, "websocket") => &[ConnectionType::Websocket],
-                (_, "mqtt") => &[ConnectionType::Mqtt, ConnectionType::MqttWs],
-                _ => &[],
-            },
+            server_name: string(&nats["server_id"]["name"]).to_owned(),
+            connection_type: ConnectionType::as_shown(
+                string(&nats["client_info"]["kind"]),
+                string(&nats["client_info"]["type"]),
+            ),
             address: string(&nats["client_info"]["host"]).to_owned(),
             user: string(&nats["user_nkey"]).parse()?,
             issued_at: jwt.issued_at(),
             expires_at,
             timeout: Duration::from_secs(expires_at.saturating_sub(jwt.issued_at()).clamp(1, 30).unsigned_abs()),
             presented,
+            certificate: nats["client_tls"]["verified_chains"][0][0].as_str().map(str::to_owned),
         })
+    }
+
+    pub fn is_leaf_node(&self) -> bool {
+        self.connection_type == Some(ConnectionType::Leafnode)
     }
 
     /// `verdict` is the user's JWT, or a reason that goes to the server's log and never to the client.
@@ -123,4 +131,9 @@ impl AuthRequest {
         }
         jwt::sign(json!({"sub": self.user, "aud": self.server, "nats": nats}), issuer, now)
     }
+}
+
+/// Whether it has the form of a generated token or of an OIDC token.
+pub fn looks_like_token(text: &str) -> bool {
+    text.trim_start().starts_with(TOKEN_PREFIX) || looks_like_jwt(text.trim_start())
 }

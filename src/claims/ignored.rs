@@ -8,6 +8,7 @@ use super::{
     mappings, rules, shape, subject,
     text::quote,
     values::is_blank,
+    wildcard_gaps::lists_with_gaps,
 };
 
 /// The releases of nats-server that differ in which claims they know. Each stands for all until the next.
@@ -76,6 +77,21 @@ impl AccountClaims {
                 limits["payload"]
             )
         })
+    }
+
+    pub fn wildcard_gaps(&self) -> Vec<String> {
+        let nats = &self.json()["nats"];
+        let templates = list(&nats["signing_keys"])
+            .iter()
+            .map(|key| (format!("nats.signing_keys[{}].template", rules::signing_key(key)), &key["template"]));
+        let all = [("nats.default_permissions".to_owned(), &nats["default_permissions"])].into_iter().chain(templates);
+        let problem = |at: &str, (list, subject): (String, String)| {
+            format!(
+                "{at}.{list}: nats-server before 2.11.12 and 2.12.4 misses {} where a longer entry begins with it; list it too",
+                quote(&subject)
+            )
+        };
+        all.flat_map(|(at, permissions)| lists_with_gaps(permissions).map(move |gap| problem(&at, gap))).collect()
     }
 
     pub fn stream_limit_in_a_tier(&self) -> Option<String> {

@@ -142,6 +142,11 @@ impl Jwt {
     }
 }
 
+/// Whether it is meant for NATS itself, unlike an OIDC token. Nothing is verified.
+pub fn is_nats_jwt(token: &str) -> bool {
+    payload(token).is_ok_and(|claims| nkeys::from_public_key(string(&claims["iss"])).is_ok())
+}
+
 /// A bearer user's JWT is a credential, so the token is not shown.
 impl fmt::Debug for Jwt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

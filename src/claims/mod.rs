@@ -2,6 +2,7 @@
 
 mod access;
 mod account;
+mod admission;
 mod callout;
 mod cycles;
 mod dates;
@@ -25,19 +26,21 @@ pub mod text;
 mod user;
 mod user_access;
 mod values;
+mod wildcard_gaps;
 mod xkey;
 
 #[cfg(test)]
 mod tests;
 
-pub use access::{shown_issue_time, shown_user};
+pub use access::ShownUser;
 pub use account::{AccountClaims, Reservation, Revocations, Target};
-pub use callout::{AuthRequest, Presented};
+pub use admission::{Client, Dialect, EffectiveUser, UserRefusal, check_client_subject};
+pub use callout::{AuthRequest, Presented, TOKEN_PREFIX, looks_like_token};
 pub use dates::{FAR_FUTURE, FOREVER, UnixTime};
 pub use error::{ClaimError, MAX_JWT_BYTES};
 pub use ignored::Release;
 pub use json_patch::merge as merge_patch;
-pub use jwt::{Jwt, Kind};
+pub use jwt::{Jwt, Kind, is_nats_jwt};
 pub use keys::{AccountKey, AccountSeed, OperatorKey, OperatorSeed, UserKey, UserSeed};
 pub use operator::{Operator, trusted_keys};
 pub use placeholders::{Member, is_plain_token};

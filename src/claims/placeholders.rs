@@ -3,8 +3,9 @@
 use serde_json::Value;
 
 use super::{
-    ClaimError,
+    ClaimError, Release,
     jwt::{list, string},
+    subject,
     text::quote,
 };
 
@@ -42,7 +43,7 @@ pub(super) fn is_tag_key(key: &str) -> bool {
 pub enum Member<'a> {
     User(&'a str),
     Login(&'a str),
-    /// All who come by an issuer have one name.
+    /// Its name has the token's subject, which may be any text.
     Rule,
 }
 
@@ -87,6 +88,16 @@ pub(super) fn check_template(template: &Value) -> Result<(), ClaimError> {
                 "{{name()}}, {{subject()}}, {{account-subject()}} or {{tag(KEY)}}, as a whole token without spaces";
             return Err(ClaimError::invalid(&at, format!("{} is no placeholder; write {known}", quote(token))));
         }
+        let has_a_tag_twice = |subject: &&&str| {
+            let tags = || subject.split('.').filter(|token| token.starts_with("{{tag("));
+            tags().any(|tag| tags().filter(|other| *other == tag).count() > 1)
+        };
+        if let Some(subject) = subjects.iter().find(has_a_tag_twice) {
+            return Err(ClaimError::invalid(
+                &at,
+                format!("{} has a tag twice, which servers fill in differently", quote(subject)),
+            ));
+        }
         if subjects.iter().any(|subject| subject.contains("{{"))
             && let Some(queue) = subjects.iter().find(|subject| subject.contains(' '))
         {
@@ -114,7 +125,7 @@ pub(super) fn check_user(template: &Value, member: Member, tags: &[String]) -> R
                     }
                     (Placeholder::Name, Member::Rule) => {
                         return Err(unfit(
-                            "is the same for all of an issuer's tokens; use a tag such as \"user:{{sub}}\"",
+                            "cannot be an issuer's identity, which may have dots and wildcards; use a tag such as \"user:{{sub}}\"",
                         ));
                     }
                     (Placeholder::UserKey, Member::Login(_) | Member::Rule) => {
@@ -142,4 +153,81 @@ pub(super) fn check_user(template: &Value, member: Member, tags: &[String]) -> R
         }
     }
     Ok(warnings)
+}
+
+/// The claims from which a server fills in a template.
+pub(super) struct UserFacts<'a> {
+    pub user: &'a Value,
+    pub account: &'a Value,
+    pub release: Release,
+}
+
+impl UserFacts<'_> {
+    /// `None` if servers do not know the placeholder.
+    fn values(&self, placeholder: &str) -> Option<Vec<&str>> {
+        let placeholder = placeholder.trim().to_lowercase();
+        let (holder, key) = match placeholder.strip_suffix(')')?.split_once('(')? {
+            ("name", "") => return Some(vec![string(&self.user["name"])]),
+            ("subject", "") => return Some(vec![string(&self.user["sub"])]),
+            ("account-name", "") => return Some(vec![string(&self.account["name"])]),
+            ("account-subject", "") => return Some(vec![string(&self.user["nats"]["issuer_account"])]),
+            ("tag", key) => (self.user, key),
+            ("account-tag", key) => (self.account, key),
+            _ => return None,
+        };
+        let tags = list(&holder["nats"]["tags"]).iter().filter_map(|tag| string(tag).split_once(':'));
+        Some(tags.filter(|(own, _)| *own == key).map(|(_, value)| value).collect())
+    }
+
+    fn subjects(&self, template: &str) -> Option<Vec<String>> {
+        // 2.10 takes only whole tokens for placeholders, and gives each place of one its own value.
+        let is_old = self.release < Release::V2_11;
+        let whole =
+            template.split('.').filter_map(|token| token.strip_prefix("{{")?.strip_suffix("}}")).filter(|_| is_old);
+        let anywhere =
+            template.split("{{").skip(1).filter_map(|part| Some(part.split_once("}}")?.0)).filter(|_| !is_old);
+        let mut subjects = vec![template.to_owned()];
+        for placeholder in whole.chain(anywhere) {
+            let values = self.values(placeholder).or(is_old.then(Vec::new))?;
+            let (written, places) = (format!("{{{{{placeholder}}}}}"), if is_old { 1 } else { usize::MAX });
+            if values.len() * subjects.len() > MAX_EXPANSIONS {
+                return None;
+            }
+            subjects = subjects
+                .iter()
+                .flat_map(|subject| values.iter().map(|value| subject.replacen(&written, value, places)))
+                .collect();
+        }
+        Some(subjects)
+    }
+}
+
+/// A scoped key's template, filled in for one user. `None` if a server would refuse the user.
+pub(super) fn expand(template: &Value, facts: &UserFacts) -> Option<Value> {
+    let mut fields = template.clone();
+    for action in ["pub", "sub"] {
+        let filled = |rule| {
+            let entries: Vec<&str> = list(&template[action][rule]).iter().map(string).collect();
+            if !entries.iter().any(|entry| entry.contains("{{")) {
+                return Some(entries.into_iter().map(str::to_owned).collect());
+            }
+            let mut all = Vec::<String>::new();
+            for entry in entries {
+                let subjects = facts.subjects(entry)?;
+                // What cannot be filled in is left out of an allow list. It cannot be left out of a deny list.
+                if rule == "deny" && (subjects.is_empty() || !subjects.iter().all(|subject| subject::is_valid(subject)))
+                {
+                    return None;
+                }
+                all.extend(subjects.into_iter().filter(|subject| subject::is_valid(subject)));
+            }
+            Some(all)
+        };
+        let (allow, mut deny) = (filled("allow")?, filled("deny")?);
+        if allow.is_empty() && !list(&template[action]["allow"]).is_empty() {
+            deny.push(">".into());
+        }
+        fields[action] = serde_json::json!({"allow": allow, "deny": deny});
+    }
+    Some(fields)
 }

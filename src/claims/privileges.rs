@@ -17,6 +17,7 @@ use super::{
     placeholders, subject,
     text::quote,
     values::is_blank,
+    wildcard_gaps::close_gaps,
 };
 
 const PRIVATE_INBOXES: &str = "_INBOX_PRIVATE";
@@ -80,6 +81,30 @@ pub enum ConnectionType {
     Leafnode,
     #[serde(alias = "leafnode_ws")]
     LeafnodeWs,
+}
+
+impl ConnectionType {
+    /// From the `kind` and the `type` by which a server describes a client. It does not say whether MQTT or a leaf node
+    /// comes over WebSocket.
+    pub fn as_shown(kind: &str, client_type: &str) -> Option<Self> {
+        match (kind, client_type) {
+            ("Leafnode", _) => Some(Self::Leafnode),
+            (_, "nats") => Some(Self::Standard),
+            (_, "websocket") => Some(Self::Websocket),
+            (_, "mqtt") => Some(Self::Mqtt),
+            _ => None,
+        }
+    }
+
+    /// What a client that is shown like this one may be.
+    pub fn alike(self) -> &'static [Self] {
+        match self {
+            Self::Standard => &[Self::Standard],
+            Self::Websocket => &[Self::Websocket],
+            Self::Mqtt | Self::MqttWs => &[Self::Mqtt, Self::MqttWs],
+            Self::Leafnode | Self::LeafnodeWs => &[Self::Leafnode, Self::LeafnodeWs],
+        }
+    }
 }
 
 /// One user's private inbox. It is made from who the user is, so that it stays when credentials change.
@@ -166,6 +191,7 @@ impl Privileges {
             let replies = if self.shared_inbox { "_INBOX".into() } else { inbox.prefix() };
             add_grants(&mut fields, grants, format!("{replies}.>"))?;
         }
+        close_gaps(&mut fields);
         let Limits { subs, payload, .. } = self.limits.clone().unwrap_or_default();
         (fields["subs"], fields["data"], fields["payload"]) =
             (subs.unwrap_or(-1).into(), (-1).into(), payload.unwrap_or(-1).into());
@@ -226,17 +252,13 @@ impl Privileges {
         self.connection_types.as_ref().is_none_or(|allowed| allowed.iter().any(|one| types.contains(one)))
     }
 
-    /// An address that cannot be read is in no network.
     pub fn allows_address(&self, address: &str) -> bool {
-        let Some(address) = address.parse::<IpAddr>().ok().filter(|_| self.source_networks.is_some()) else {
-            return self.source_networks.is_none();
-        };
-        self.networks().is_ok_and(|networks| networks.iter().any(|network| network.contains(&address.to_canonical())))
+        self.source_networks.as_ref().is_none_or(|networks| networks.iter().any(|one| is_in_network(address, one)))
     }
 
     fn networks(&self) -> Result<Vec<IpNet>, ClaimError> {
         let network = |text: &String| {
-            text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
+            parse_network(text).ok_or_else(|| {
                 ClaimError::invalid(
                     "source_networks",
                     format!("{} is no address or block like 10.0.0.0/8", quote(text)),
@@ -245,6 +267,16 @@ impl Privileges {
         };
         self.source_networks.iter().flatten().map(network).collect()
     }
+}
+
+fn parse_network(text: &str) -> Option<IpNet> {
+    text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok()
+}
+
+/// An address that cannot be read is in no network.
+pub(super) fn is_in_network(address: &str, network: &str) -> bool {
+    let address = address.parse::<IpAddr>().ok();
+    parse_network(network).zip(address).is_some_and(|(network, address)| network.contains(&address.to_canonical()))
 }
 
 fn permissions_in(fields: &Value) -> Value {

@@ -367,7 +367,10 @@ fn the_first_credential_decides_and_the_sentinels_nkey_is_none() {
             matches!(presented(json!({"nkey": own, "sig": sig})), Presented::Nkey { signature, .. } if signature == [0xFB, 0xFF])
         );
     }
-    assert!(matches!(presented(json!({"nkey": sentinel})), Presented::Certificate(leaf) if leaf == "leaf"));
+    assert!(matches!(presented(json!({"nkey": sentinel})), Presented::Nothing));
+    // MQTT's password is the sentinel where the server has no default one.
+    assert!(matches!(presented(json!({"user": "cwt_t", "pass": jwt})), Presented::Token(token) if *token == "cwt_t"));
+    assert!(matches!(presented(json!({"pass": "cwt_t"})), Presented::Token(_)));
 }
 
 #[test]

@@ -28,6 +28,14 @@ impl User {
         })
     }
 
+    /// Its name, or else its key. Anybody can sign a JWT, so a long name is cut.
+    pub fn shown_name(&self) -> String {
+        match jwt::string(&self.jwt.claims()["name"]) {
+            "" => self.key.to_string(),
+            name => name.chars().take(256).collect(),
+        }
+    }
+
     /// Without any, the account's default permissions apply.
     pub fn has_permissions(&self) -> bool {
         !Rights::of(&self.jwt.claims()["nats"]).is_unrestricted()

@@ -1,6 +1,6 @@
 //! Wires the parts together, and takes them down in the order that finishes every write.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -156,12 +156,16 @@ impl Service {
             runtimes,
         });
 
-        let lookups = move |request| resolver::answer(resolver.clone(), request);
+        let lookups = move |request, _| resolver::answer(resolver.clone(), request);
         tasks.spawn_on(resolver_listener.serve(|| None, lookups, stop_rest.clone()), &lookup_threads.handle);
         let current = reconciler.clone();
         let tls = move || current.config().tls.clone();
-        tasks.spawn(api_listener.serve(tls, move |request| route(api.clone(), request), stop_api.clone()));
-        tasks.spawn(ops_listener.serve(|| None, move |request| route(ops.clone(), request), stop_rest.clone()));
+        tasks.spawn(api_listener.serve(tls, move |request, peer| route(api.clone(), request, peer), stop_api.clone()));
+        tasks.spawn(ops_listener.serve(
+            || None,
+            move |request, peer| route(ops.clone(), request, peer),
+            stop_rest.clone(),
+        ));
 
         let (all, witnesses, checker) = (clusters.clone(), clusters.clone(), logins.clone());
         let callouts = async move { all.for_each(|deliverer| callout::serve(deliverer, checker.clone())).await };
@@ -237,7 +241,8 @@ fn raise_file_limit() {
     }
 }
 
-async fn route(router: Router, request: Request<Incoming>) -> Response {
+async fn route(router: Router, mut request: Request<Incoming>, peer: IpAddr) -> Response {
+    request.extensions_mut().insert(peer);
     TowerToHyperService::new(router).call(request).await.into_response()
 }
 

@@ -138,7 +138,7 @@ impl Deliverer {
         let replicas = Replicas::of(&self.cluster);
         loop {
             let verdict = match self.serve(&mut request, deadline).await {
-                None => replicas.ask_holder(&request, deadline).await,
+                None => replicas.request(&request, deadline).await,
                 verdict => verdict,
             };
             match verdict {

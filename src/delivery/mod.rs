@@ -21,6 +21,7 @@ mod system_connection;
 
 use std::sync::Arc;
 
+use serde_json::Value;
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep_until},
@@ -50,7 +51,7 @@ pub async fn run<F>(
     deliverer: Arc<Deliverer>,
     answer_others: impl Fn(Question, Instant) -> F + Clone + Send + Sync + 'static,
 ) where
-    F: Future<Output = Result<(), Failure>> + Send,
+    F: Future<Output = Result<Value, Failure>> + Send,
 {
     let prover = Arc::new(Prover::new(deliverer.clone()));
     let answer = {
@@ -70,7 +71,7 @@ pub async fn run<F>(
     );
 }
 
-async fn answer<F: Future<Output = Result<(), Failure>>>(
+async fn answer<F: Future<Output = Result<Value, Failure>>>(
     prover: Arc<Prover>,
     question: Question,
     deadline: Instant,
@@ -112,7 +113,12 @@ async fn answer<F: Future<Output = Result<(), Failure>>>(
             let verdict = deliverer.serve(&mut request, deadline).await;
             reply.verdict = Some(verdict.ok_or_else(|| Failure::undelivered("it does not hold the lease"))?);
         }
-        Question::EndApprovals { .. } | Question::Reseed => answer_others(question, deadline).await?,
+        Question::CloseApproved { .. }
+        | Question::EndApprovals { .. }
+        | Question::UpToDate { .. }
+        | Question::Slot(_)
+        | Question::Denials(_)
+        | Question::Reseed => reply.body = answer_others(question, deadline).await?,
     }
     Ok(reply)
 }

@@ -8,7 +8,7 @@ use super::cluster::Cluster;
 use crate::{
     claims::text::scrub,
     link::LinkState,
-    log::{Answers, Inquiry},
+    log::{Answers, Inquiry, Reply},
     model::{Code, Failure, Hello, Lease, Question, Receipt, Request, Version},
     nats::Session,
 };
@@ -33,8 +33,20 @@ impl<'a> Replicas<'a> {
         self.0.log.ask(deadline, self.0.link.changes(), inquiry).await
     }
 
+    /// Asks one replica.
+    pub async fn ask_one(self, name: &str, question: &Question, deadline: Instant) -> Result<Reply, Failure> {
+        let inquiry = |_: &_| Inquiry { replicas: [name.to_owned()].into(), question: question.clone() };
+        Ok(self.0.log.ask(deadline, self.0.link.changes(), inquiry).await?.remove(name).unwrap_or_default())
+    }
+
     /// The lease holder's verdict. `None` if the lease has changed hands meanwhile, or this process has it.
-    pub(super) async fn ask_holder(self, request: &Request, deadline: Instant) -> Option<Result<Receipt, Failure>> {
+    pub(super) async fn request(self, request: &Request, deadline: Instant) -> Option<Result<Receipt, Failure>> {
+        let reply = self.ask_holder(&Question::Holder(request.clone()), deadline).await?;
+        reply.map_or_else(|failure| Some(Err(failure)), |reply| reply.verdict)
+    }
+
+    /// The same for any question.
+    pub async fn ask_holder(self, question: &Question, deadline: Instant) -> Option<Result<Reply, Failure>> {
         let (link, own) = (&self.0.link, self.0.log.process().replica);
         let holder =
             |link: &LinkState| link.lease().holder.as_ref()?.replica.clone().filter(|name| Some(name) != own.as_ref());
@@ -45,10 +57,10 @@ impl<'a> Replicas<'a> {
         let name = name?;
         let inquiry = |_: &_| Inquiry {
             replicas: link.read(holder).into_iter().filter(|now| *now == name).collect(),
-            question: Question::Holder(request.clone()),
+            question: question.clone(),
         };
         match self.0.log.ask(deadline, link.changes(), inquiry).await {
-            Ok(mut answers) => answers.remove(&name)?.verdict,
+            Ok(mut answers) => answers.remove(&name).map(Ok),
             Err(failure) => Some(Err(self.0.log.standing().err().unwrap_or(failure))),
         }
     }

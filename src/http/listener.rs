@@ -3,6 +3,7 @@
 use std::{
     convert::Infallible,
     io,
+    net::IpAddr,
     net::SocketAddr,
     pin::pin,
     sync::{
@@ -60,11 +61,11 @@ impl Listener {
     }
 
     /// Serves until `stop`, and then until the requests under way are answered. `tls` is called for each
-    /// connection, so that a reloaded certificate takes effect.
+    /// connection, so that a reloaded certificate takes effect. `answer` gets the caller's address too.
     pub async fn serve<F: Future<Output = Response> + Send + 'static>(
         self,
         tls: impl Fn() -> Option<Arc<ServerConfig>>,
-        answer: impl Fn(Request<Incoming>) -> F + Clone + Send + Sync + 'static,
+        answer: impl Fn(Request<Incoming>, IpAddr) -> F + Clone + Send + Sync + 'static,
         stop: CancellationToken,
     ) {
         let Self { name, socket, limits, refused } = self;
@@ -75,8 +76,8 @@ impl Listener {
         let (permits, connections) = (Arc::new(Semaphore::new(limits.max_connections)), TaskTracker::new());
         let mut open = OpenConnections::default();
         while let Some(accepted) = stop.run_until_cancelled(socket.accept()).await {
-            let stream = match accepted {
-                Ok((stream, _)) => stream,
+            let (stream, peer) = match accepted {
+                Ok((stream, peer)) => (stream, peer.ip()),
                 Err(error) => {
                     error!(listener = name, %error, "cannot accept a connection");
                     sleep(Duration::from_millis(100)).await;
@@ -91,6 +92,7 @@ impl Listener {
             }
             let Ok(permit) = permits.clone().acquire_owned().await else { break };
             let (tls, answer, stop, activity) = (tls(), answer.clone(), stop.clone(), Arc::new(Activity::new()));
+            let answer = move |request| answer(request, peer);
             let tracked = activity.clone();
             let task = connections.spawn(async move {
                 let served = async {

@@ -1,10 +1,12 @@
-//! Remembers the connections that were admitted on servers where they can keep their subscriptions under another name.
+//! Remembers admitted connections for as long as they are open, where the servers' lists are not enough to end them.
 //!
-//! A second CONNECT with a user's own JWT never reaches the callout, and after it only the connection's id leads from
-//! the login to it.
+//! On older servers a connection can keep its subscriptions under another name: a second CONNECT with a user's own JWT
+//! never reaches the callout, and after it only the connection's id leads from the login to it. And no server knows
+//! the claims of a token, which decide whether an edit of its issuer concerns it.
 
 use std::{
     collections::{BTreeMap, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -15,11 +17,14 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::approvals::{Approval, Names};
+use super::{
+    approvals::{Approval, Holder},
+    token_login::TokenLogin,
+};
 use crate::{
     claims::AccountKey,
     delivery::Clusters,
-    model::{Denial, Failure, Reason},
+    model::{Failure, Selector},
 };
 
 const MAX_CONNECTIONS: usize = 1_000_000;
@@ -54,37 +59,54 @@ struct Connections {
 }
 
 struct Note {
-    names: Names,
+    holder: Arc<Holder>,
     at: Instant,
     /// By then the connection is in its account, or will never be.
     applied_by: Instant,
 }
 
 impl Admitted {
-    pub fn note(&self, approval: &Approval) -> Result<(), Denial> {
+    /// False if too many are remembered.
+    pub fn note(&self, approval: &Approval) -> bool {
         let mut notes = self.notes.lock();
         if notes.count >= MAX_CONNECTIONS {
-            return Err(Reason::Overloaded.because("too many connections on older servers are remembered"));
+            return false;
         }
         let location =
-            Location { account: approval.account, cluster: approval.cluster.clone(), server: approval.server.clone() };
-        let note = Note { names: approval.names.clone(), at: approval.at, applied_by: approval.until };
+            Location { cluster: approval.cluster.clone(), server: approval.server.clone(), account: approval.account };
+        let note = Note { holder: approval.holder.clone(), at: approval.at, applied_by: approval.until };
         let is_new = notes.by_location.entry(location).or_default().by_id.insert(approval.client, note).is_none();
         notes.count += usize::from(is_new);
         self.added.notify_one();
-        Ok(())
+        true
     }
 
-    /// The server and id of each connection in the account, or of those with this name.
-    pub fn of(&self, cluster: &str, account: AccountKey, name: Option<&str>, min_age: Duration) -> Vec<(String, u64)> {
-        let (notes, first) = (self.notes.lock(), Location { account, cluster: cluster.into(), server: String::new() });
-        let locations =
-            notes.by_location.range(first..).take_while(|(at, _)| at.account == account && at.cluster == cluster);
+    pub fn found_by(&self, cluster: &str, selector: &Selector) -> Vec<Approval> {
+        let notes = self.notes.lock();
+        let locations = notes.by_location.iter().filter(|(at, _)| at.cluster == cluster && selector.covers(at.account));
         let all =
-            locations.flat_map(|(location, connections)| connections.by_id.iter().map(move |one| (location, one)));
-        all.filter(|(_, (_, note))| note.names.include(name) && note.at.elapsed() >= min_age)
-            .map(|(location, (&id, _))| (location.server.clone(), id))
-            .collect()
+            locations.flat_map(|(at, connections)| connections.by_id.iter().map(move |(&id, note)| (at, id, note)));
+        let approval = |(Location { cluster, server, account }, client, note): (&Location, u64, &Note)| Approval {
+            at: note.at,
+            until: note.applied_by,
+            cluster: cluster.clone(),
+            server: server.clone(),
+            client,
+            account: *account,
+            holder: note.holder.clone(),
+        };
+        all.filter(|(_, _, note)| note.holder.is_found_by(&selector.search)).map(approval).collect()
+    }
+
+    /// Those of a server's connections that are remembered with a token.
+    pub fn tokens_of(&self, cluster: &str, server: &str, clients: &[(AccountKey, u64)]) -> Vec<(u64, Arc<TokenLogin>)> {
+        let notes = self.notes.lock();
+        let token = |&(account, id): &(AccountKey, u64)| {
+            let connections =
+                notes.by_location.get(&Location { account, cluster: cluster.into(), server: server.into() })?;
+            Some((id, connections.by_id.get(&id)?.holder.token.clone()?))
+        };
+        clients.iter().filter_map(token).collect()
     }
 
     /// For connections that are known to be closed.
@@ -168,32 +190,33 @@ impl Admitted {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::claims::AccountSeed;
+    use crate::{claims::AccountSeed, model::Search};
 
     #[test]
     fn notes_are_found_by_login_and_go_with_their_connection_or_their_server() {
         let (admitted, account, at) = (Admitted::default(), AccountSeed::generate().public(), Instant::now());
         let (until, later) = (at + Duration::from_secs(4), at + Duration::from_secs(5));
         for client in 0..SLACK as u64 {
-            let names =
-                Names { connection: format!("login-{}", client % 8), role: (client == 3).then(|| "role/a".into()) };
+            let (identity, role) = (format!("login-{}", client % 8), (client == 3).then(|| "a".into()));
+            let holder = Holder { identity, role, certificate_sha256: None, token: None }.into();
             let (cluster, server) = ("main".into(), "N1".into());
-            admitted.note(&Approval { at, until, cluster, server, client, names, account }).unwrap();
+            assert!(admitted.note(&Approval { at, until, cluster, server, client, holder, account }));
         }
-        let ids = |name| Vec::from_iter(admitted.of("main", account, name, Duration::ZERO).iter().map(|found| found.1));
-        assert_eq!((ids(Some("login-1")), ids(None).len()), (vec![1, 9], SLACK));
-        assert_eq!(ids(Some("role/a")), [3]);
-        assert!(admitted.of("other", account, None, Duration::ZERO).is_empty());
+        let found = |cluster, search| admitted.found_by(cluster, &Selector::in_account(account, search));
+        let ids = |search| Vec::from_iter(found("main", search).iter().map(|found| found.client));
+        assert_eq!((ids(Search::Login("login-1".into())), ids(Search::All).len()), (vec![1, 9], SLACK));
+        assert_eq!(ids(Search::Role("a".into())), [3]);
+        assert!(found("other", Search::All).is_empty());
 
         assert!(admitted.due(|_| true, at)[0].1.is_empty(), "an approval may still be on its way");
         assert_eq!(admitted.due(|_| true, later)[0].1.len(), SLACK);
         admitted.forget("main", "N1", account, &[1, 1, 99]);
-        assert_eq!((ids(Some("login-1")), admitted.notes.lock().count), (vec![9], SLACK - 1));
+        assert_eq!((ids(Search::Login("login-1".into())), admitted.notes.lock().count), (vec![9], SLACK - 1));
         assert!(admitted.due(|_| true, later).is_empty());
 
         admitted.due(|_| false, at);
-        assert_eq!(ids(None).len(), SLACK - 1);
+        assert_eq!(ids(Search::All).len(), SLACK - 1);
         admitted.due(|_| false, later);
-        assert_eq!((ids(None).len(), admitted.notes.lock().count), (0, 0));
+        assert_eq!((ids(Search::All).len(), admitted.notes.lock().count), (0, 0));
     }
 }

@@ -1,75 +1,77 @@
 //! Remembers the logins that this process has just approved.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::identity::Identity;
+use super::{
+    identity::{Identity, Source},
+    token_login::TokenLogin,
+};
 use crate::{
     claims::{AccountKey, AuthRequest},
-    model::{Denial, Reason},
+    model::{BanTarget, Denial, Reason, Search, issuer_identity},
     nats::LOOKUP_WINDOW,
 };
 
 const MAX_APPROVALS: usize = 100_000;
 
+/// A server's refusal follows the approval at once, so a search for that need not go far back.
+const LATEST: usize = 4096;
+
 /// Approvals that a server may not have applied yet, and so cannot find by name.
 #[derive(Default)]
 pub(super) struct Approvals(Mutex<VecDeque<Approval>>);
 
+#[derive(Clone)]
 pub(super) struct Approval {
     pub at: Instant,
+    /// By then the connection is in its account, or will never be.
     pub until: Instant,
     pub cluster: String,
     pub server: String,
     pub client: u64,
-    pub names: Names,
     pub account: AccountKey,
+    pub holder: Arc<Holder>,
 }
 
-/// The names by which a [`Selector`] finds a connection.
-#[derive(Clone)]
-pub(super) struct Names {
-    pub connection: String,
+/// Whose a connection is.
+pub(super) struct Holder {
+    pub identity: String,
     pub role: Option<String>,
+    pub certificate_sha256: Option<String>,
+    pub token: Option<Arc<TokenLogin>>,
 }
 
-impl Names {
-    /// No login or issuer has such a name.
-    pub fn of_role(role: &str) -> String {
-        format!("role/{role}")
+impl Holder {
+    /// Of an issuer's connections this takes all, also those that are up to date.
+    pub fn is_found_by(&self, search: &Search) -> bool {
+        match search {
+            Search::All => true,
+            Search::Role(role) => self.role.as_ref() == Some(role),
+            Search::Login(name) => self.identity == *name,
+            Search::Issuer(name) => self.token.as_ref().is_some_and(|token| token.issuer == *name),
+            Search::Banned(BanTarget::Subject { issuer, subject, .. }) => {
+                self.identity == issuer_identity(issuer, subject)
+            }
+            Search::Banned(BanTarget::Certificate(sha256)) => self.certificate_sha256.as_ref() == Some(sha256),
+        }
     }
-
-    pub fn include(&self, name: Option<&str>) -> bool {
-        name.is_none_or(|name| name == self.connection || Some(name) == self.role.as_deref())
-    }
-}
-
-/// The connections in some accounts of one cluster: all, or those with a name.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Selector<'a> {
-    pub accounts: &'a [AccountKey],
-    pub name: Option<&'a str>,
 }
 
 impl Approval {
     pub fn of(cluster: &str, request: &AuthRequest, identity: &Identity) -> Self {
         let (at, cluster, server) = (Instant::now(), cluster.to_owned(), request.server.clone());
+        let holder = Holder {
+            identity: identity.name.clone(),
+            role: identity.access.role.clone(),
+            certificate_sha256: identity.certificate_sha256.clone(),
+            token: if let Source::Issuer { login, .. } = &identity.source { Some(login.clone()) } else { None },
+        };
         // An approval takes effect when the server has looked the account up.
         let until = at + request.timeout + LOOKUP_WINDOW;
-        Self {
-            at,
-            until,
-            cluster,
-            server,
-            client: request.client,
-            names: Names {
-                connection: identity.connection_name.clone(),
-                role: identity.access.role.as_deref().map(Names::of_role),
-            },
-            account: identity.account,
-        }
+        Self { at, until, cluster, server, client: request.client, account: identity.account, holder: holder.into() }
     }
 }
 
@@ -86,13 +88,13 @@ impl Approvals {
         Ok(())
     }
 
-    /// The server and client of each.
-    pub fn of(&self, cluster: &str, selector: Selector, min_age: Duration) -> Vec<(String, u64)> {
-        let (approvals, now) = (self.0.lock(), Instant::now());
-        let is_meant = |approval: &&Approval| {
-            let is_theirs = selector.accounts.contains(&approval.account) && approval.names.include(selector.name);
-            is_theirs && approval.cluster == cluster && approval.until >= now && now - approval.at >= min_age
-        };
-        approvals.iter().filter(is_meant).map(|approval| (approval.server.clone(), approval.client)).collect()
+    pub fn found_by(&self, cluster: &str, search: &Search) -> Vec<Approval> {
+        let now = Instant::now();
+        let is_meant = |it: &&Approval| it.until >= now && it.cluster == cluster && it.holder.is_found_by(search);
+        self.0.lock().iter().filter(is_meant).cloned().collect()
+    }
+
+    pub fn of_connection(&self, server: &str, client: u64) -> Option<Approval> {
+        self.0.lock().iter().rev().take(LATEST).find(|it| it.client == client && it.server == server).cloned()
     }
 }

@@ -1,19 +1,41 @@
-//! The names in a client certificate, in the form in which logins have them.
+//! A client certificate, with its names in the form in which logins have them.
 
 use std::net::IpAddr;
 
+use data_encoding::HEXLOWER;
+use sha2::{Digest, Sha256};
 use x509_parser::{
+    certificate::X509Certificate,
     extensions::GeneralName,
     objects::{oid_registry, oid2abbrev},
     pem::parse_x509_pem,
 };
 
-use crate::model::{Code, Failure};
+use crate::{
+    claims::UnixTime,
+    model::{Code, Failure},
+};
 
-/// The subject first, then the alternative names. `None` if it is no certificate.
-pub fn names(pem: &str) -> Option<Vec<String>> {
-    let (_, pem) = parse_x509_pem(pem.as_bytes()).ok()?;
-    let certificate = pem.parse_x509().ok()?;
+pub struct Certificate {
+    /// The subject first, then the alternative names.
+    pub names: Vec<String>,
+    pub sha256: String,
+    pub expires_at: UnixTime,
+}
+
+impl Certificate {
+    pub fn read(pem: &str) -> Option<Self> {
+        let (_, pem) = parse_x509_pem(pem.as_bytes()).ok()?;
+        let certificate = pem.parse_x509().ok()?;
+        Some(Self {
+            names: names(&certificate).unwrap_or_default(),
+            sha256: HEXLOWER.encode(&Sha256::digest(&pem.contents)),
+            expires_at: certificate.validity().not_after.timestamp(),
+        })
+    }
+}
+
+fn names(certificate: &X509Certificate) -> Option<Vec<String>> {
     let attributes = certificate.subject().iter_attributes().map(|attribute| {
         let kind = oid2abbrev(attribute.attr_type(), oid_registry())
             .map_or_else(|_| attribute.attr_type().to_id_string(), str::to_owned);
@@ -108,7 +130,7 @@ mod tests {
             CertificateParams::new(alternatives.iter().map(ToString::to_string).collect::<Vec<_>>()).unwrap();
         params.distinguished_name = DistinguishedName::new();
         attributes.iter().for_each(|(kind, value)| params.distinguished_name.push(kind.clone(), *value));
-        names(&params.self_signed(&KeyPair::generate().unwrap()).unwrap().pem()).unwrap()
+        Certificate::read(&params.self_signed(&KeyPair::generate().unwrap()).unwrap().pem()).unwrap().names
     }
 
     #[test]

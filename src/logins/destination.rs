@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, sync::OnceLock};
 
-use super::identity::Identity;
+use super::identity::{ClientFacts, Identity, Source};
 use crate::{
-    claims::{AccountKey, AccountSeed, AuthRequest, Member, Privileges, UnixTime},
+    claims::{AccountKey, AccountSeed, ConnectionType, Member, Privileges, UnixTime},
     model::{Account, Denial, Failure, Reason, Sealed},
     store::Vault,
 };
@@ -14,6 +14,7 @@ pub(super) struct Destination {
     pub cluster: String,
     pub expires_at: Option<UnixTime>,
     pub has_default_permissions: bool,
+    has_jetstream: bool,
     key: AccountKey,
     seal_context: String,
     roles: BTreeMap<String, Privileges>,
@@ -29,9 +30,11 @@ impl Destination {
             let sealed = account.own_seed(name).filter(|_| is_delivered).or_else(|| account.oldest_seed(name))?;
             Some((role.cloned(), (sealed.clone(), OnceLock::new())))
         };
+        let claims = account.served_claims()?;
         Ok(Self {
+            has_jetstream: claims.uses_jetstream(),
             seeds: account.overlay.roles.keys().map(Some).chain([None]).filter_map(seed_of).collect(),
-            has_default_permissions: !account.served_claims()?.default_permissions().is_unrestricted(),
+            has_default_permissions: !claims.default_permissions().is_unrestricted(),
             seal_context: account.seal_context(),
             expires_at: account.served.expires_at,
             key: account.key,
@@ -52,9 +55,9 @@ impl Destination {
     }
 
     /// The client's privileges, unless they keep it out.
-    pub fn privileges<'a>(&'a self, identity: &'a Identity, request: &AuthRequest) -> Result<&'a Privileges, Denial> {
-        let Identity { access, connection_name: name, subject, .. } = identity;
-        let member = if subject.is_some() { Member::Rule } else { Member::Login(name) };
+    pub fn privileges<'a>(&'a self, identity: &'a Identity, client: &ClientFacts) -> Result<&'a Privileges, Denial> {
+        let (Identity { access, name, source, .. }, is) = (identity, |wanted| client.connection_type == Some(wanted));
+        let member = if matches!(source, Source::Issuer { .. }) { Member::Rule } else { Member::Login(name) };
         let mut privileges = &access.privileges;
         if let Some(role) = &access.role {
             let missing = || Reason::NoRole.because(format!("account {} has no role {role}", self.key));
@@ -63,20 +66,22 @@ impl Destination {
         }
         let problem = if let Some(problem) = privileges.callout_problem() {
             problem
-        } else if !privileges.allows_any(request.connection_types) {
+        } else if !privileges.allows_any(client.connection_type.map_or(&[], ConnectionType::alike)) {
             "this is not among its connection_types"
-        } else if !privileges.allows_address(&request.address) {
+        } else if client.address.as_ref().is_some_and(|address| !privileges.allows_address(address)) {
             "the address is not in its source_networks"
-        } else if request.is_leaf_node && access.role.is_some() && self.leaves_to_sentinel(privileges) {
+        } else if is(ConnectionType::Leafnode) && access.role.is_some() && self.inherits_from_sentinel(privileges) {
             "a leaf node would carry nothing, as the role has no permissions; allow \">\" in it"
+        } else if is(ConnectionType::Mqtt) && !self.has_jetstream {
+            return Err(Reason::NoJetStream.because(format!("MQTT needs JetStream, which account {} lacks", self.key)));
         } else {
             return Ok(privileges);
         };
-        Err(Reason::NotAllowed.because(format!("{name}: {problem}")))
+        Err(Reason::NotAllowed.because(problem))
     }
 
     /// A server tells a leaf node the last permissions that it was given. Without any, those are the sentinel's.
-    pub fn leaves_to_sentinel(&self, privileges: &Privileges) -> bool {
+    pub fn inherits_from_sentinel(&self, privileges: &Privileges) -> bool {
         !self.has_default_permissions && privileges.is_unrestricted()
     }
 }

@@ -1,4 +1,4 @@
-//! Closes the connections of a login, an issuer or an account, also those whose approval is on its way.
+//! Closes the connections of a login, an issuer, a ban or an account, also those whose approval is on its way.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -6,24 +6,25 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{
-    StreamExt, TryStreamExt,
-    future::{join_all, try_join_all},
-    stream,
-};
+use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tracing::info;
 
 use super::{
     admitted::Admitted,
-    approvals::{Approvals, Names, Selector},
+    approvals::{Approval, Approvals},
+    oidc::Oidc,
+    records::Records,
 };
 use crate::{
     claims::AccountKey,
     delivery::{Cluster, Replicas, absence},
-    model::{Code, Failure, Outcome, Question, Receipt, ServerOutcome},
-    nats::{LOOKUP_WINDOW, NatsError, Session},
+    model::{
+        BanTarget, Code, Failure, Issuer, OpenConnection, Outcome, Question, Receipt, Search, Selector, ServerOutcome,
+        issuer_identity, split_issuer_identity,
+    },
+    nats::{Filter, LOOKUP_WINDOW, NatsError, Session},
     protocol::Member,
 };
 
@@ -31,12 +32,15 @@ const PEERS_HEAD_START: Duration = Duration::from_millis(250);
 const KICKS_IN_A_PART: usize = 256;
 const ACCOUNTS_AT_ONCE: usize = 16;
 
-/// Connections that this process has approved, and that a search by name could miss.
-struct Approved<'a> {
-    cluster: &'a str,
-    accounts: &'a [AccountKey],
-    /// The server and id of each.
-    connections: BTreeSet<(String, u64)>,
+/// One try to close connections.
+struct Ending<'a> {
+    cluster: &'a Cluster,
+    selector: &'a Selector,
+    /// Younger connections are spared.
+    min_age: Duration,
+    /// What this process has approved, and a search by name could miss.
+    approved: Vec<Approval>,
+    deadline: Instant,
 }
 
 pub(super) type ServerIds = Mutex<HashSet<String>>;
@@ -44,6 +48,8 @@ pub(super) type ServerIds = Mutex<HashSet<String>>;
 pub struct Disconnector {
     pub(super) approvals: Arc<Approvals>,
     pub(super) admitted: Arc<Admitted>,
+    pub(super) records: Arc<Records>,
+    pub(super) oidc: Arc<Oidc>,
     /// When this process took over from an earlier one, whose approvals it does not know.
     pub(super) restarted_at: Option<Instant>,
 }
@@ -51,14 +57,8 @@ pub struct Disconnector {
 impl Disconnector {
     /// To be called once the account's lock-out is committed.
     pub async fn end_account(&self, cluster: &Cluster, account: AccountKey) -> Result<(), Failure> {
-        self.end(
-            cluster,
-            Selector { accounts: &[account], name: None },
-            Duration::ZERO,
-            &Mutex::default(),
-            &mut Receipt::default(),
-        )
-        .await
+        let selector = Selector::in_account(account, Search::All);
+        self.end(cluster, &selector, Duration::ZERO, &Mutex::default(), &mut Receipt::default()).await
     }
 
     /// Closes what was approved under a role at least `min_age` ago. Servers close the role's other connections.
@@ -69,33 +69,24 @@ impl Disconnector {
         role: &str,
         min_age: Duration,
     ) -> Result<(), Failure> {
-        let selector = Selector { accounts: &[account], name: Some(&Names::of_role(role)) };
-        self.end(cluster, selector, min_age, &Mutex::default(), &mut Receipt::default()).await
+        let selector = Selector::in_account(account, Search::Role(role.to_owned()));
+        self.end(cluster, &selector, min_age, &Mutex::default(), &mut Receipt::default()).await
     }
 
     pub(super) async fn end(
         &self,
         cluster: &Cluster,
-        selector: Selector<'_>,
+        selector: &Selector,
         min_age: Duration,
         finished_on: &ServerIds,
         receipt: &mut Receipt,
     ) -> Result<(), Failure> {
-        let (deadline, approved) = (cluster.deadline(), self.approved(&cluster.name, selector, min_age));
-        let by_name = |is_final: HashSet<String>| {
-            self.end_by_name(
-                cluster,
-                selector,
-                min_age,
-                &approved,
-                (finished_on, move |id| is_final.contains(id)),
-                deadline,
-            )
-        };
+        let ending = self.begin(cluster, selector, min_age, cluster.deadline()).await?;
+        let by_name = |is_final: HashSet<String>| self.end_by_name(&ending, finished_on, is_final);
         loop {
             // A replica that does not answer must not delay closing the connections that can be found by name. No
             // server is finished by that, since the replica may still approve a client under the earlier policy.
-            let mut asked = std::pin::pin!(end_at_replicas(cluster, selector, min_age, deadline));
+            let mut asked = std::pin::pin!(end_at_replicas(&ending));
             let asked = match timeout(PEERS_HEAD_START, &mut asked).await {
                 Ok(asked) => asked,
                 Err(_) => tokio::join!(asked, by_name(HashSet::new())).0,
@@ -112,34 +103,58 @@ impl Disconnector {
     }
 
     /// Closes what this replica has approved, for another that is ending those connections.
-    pub async fn end_approvals(
+    pub(super) async fn end_approvals(
         &self,
         cluster: &Cluster,
-        (accounts, name): (&[AccountKey], Option<&str>),
+        selector: &Selector,
         min_age: Duration,
         servers: &[String],
         deadline: Instant,
     ) -> Result<(), Failure> {
-        let approved = self.approved(&cluster.name, Selector { accounts, name }, min_age);
-        let session = cluster.session(deadline).await?;
-        let closed = try_join_all(servers.iter().map(|server| self.close_approved(&session, server, &approved)));
+        let (ending, session) =
+            (self.begin(cluster, selector, min_age, deadline).await?, cluster.session(deadline).await?);
+        let closed = try_join_all(servers.iter().map(|server| self.close_approved(&ending, &session, server)));
         timeout_at(deadline, closed).await.map_err(|_| NatsError::Timeout)??;
         Ok(())
     }
 
-    fn approved<'a>(&self, cluster: &'a str, selector: Selector<'a>, min_age: Duration) -> Approved<'a> {
-        let earlier =
-            selector.accounts.iter().flat_map(|&account| self.admitted.of(cluster, account, selector.name, min_age));
-        let connections = self.approvals.of(cluster, selector, min_age).into_iter().chain(earlier).collect();
-        Approved { cluster, accounts: selector.accounts, connections }
+    /// Those of a server's connections that this replica has admitted on terms that the issuer still gives.
+    pub(super) async fn up_to_date(
+        &self,
+        cluster: &Cluster,
+        issuer: &str,
+        server: &str,
+        clients: &[(AccountKey, u64)],
+    ) -> Result<Vec<u64>, Failure> {
+        self.oidc.select(&cluster.name, issuer, self.admitted.tokens_of(&cluster.name, server, clients), true).await
     }
 
-    async fn close_approved(&self, session: &Session, server: &str, approved: &Approved<'_>) -> Result<(), NatsError> {
-        let clients: Vec<u64> = approved.connections.iter().filter(|(on, _)| on == server).map(|&(_, id)| id).collect();
+    async fn begin<'a>(
+        &self,
+        cluster: &'a Cluster,
+        selector: &'a Selector,
+        min_age: Duration,
+        deadline: Instant,
+    ) -> Result<Ending<'a>, Failure> {
+        let mut approved = self.approvals.found_by(&cluster.name, &selector.search);
+        approved.extend(self.admitted.found_by(&cluster.name, selector));
+        approved.retain(|approval| selector.covers(approval.account) && approval.at.elapsed() >= min_age);
+        if let Search::Issuer(issuer) = &selector.search {
+            let logins =
+                approved.into_iter().filter_map(|it| it.holder.token.clone().map(|login| (it, login))).collect();
+            approved = self.oidc.select(&cluster.name, issuer, logins, false).await?;
+        }
+        Ok(Ending { cluster, selector, min_age, approved, deadline })
+    }
+
+    async fn close_approved(&self, ending: &Ending<'_>, session: &Session, server: &str) -> Result<(), NatsError> {
+        let on_server = ending.approved.iter().filter(|approval| approval.server == server);
+        let clients =
+            Vec::from_iter(BTreeSet::from_iter(on_server.map(|approval| (approval.account, approval.client))));
         // In parts, so that a try that runs out of time leaves less for the next.
         for part in clients.chunks(KICKS_IN_A_PART) {
-            session.kick_each(server, part.to_vec()).await?;
-            approved.accounts.iter().for_each(|&account| self.admitted.forget(approved.cluster, server, account, part));
+            session.kick_each(server, part.iter().map(|&(_, id)| id).collect()).await?;
+            part.iter().for_each(|&(account, id)| self.admitted.forget(&ending.cluster.name, server, account, &[id]));
         }
         if let Some(restarted_at) = self.restarted_at {
             sleep_until(restarted_at + LOOKUP_WINDOW).await;
@@ -150,14 +165,11 @@ impl Disconnector {
     /// Returns each present server's outcome, and the absent ones. Only where it `is_final` is a server finished.
     async fn end_by_name(
         &self,
-        cluster: &Cluster,
-        selector: Selector<'_>,
-        min_age: Duration,
-        approved: &Approved<'_>,
-        (finished_on, is_final): (&ServerIds, impl Fn(&str) -> bool),
-        deadline: Instant,
+        ending: &Ending<'_>,
+        finished_on: &ServerIds,
+        is_final: HashSet<String>,
     ) -> (Vec<ServerOutcome>, Vec<String>, Result<(), Failure>) {
-        let (done, is_final) = (&ServerIds::default(), &is_final);
+        let (&Ending { cluster, deadline, .. }, done, is_final) = (ending, &ServerIds::default(), &is_final);
         let is_done = |server: &&Member| done.lock().contains(&server.id) || finished_on.lock().contains(&server.id);
         // Servers may leave, restart or return meanwhile, so the roster is read again until nobody is missing.
         loop {
@@ -175,12 +187,12 @@ impl Disconnector {
             });
             let session = &session;
             let attempts = servers.iter().filter(|server| !is_done(server)).map(|server| async move {
-                let ended = timeout_at(deadline, self.end_on(session, &server.id, selector, min_age, approved)).await;
+                let ended = timeout_at(deadline, self.end_on(ending, session, &server.id)).await;
                 // Recorded at once, so that a concurrent try skips this server while this one waits for a silent one.
                 if matches!(ended, Ok(Ok(_))) {
-                    if is_final(&server.id) { finished_on } else { done }.lock().insert(server.id.clone());
+                    if is_final.contains(&server.id) { finished_on } else { done }.lock().insert(server.id.clone());
                 }
-                (server, ended.unwrap_or(Err(NatsError::Timeout)))
+                (server, ended.unwrap_or_else(|_| Err(NatsError::Timeout.into())))
             });
             let mut errors = Vec::new();
             for (server, ended) in join_all(attempts).await {
@@ -190,7 +202,7 @@ impl Disconnector {
                             info!(
                                 cluster = cluster.name,
                                 server = server.name,
-                                login = selector.name,
+                                search = ?ending.selector.search,
                                 connections,
                                 "closed connections"
                             );
@@ -225,35 +237,88 @@ impl Disconnector {
         }
     }
 
-    async fn end_on(
+    /// Says how many connections it has found in the server's lists.
+    async fn end_on(&self, ending: &Ending<'_>, session: &Session, server: &str) -> Result<usize, Failure> {
+        if server.is_empty() {
+            return Err(NatsError::NoResponders.into());
+        }
+        self.close_approved(ending, session, server).await?;
+        let names = match &ending.selector.search {
+            Search::Role(_) => return Ok(0),
+            Search::Login(name) => vec![Some(name.clone())],
+            // A connection that has been open since an upgrade may be anybody's.
+            Search::Banned(BanTarget::Subject { issuer, subject, .. }) => {
+                vec![Some(issuer_identity(issuer, subject)), Some(format!("issuer/{issuer}"))]
+            }
+            Search::All | Search::Issuer(_) | Search::Banned(BanTarget::Certificate(_)) => vec![None],
+        };
+        // A request for each of very many accounts would outlast the deadline.
+        let accounts = match &ending.selector.accounts {
+            Some(accounts) if accounts.len() <= ACCOUNTS_AT_ONCE => accounts.iter().copied().map(Some).collect(),
+            _ => vec![None],
+        };
+        let filters =
+            names.iter().flat_map(|name| accounts.iter().map(|&account| Filter { account, shown_as: name.as_deref() }));
+        let closed = filters.map(|filter| self.close_listed(ending, session, server, filter));
+        Ok(try_join_all(closed.collect::<Vec<_>>()).await?.into_iter().sum())
+    }
+
+    async fn close_listed(
         &self,
+        ending: &Ending<'_>,
         session: &Session,
         server: &str,
-        selector: Selector<'_>,
-        min_age: Duration,
-        approved: &Approved<'_>,
-    ) -> Result<usize, NatsError> {
-        if server.is_empty() {
-            return Err(NatsError::NoResponders);
+        filter: Filter<'_>,
+    ) -> Result<usize, Failure> {
+        let (&Ending { cluster, selector, min_age, deadline, .. }, mut closed) = (ending, 0);
+        let mut listing = session.list(server, filter);
+        while let Some(page) = listing.next_page().await? {
+            let is_meant = |one: &OpenConnection| {
+                // claimward's own connections are in the protected accounts, and no login leads there.
+                selector.covers(one.account) && !cluster.is_protected(one.account) && is_found_by(&selector.search, one)
+            };
+            let meant = page
+                .into_iter()
+                .map(|(_, one)| one)
+                .filter(|one| is_meant(one) && one.age.is_none_or(|age| age >= min_age));
+            let mut clients: Vec<(AccountKey, u64)> = meant.map(|one| (one.account, one.id)).collect();
+            if let Search::Issuer(issuer) = &selector.search
+                && !clients.is_empty()
+                && self.records.record::<Issuer>(issuer)?.is_some_and(|record| record.value.policy.is_some())
+            {
+                // A connection that nobody remembers may have had any claims, and is closed.
+                let mut spared = BTreeSet::from_iter(self.up_to_date(cluster, issuer, server, &clients).await?);
+                let question = || Question::UpToDate {
+                    issuer: issuer.clone(),
+                    server: server.to_owned(),
+                    clients: clients.clone(),
+                };
+                for reply in Replicas::of(cluster).ask(deadline, question).await?.into_values() {
+                    spared.extend(reply.read::<Vec<u64>>()?);
+                }
+                clients.retain(|(_, id)| !spared.contains(id));
+            }
+            closed += clients.len();
+            session.kick_each(server, clients.into_iter().map(|(_, id)| id).collect()).await?;
         }
-        self.close_approved(session, server, approved).await?;
-        let mut accounts = selector.accounts.to_vec();
-        // After a damaged record these are all accounts, and a request for each would outlast the deadline.
-        if accounts.len() > ACCOUNTS_AT_ONCE {
-            let loaded: HashSet<AccountKey> = session.loaded_accounts(server).await?.into_iter().collect();
-            accounts.retain(|account| loaded.contains(account));
+        Ok(closed)
+    }
+}
+
+/// For what a filter by name has not settled.
+fn is_found_by(search: &Search, connection: &OpenConnection) -> bool {
+    match search {
+        Search::Issuer(name) => split_issuer_identity(&connection.shown_as).is_some_and(|(issuer, _)| issuer == name),
+        Search::Banned(BanTarget::Certificate(sha256)) => {
+            connection.may_be_from_callout() && connection.certificate_sha256.as_ref() == Some(sha256)
         }
-        let kicks = stream::iter(accounts).map(|account| session.kick_all(server, account, selector.name, min_age));
-        kicks.buffer_unordered(ACCOUNTS_AT_ONCE).try_fold(0, |sum, closed| std::future::ready(Ok(sum + closed))).await
+        Search::All | Search::Login(_) | Search::Role(_) | Search::Banned(BanTarget::Subject { .. }) => true,
     }
 }
 
 /// Has the other replicas close what they have approved. Returns the servers on which all of them have done so.
 async fn end_at_replicas(
-    cluster: &Cluster,
-    selector: Selector<'_>,
-    min_age: Duration,
-    deadline: Instant,
+    &Ending { cluster, selector, min_age, deadline, .. }: &Ending<'_>,
 ) -> Result<HashSet<String>, Failure> {
     let replicas = Replicas::of(cluster);
     let present =
@@ -261,9 +326,9 @@ async fn end_at_replicas(
     replicas.session_with_whole_roster(deadline).await?;
     let covered = Mutex::new(HashSet::from_iter(present()));
     let question = || {
-        let (accounts, name, servers) = (selector.accounts.to_vec(), selector.name.map(str::to_owned), present());
+        let servers = present();
         covered.lock().retain(|server| servers.contains(server));
-        Question::EndApprovals { accounts, name, min_age, servers }
+        Question::CloseApproved { selector: selector.clone(), min_age, servers }
     };
     replicas.ask(deadline, question).await?;
     replicas.fenced(deadline).await.map(|()| covered.into_inner())

@@ -1,4 +1,4 @@
-//! Stores and deletes logins and issuers. The connections that the earlier policy admitted are closed afterwards.
+//! Stores and deletes logins, issuers and bans. The connections that a change outdates are closed afterwards.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -6,6 +6,7 @@ use data_encoding::BASE64URL_NOPAD;
 use tokio::time::Instant;
 
 use super::{
+    bans::Bans,
     certificate,
     credential_index::{CredentialClaims, token_credential},
     oidc::Oidc,
@@ -13,18 +14,19 @@ use super::{
     records::{Records, not_found, require_clusters},
 };
 use crate::{
-    claims::{AccountKey, UserKey, text::Secret},
+    claims::{AccountKey, TOKEN_PREFIX, UserKey, text::Secret},
     clock,
     delivery::Clusters,
     log::Log,
     model::{
-        AuditEntry, AuthPolicy, AuthRecord, Caller, Code, Credential, Failure, Issuer, Login, PROVISIONAL, Versioned,
+        AuditEntry, AuthPolicy, AuthRecord, Ban, Caller, Code, Credential, Failure, Issuer, Login, Versioned,
         check_auth_name,
     },
     store::{Store, StoreError},
 };
 
 const MAX_ISSUERS: usize = 256;
+const MAX_BANS: usize = 100_000;
 
 const PAGE: u32 = 256;
 
@@ -45,6 +47,7 @@ pub struct Editor {
     pub(super) records: Arc<Records>,
     pub(super) credentials: Arc<CredentialClaims>,
     pub(super) oidc: Arc<Oidc>,
+    pub(super) bans: Arc<Bans>,
 }
 
 impl Editor {
@@ -76,8 +79,7 @@ impl Editor {
             NewCredential::Token => {
                 let mut bytes = zeroize::Zeroizing::new([0; 32]);
                 getrandom::fill(&mut *bytes).expect("the system gives random bytes");
-                // The prefix lets secret scanners know it.
-                let token = Secret::new(format!("cwt_{}", BASE64URL_NOPAD.encode(&*bytes)));
+                let token = Secret::new(format!("{TOKEN_PREFIX}{}", BASE64URL_NOPAD.encode(&*bytes)));
                 return Ok((token_credential(&token), Some(token)));
             }
         };
@@ -138,6 +140,29 @@ impl Editor {
         self.set::<Issuer>(caller, name, entry, |_| Ok(None)).await.map(|_| self.oidc.forget_keys(name))
     }
 
+    /// `edit` gets the present ban. Returns the one that is stored.
+    pub async fn put_ban(
+        &self,
+        caller: &Caller,
+        name: &str,
+        entry: AuditEntry,
+        edit: impl Fn(Option<&Ban>) -> Ban,
+    ) -> Result<Ban, Failure> {
+        let is_new = !self.records.is_lost::<Ban>(name) && self.records.policy::<Ban>(caller, name)?.is_none();
+        if is_new && self.bans.count_in_force(clock::now())? >= MAX_BANS {
+            return Err(Failure::new(
+                Code::TooLarge,
+                format!("there may be {MAX_BANS} bans; delete those whose tokens or certificates have expired"),
+            ));
+        }
+        let (_, stored) = self.set(caller, name, entry, |present| Ok(Some(edit(present)))).await?;
+        stored.ok_or_else(|| not_found::<Ban>(name))
+    }
+
+    pub async fn delete_ban(&self, caller: &Caller, name: &str, entry: AuditEntry) -> Result<(), Failure> {
+        self.set::<Ban>(caller, name, entry, |_| Ok(None)).await.map(drop)
+    }
+
     /// Removes a deleted account's logins and rules. Ending the account's connections is the caller's job.
     pub async fn erase_account(&self, account: AccountKey, entry: &AuditEntry) -> Result<(), Failure> {
         loop {
@@ -176,7 +201,7 @@ impl Editor {
                 .policy
                 .iter()
                 .flat_map(|issuer| &issuer.rules)
-                .any(|rule| rule.account == account && !rule.erased)
+                .any(|rule| rule.account.key() == Some(account) && !rule.erased)
             {
                 let without = |stored: Option<AuthRecord<Issuer>>| {
                     let mut record = stored.unwrap_or_else(|| record.value.clone());
@@ -184,7 +209,7 @@ impl Editor {
                         .policy
                         .iter_mut()
                         .flat_map(|issuer| &mut issuer.rules)
-                        .filter(|rule| rule.account == account)
+                        .filter(|rule| rule.account.key() == Some(account))
                     {
                         (rule.erased, rule.access) = (true, Default::default());
                     }
@@ -233,19 +258,14 @@ impl Editor {
         policy: Option<T>,
         entry: AuditEntry,
     ) -> Result<bool, Failure> {
-        let (version, mut ending) = (self.store.unchecked_version::<AuthRecord<T>>(name)?, BTreeSet::new());
-        for cluster in self.clusters.names() {
-            caller.require_cluster(&cluster)?;
-            let mut after = PROVISIONAL - 1;
-            // Every account has an issuer, so these are all.
-            while let page @ [.., last] = &self.store.not_signed_by(&cluster, None, after, PAGE).await?[..] {
-                ending.extend(page.iter().map(|account| (cluster.clone(), account.value)));
-                after = last.version;
-            }
-        }
+        let version = self.store.unchecked_version::<AuthRecord<T>>(name)?;
+        let ending_anywhere = BTreeSet::from_iter(self.clusters.names());
+        ending_anywhere.iter().try_for_each(|cluster| caller.require_cluster(cluster))?;
         // The revision must differ from every earlier one, or a login check in progress would miss the change. Each of
         // those took a commit, so the store's position is above them all.
-        let record = AuthRecord { policy, revision: self.store.position()? + 1, changed_at: clock::now(), ending };
+        let revision = self.store.position()? + 1;
+        let record =
+            AuthRecord { policy, revision, changed_at: clock::now(), ending: BTreeSet::new(), ending_anywhere };
         Ok(self.records.is_lost::<T>(name) && self.log.compare_and_set(name, version, record, Some(entry)).await?)
     }
 }

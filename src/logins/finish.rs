@@ -1,4 +1,4 @@
-//! Finishes a change of a login or an issuer, by closing the connections that its earlier policy admitted.
+//! Finishes a change of a login, an issuer or a ban, by closing the connections that it has outdated.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -13,7 +13,6 @@ use tracing::{debug, warn};
 
 use super::{
     admitted::Admitted,
-    approvals::Selector,
     disconnect::{Disconnector, ServerIds},
     oidc::Oidc,
     records::Records,
@@ -24,8 +23,8 @@ use crate::{
     delivery::Clusters,
     log::Log,
     model::{
-        AuthPolicy, AuthRecord, CalloutPolicy, Code, Credential, CredentialIndex, Failure, Issuer, Login, Receipt,
-        Version, Versioned,
+        AuthPolicy, AuthRecord, Ban, CalloutPolicy, Code, Credential, CredentialIndex, Failure, Issuer, Login, Receipt,
+        Record, Search, Selector, Version, Versioned,
     },
     store::{Store, StoreError},
 };
@@ -36,7 +35,7 @@ pub const COMMIT_MARGIN: Duration = Duration::from_secs(10);
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 const PAGE: u32 = 256;
 
-/// How far this process has come with each unfinished change, by the name of its connections.
+/// How far this process has come with each unfinished change, by its kind and name.
 #[derive(Default)]
 pub(super) struct Endings(Mutex<HashMap<String, Arc<Progress>>>);
 
@@ -82,21 +81,28 @@ impl Finisher {
     pub async fn finish<T: CalloutPolicy>(&self, name: &str) -> Result<Receipt, Failure> {
         let mut receipt = Receipt { stored: true, ..Receipt::default() };
         let Some(Versioned { version, value: record }) =
-            self.records.record::<T>(name)?.filter(|record| !record.value.ending.is_empty())
+            self.records.record::<T>(name)?.filter(|record| record.value.is_unfinished())
         else {
             return Ok(Receipt { delivered: true, ..receipt });
         };
         // This is repeated while a server is absent. Later tries spare new connections, or they would keep closing the
         // clients that the new policy admits.
-        let connection_name = T::connection_name(name);
-        let progress = self.endings.progress(&connection_name, version);
-        let spared = record.policy.as_ref().map(|_| progress.first_try.elapsed());
-        let min_age = spared.unwrap_or_default().saturating_sub(COMMIT_MARGIN);
+        let id = format!("{} {name}", T::KIND);
+        let (progress, search) = (self.endings.progress(&id, version), T::search(name, record.policy.as_ref()));
+        let admits_anew = record.policy.is_some() && !matches!(search, Some(Search::Banned(_)));
+        let min_age =
+            if admits_anew { progress.first_try.elapsed().saturating_sub(COMMIT_MARGIN) } else { Duration::ZERO };
         let mut outcome = Ok(());
-        let mut by_cluster = BTreeMap::<&String, Vec<AccountKey>>::new();
-        record.ending.iter().for_each(|(cluster, account)| by_cluster.entry(cluster).or_default().push(*account));
+        let mut by_cluster = BTreeMap::<&String, Option<Vec<AccountKey>>>::new();
+        for (cluster, account) in &record.ending {
+            by_cluster.entry(cluster).or_default().get_or_insert_default().push(*account);
+        }
+        by_cluster.extend(record.ending_anywhere.iter().map(|cluster| (cluster, None)));
+        // A ban that has run out meanwhile must not close those who have come back.
+        let is_over = record.policy.as_ref().and_then(T::expires_at).is_some_and(|time| time <= clock::now());
         for (cluster, accounts) in by_cluster {
-            let selector = Selector { accounts: &accounts, name: Some(&connection_name) };
+            let Some(search) = search.clone().filter(|_| !is_over) else { break };
+            let selector = &Selector { accounts, search };
             let ended = match self.clusters.get(Some(cluster)) {
                 Err(failure) if failure.code == Code::UnknownCluster => continue,
                 Err(failure) => Err(failure),
@@ -113,11 +119,9 @@ impl Finisher {
             return Err(failure.with_receipt(receipt));
         }
         // On a conflict, the write that changed the record has kept `ending`, and closes those connections itself.
-        self.log
-            .compare_and_set(name, Some(version), AuthRecord { ending: Default::default(), ..record }, None)
-            .await?;
+        self.log.compare_and_set(name, Some(version), record.finished(), None).await?;
         // Progress is dropped after the commit, or a concurrent try would search every server again.
-        self.endings.forget(&connection_name, version);
+        self.endings.forget(&id, version);
         Ok(Receipt { delivered: true, ..receipt })
     }
 
@@ -176,7 +180,7 @@ impl Finisher {
             }
             let mark = |stored: Option<AuthRecord<Issuer>>| {
                 let mut record = stored.unwrap_or_else(|| record.value.clone());
-                record.ending.extend(accounts(&record));
+                record.mark_ending(accounts(&record));
                 Ok(record)
             };
             self.log.update(&name, None, mark).await?;
@@ -192,16 +196,18 @@ impl Finisher {
             if !self.log.leads() {
                 continue;
             }
-            let (logins, issuers) = tokio::join!(self.finish_all::<Login>(), self.finish_all::<Issuer>());
-            if let Err(error) = logins.and(issuers) {
-                warn!(%error, "connections of a changed login or issuer may still be open; will try again");
+            let (logins, issuers, bans) =
+                tokio::join!(self.finish_all::<Login>(), self.finish_all::<Issuer>(), self.finish_all::<Ban>());
+            if let Err(error) = logins.and(issuers).and(bans) {
+                warn!(%error, "connections of a ban, or of a changed login or issuer, may still be open; will try again");
             }
         }
     }
 
     fn is_idle(&self) -> Result<bool, StoreError> {
         Ok(!self.store.has_unfinished_records::<AuthRecord<Login>>()?
-            && !self.store.has_unfinished_records::<AuthRecord<Issuer>>()?)
+            && !self.store.has_unfinished_records::<AuthRecord<Issuer>>()?
+            && !self.store.has_unfinished_records::<AuthRecord<Ban>>()?)
     }
 
     async fn finish_all<T: CalloutPolicy>(&self) -> Result<(), Failure> {

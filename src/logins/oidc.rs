@@ -4,21 +4,27 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
 use serde_json::Value;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep, timeout, timeout_at},
+};
 use tracing::{error, warn};
 
 use super::{
-    identity::{Identity, Lifetime},
+    bans::Bans,
+    identity::{ClientFacts, Identity, Lifetime, Source},
     jwks::KeySets,
     jws::Token,
     records::Records,
+    rules::Rules,
+    token_login::TokenLogin,
 };
 use crate::{
-    claims::{UnixTime, text::quote},
+    claims::UnixTime,
     clock,
     config::{Config, IssuerFiles},
     log::Log,
-    model::{AuthRecord, CalloutPolicy, Denial, Failure, Issuer, IssuerAddress, Provider, Reason},
+    model::{AuthRecord, Denial, Failure, Issuer, IssuerAddress, Provider, Reason, issuer_identity},
     store::{RowName, Store, StoreError},
 };
 
@@ -32,6 +38,8 @@ pub struct Oidc {
     pub(super) store: Store,
     pub(super) log: Log,
     pub(super) records: Arc<Records>,
+    pub(super) rules: Rules,
+    pub(super) claims_budget: Arc<Semaphore>,
     pub(super) key_sets: KeySets,
     pub(super) issuer_files: RwLock<Arc<IssuerFiles>>,
 }
@@ -42,7 +50,15 @@ impl Oidc {
         self.log_issuer_problems();
     }
 
-    pub(super) async fn identify(&self, cluster: &str, token: &str, deadline: Instant) -> Result<Identity, Denial> {
+    /// A denial has an identity once the token's signature is verified.
+    pub(super) async fn identify(
+        &self,
+        cluster: &str,
+        token: &str,
+        client: &ClientFacts,
+        bans: &Bans,
+        deadline: Instant,
+    ) -> Result<Identity, Denial> {
         let token = Token::read(token).map_err(|problem| Reason::InvalidToken.because(problem))?;
         let claims = &token.claims;
         let mut denial = Reason::InvalidToken.because("no issuer has its iss and its aud or, without one, client_id");
@@ -58,38 +74,56 @@ impl Oidc {
                 continue;
             }
             self.verify(&name, &issuer.provider, &token, deadline).await?;
-            let expiry = expiry(claims, clock::now()).map_err(|problem| Reason::InvalidToken.because(problem))?;
-            // Servers close a connection up to a second after its exp.
-            let lifetime = Lifetime::Until(expiry.saturating_sub(1));
-            let subject = quote(claims["sub"].as_str().unwrap_or_default());
-            match issuer.rules.iter().find(|rule| rule.cluster == cluster && rule.matches(claims)) {
-                // It was stored before such rules were refused. Passing over it would open the rules behind it.
-                Some(rule) if issuer.admits_everybody_by(rule) => {
-                    return Err(Reason::NoRule.because(format!(
-                        "the rule of issuer {name} for {subject} fits every token, so it denies; give it a match"
-                    )));
-                }
-                Some(rule) if rule.erased => {
-                    return Err(Reason::NoRule.because(format!("the account of the rule for {subject} was deleted")));
-                }
-                Some(rule) => {
-                    let access = rule.access_of(claims)?;
-                    return Ok(Identity {
-                        connection_name: Issuer::connection_name(&name),
-                        name,
-                        revision,
-                        account: rule.account,
-                        access,
-                        lifetime,
-                        subject: Some(claims["sub"].as_str().unwrap_or_default().to_owned()),
-                    });
-                }
-                None => {
-                    denial = Reason::NoRule.because(format!("no rule of issuer {name} matches the token of {subject}"))
-                }
-            }
+            let subject = issuer.subject_of(claims).map_err(|denial| denial.of(&issuer_identity(&name, ""), None))?;
+            let identity = issuer_identity(&name, &subject);
+            let decide = || {
+                // Ahead of the rules, so that a banned token does not go on to another issuer.
+                bans.check_token(&name, &subject, claims, clock::now())?;
+                let lifetime = Lifetime::default().ending_by(expiry(claims, clock::now())?);
+                Ok::<_, Denial>(self.rules.apply(&issuer, cluster, claims, client)?.map(|outcome| (outcome, lifetime)))
+            };
+            let Some((outcome, lifetime)) = decide().map_err(|denial| denial.of(&identity, None))? else {
+                denial =
+                    Reason::NoRule.because(format!("no rule of issuer {name} matches the token")).of(&identity, None);
+                continue;
+            };
+            let login = TokenLogin::new(&name, revision, claims, client, &outcome, &self.claims_budget).into();
+            return Ok(Identity {
+                name: identity,
+                source: Source::Issuer { subject, claims: claims.clone(), rule: outcome.index, login },
+                revision,
+                account: outcome.account,
+                access: outcome.access,
+                lifetime,
+                max_connections: outcome.rule.max_connections,
+                certificate_sha256: None,
+            });
         }
         Err(denial)
+    }
+
+    /// Of an issuer's logins, each with a value, returns the values of those for which `is_up_to_date` is as wanted.
+    pub(super) async fn select<T>(
+        &self,
+        cluster: &str,
+        issuer: &str,
+        logins: Vec<(T, Arc<TokenLogin>)>,
+        is_up_to_date: bool,
+    ) -> Result<Vec<T>, Failure> {
+        let (record, mut selected) = (self.records.record::<Issuer>(issuer)?.map(|record| record.value), Vec::new());
+        for (value, login) in logins {
+            tokio::task::coop::consume_budget().await;
+            let decide =
+                |issuer, claims: &_, client: &_| self.rules.apply(issuer, cluster, claims, client).ok().flatten();
+            let is_kept =
+                login.issuer == issuer && record.as_ref().is_some_and(|record| login.is_up_to_date(record, decide));
+            selected.extend((is_kept == is_up_to_date).then_some(value));
+        }
+        Ok(selected)
+    }
+
+    pub fn check_rules(&self, issuer: &Issuer) -> Result<(), Failure> {
+        Ok(issuer.check_rules().and_then(|()| self.rules.check(issuer))?)
     }
 
     /// Whether a token is known to be for another issuer than this damaged one.
@@ -206,16 +240,19 @@ impl Oidc {
         match is_right {
             Some(true) => Ok(()),
             Some(false) => Err(Reason::InvalidToken.because("its signature is wrong")),
-            None => Err(Reason::InvalidToken.because(format!("no key of issuer {name} has signed it"))),
+            None => Err(Reason::UnknownSigner.because(format!("no key of issuer {name} has signed it"))),
         }
     }
 }
 
 /// The `exp` of a token that is valid now.
-fn expiry(claims: &Value, now: UnixTime) -> Result<UnixTime, &'static str> {
-    let time = |name: &str| claims[name].as_f64().map(|seconds| seconds as UnixTime);
-    if !claims["nbf"].is_null() && time("nbf").ok_or("its nbf is not a number")? > now + LEEWAY_SECONDS {
-        return Err("it is not valid yet");
+fn expiry(claims: &Value, now: UnixTime) -> Result<UnixTime, Denial> {
+    let time = |name: &str| {
+        let invalid = || Reason::InvalidToken.because(format!("its {name} is missing or is not a number"));
+        claims[name].as_f64().map(|seconds| seconds as UnixTime).ok_or_else(invalid)
+    };
+    if !claims["nbf"].is_null() && time("nbf")? > now + LEEWAY_SECONDS {
+        return Err(Reason::NotYetValid.because("it is not valid yet"));
     }
-    Some(time("exp").ok_or("it has no exp")?).filter(|&expiry| expiry > now).ok_or("it has expired")
+    Some(time("exp")?).filter(|&expiry| expiry > now).ok_or_else(|| Reason::Expired.because("it has expired"))
 }

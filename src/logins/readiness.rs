@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    claims::AccountClaims,
+    claims::{AccountClaims, AccountKey},
     config::{Callout, ClusterConfig},
     delivery::Cluster,
     model::Failure,
@@ -12,28 +12,36 @@ use crate::{
 
 /// While there is any problem, every login is denied. A cluster without a callout has none.
 pub fn callout_problems(store: &Store, cluster: &Cluster) -> Result<Vec<String>, Failure> {
+    Ok(examine(store, cluster)?.map(|examined| examined.problems.clone()).unwrap_or_default())
+}
+
+/// Whether servers let the callout put a client into the account.
+pub(super) fn callout_may_place(store: &Store, cluster: &Cluster, account: AccountKey) -> Result<bool, Failure> {
+    Ok(examine(store, cluster)?
+        .is_some_and(|it| it.claims.as_ref().is_some_and(|claims| claims.callout_may_place(account))))
+}
+
+fn examine(store: &Store, cluster: &Cluster) -> Result<Option<Arc<Examined>>, Failure> {
     let config = cluster.settings().config.clone();
-    let Some(callout) = &config.callout else { return Ok(Vec::new()) };
+    let Some(callout) = &config.callout else { return Ok(None) };
     let examine = || {
-        let problems = match store.served_jwt(&cluster.name, callout.account())? {
-            Some(jwt) => {
-                callout_account_problems(&AccountClaims::of_stored(&jwt)?, callout, config.operator.is_strict())
-            }
+        let jwt = store.served_jwt(&cluster.name, callout.account())?;
+        let claims = jwt.as_deref().map(AccountClaims::of_stored).transpose()?;
+        let problems = match &claims {
+            Some(claims) => callout_account_problems(claims, callout, config.operator.is_strict()),
             None => vec!["it is not stored; put its JWT in preload, or push it".into()],
         };
         let problems = problems.iter().map(|problem| format!("the callout account {}: {problem}", callout.account()));
-        Ok::<_, Failure>(Examined { under: config.clone(), problems: problems.collect() })
+        Ok(Examined { under: config.clone(), problems: problems.collect(), claims })
     };
-    Ok(store
-        .derived(callout.account(), |known: &Examined| Arc::ptr_eq(&known.under, &config), examine)?
-        .problems
-        .clone())
+    store.derived(callout.account(), |known: &Examined| Arc::ptr_eq(&known.under, &config), examine).map(Some)
 }
 
 /// Cached, since every login needs it.
 struct Examined {
     under: Arc<ClusterConfig>,
     problems: Vec<String>,
+    claims: Option<AccountClaims>,
 }
 
 pub fn callout_account_problems(claims: &AccountClaims, callout: &Callout, strict: bool) -> Vec<String> {

@@ -1,4 +1,4 @@
-//! Reads logins, issuers and shares.
+//! Reads logins, issuers, bans and shares.
 
 use crate::{
     claims::AccountKey,

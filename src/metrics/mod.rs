@@ -19,6 +19,7 @@ pub struct Metrics {
     delivery_seconds: HistogramVec,
     callouts: IntCounterVec,
     callout_denials: IntCounterVec,
+    server_denials: IntCounterVec,
     callout_seconds: HistogramVec,
     pub responses: IntCounterVec,
     pub refused_connections: IntCounterVec,
@@ -44,6 +45,7 @@ pub struct ClusterMetrics {
     /// For each method: allowed, denied, error.
     callouts: [[IntCounter; 3]; Method::ALL.len()],
     callout_denials: IntCounterVec,
+    server_denials: IntCounterVec,
     callout_seconds: Histogram,
 }
 
@@ -66,6 +68,7 @@ pub struct Levels {
     pub rotation_waiting: bool,
     pub move_pending: bool,
     pub callout_ready: Option<bool>,
+    pub bans: i64,
     pub expiring: i64,
     pub nearly_full: i64,
     pub untrusted: i64,
@@ -109,6 +112,7 @@ const GAUGES: &[Gauge] = &[
     ("callout_ready", "1 if the cluster's auth callout is connected and has no problem.", None, |levels| {
         levels.callout_ready.map(one).unwrap_or_default()
     }),
+    ("bans", "Bans that are in force.", None, |levels| one(levels.bans)),
     ("expiring_accounts", "Accounts that have expired, or will within 14 days.", None, |levels| one(levels.expiring)),
     ("nearly_full_accounts", "Accounts whose JWT has 70% of the largest size, or more.", None, |levels| {
         one(levels.nearly_full)
@@ -171,6 +175,11 @@ impl Metrics {
                 "Auth callouts that did not admit, by reason.",
                 &["cluster", "reason"],
             ),
+            server_denials: counter(
+                "server_denials_total",
+                "Logins that servers refused by themselves, by reason.",
+                &["cluster", "reason"],
+            ),
             callout_seconds: register(&registry, HistogramVec::new(callout, &["cluster"])),
             pushes: counter(
                 "pushes_total",
@@ -218,6 +227,7 @@ impl Metrics {
                     .map(|outcome| self.callouts.with_label_values(&[name, &method.name(), outcome]))
             }),
             callout_denials: self.callout_denials.clone(),
+            server_denials: self.server_denials.clone(),
             callout_seconds: self.callout_seconds.with_label_values(&[name]),
             pushes_delivered: self.pushes.with_label_values(&[name, "delivered"]),
             pushes_undelivered: self.pushes.with_label_values(&[name, "undelivered"]),
@@ -251,9 +261,13 @@ impl ClusterMetrics {
     pub fn count_callout(&self, method: Method, denial: Option<Reason>, took: std::time::Duration) {
         self.callouts[method as usize][denial.map_or(0, |reason| 1 + usize::from(reason.is_error()))].inc();
         if let Some(reason) = denial {
-            self.callout_denials.with_label_values(&[&self.name, &reason.name()]).inc();
+            self.callout_denials.with_label_values(&[&self.name, &reason.callout_label()]).inc();
         }
         self.callout_seconds.observe(took.as_secs_f64());
+    }
+
+    pub fn count_server_denial(&self, reason: Reason) {
+        self.server_denials.with_label_values(&[&self.name, &reason.name()]).inc();
     }
 
     pub fn count_ack(&self, outcome: Outcome) {

@@ -51,6 +51,9 @@ pub enum Action {
     RetireKey,
     ReissueUser,
     DropRevocations,
+    PutBan,
+    DeleteBan,
+    Explain,
 }
 
 impl Action {
@@ -64,6 +67,8 @@ impl Action {
                 | Self::DeleteLogin
                 | Self::PutIssuer
                 | Self::DeleteIssuer
+                | Self::PutBan
+                | Self::DeleteBan
         )
     }
 }

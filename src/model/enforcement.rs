@@ -1,13 +1,13 @@
 //! What servers leave undone when an account's claims change, and which open connections must be closed for it.
 //! docs/claims.md goes through the fields.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 use super::Version;
-use crate::claims::{AccountClaims, AccountKey, UnixTime, UserKey};
+use crate::claims::{AccountClaims, AccountKey, ConnectionType, UnixTime, UserKey, text::Secret};
 
 /// The work that is left after one or more changes. It is committed with them, and done after their delivery.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -38,12 +38,20 @@ pub struct Enforcement {
 }
 
 /// An open connection of a client or a leaf node.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct OpenConnection {
     pub id: u64,
     pub account: AccountKey,
-    pub is_leaf: bool,
+    pub connection_type: ConnectionType,
+    pub address: String,
+    /// The name that the callout gave it, or else whatever the client has typed, which may be a secret.
+    pub shown_as: Secret,
+    /// Its JWT's `name`, where that is shown.
+    pub name: Option<String>,
+    pub certificate_sha256: Option<String>,
     pub started: OffsetDateTime,
+    /// By its server's clock, when it was listed. `None` if that clock has gone back.
+    pub age: Option<Duration>,
     /// Whether its JWT has permissions. Servers show no JWT after a callout, and newer ones none of a bearer.
     pub has_permissions: Option<bool>,
     /// Its JWT's `iat`, where that is shown.
@@ -54,6 +62,10 @@ pub struct OpenConnection {
 }
 
 impl OpenConnection {
+    pub fn is_leaf(&self) -> bool {
+        self.connection_type == ConnectionType::Leafnode
+    }
+
     pub fn may_be_from_callout(&self) -> bool {
         self.has_permissions.is_none()
     }
@@ -118,14 +130,14 @@ impl Enforcement {
         claims: &AccountClaims,
         server_updates_defaults: bool,
     ) -> bool {
-        let OpenConnection { is_leaf, has_permissions, key, signing_key, .. } = connection;
+        let OpenConnection { has_permissions, key, signing_key, .. } = connection;
         let may_use_defaults =
             || signing_key.and_then(|key| claims.scope_has_permissions(key)).or(*has_permissions) != Some(true);
         let is_on_wrong_side_of_callout = || match claims.has_callout() {
             true => key.is_none_or(|key| !claims.auth_users().contains(key.as_str())),
             false => connection.may_be_from_callout(),
         };
-        (self.default_permissions && (*is_leaf || !server_updates_defaults) && may_use_defaults())
+        (self.default_permissions && (connection.is_leaf() || !server_updates_defaults) && may_use_defaults())
             || signing_key.is_some_and(|key| self.scoped_keys.contains(&key))
             || (self.auth_users && is_on_wrong_side_of_callout())
     }
@@ -145,7 +157,7 @@ pub fn over_the_limits<'a, S: Copy>(
 ) -> Vec<(S, &'a OpenConnection)> {
     open.sort_by_key(|(_, connection)| (!is_spared(connection), connection.started));
     let over = |(limit, of_leafs)| {
-        let counted = open.iter().filter(move |(_, connection)| connection.is_leaf == of_leafs);
+        let counted = open.iter().filter(move |(_, connection)| connection.is_leaf() == of_leafs);
         counted.skip(claims.connection_limit(limit).unwrap_or(usize::MAX))
     };
     [("conn", false), ("leaf", true)].into_iter().flat_map(over).filter(|(_, one)| !is_spared(one)).copied().collect()

@@ -1,18 +1,29 @@
-//! Issuers of OIDC tokens, and the rules that lead a token's claims to an account.
+//! Issuers of OIDC tokens.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{
+    collections::{BTreeSet, HashMap},
+    path::PathBuf,
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use url::{Host, Url};
 
-use super::{AuthPolicy, AuthRecord, CalloutPolicy, Code, Denial, Failure, Reason, Record};
-use crate::claims::{AccountKey, ClaimError, UnixTime, UserAccess, is_plain_token, text::quote};
+use super::{
+    AuthPolicy, AuthRecord, CalloutPolicy, Code, Denial, Failure, Location, Reason, Record, Rule, RuleAccount, Search,
+    rule::claim_text,
+};
+use crate::claims::{AccountKey, ClaimError, UnixTime, text::quote};
+
+/// It becomes part of a connection's name.
+pub const MAX_SUBJECT_BYTES: usize = 1024;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Issuer {
     pub provider: Provider,
     pub audience: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub subject_claim: Option<String>,
     pub rules: Vec<Rule>,
 }
 
@@ -25,44 +36,9 @@ pub struct Provider {
     pub bearer_token_file: Option<PathBuf>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Rule {
-    pub conditions: Map<String, Value>,
-    pub cluster: String,
-    pub account: AccountKey,
-    /// Its permissions, grants and tags may hold `{{claim}}`.
-    #[serde(flatten, with = "stored_access")]
-    pub access: UserAccess,
-    /// Its account was deleted. It denies, so that its tokens do not fall through to a later rule's account.
-    pub erased: bool,
-}
-
-/// A stored rule calls its permissions `template`.
-mod stored_access {
-    use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
-    use serde_json::{Value, json};
-
-    use crate::claims::UserAccess;
-
-    pub fn serialize<S: Serializer>(access: &UserAccess, to: S) -> Result<S::Ok, S::Error> {
-        renamed(json!(access), "permissions", "template").serialize(to)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<UserAccess, D::Error> {
-        serde_json::from_value(renamed(Value::deserialize(from)?, "template", "permissions")).map_err(D::Error::custom)
-    }
-
-    fn renamed(mut fields: Value, from: &str, to: &str) -> Value {
-        if let Some(value) = fields.as_object_mut().and_then(|fields| fields.shift_remove(from)) {
-            fields[to] = value;
-        }
-        fields
-    }
-}
-
 impl CalloutPolicy for Issuer {
-    fn connection_name(name: &str) -> String {
-        format!("issuer/{name}")
+    fn search(name: &str, _: Option<&Self>) -> Option<Search> {
+        Some(Search::Issuer(name.to_owned()))
     }
 }
 
@@ -70,7 +46,30 @@ impl AuthPolicy for Issuer {
     const KIND: &str = "issuer";
 
     fn accounts(&self) -> BTreeSet<(String, AccountKey)> {
-        self.rules.iter().map(|rule| (rule.cluster.clone(), rule.account)).collect()
+        self.rules.iter().filter_map(|rule| Some((rule.cluster.clone(), rule.account.key()?))).collect()
+    }
+
+    fn clusters(&self) -> BTreeSet<String> {
+        self.rules.iter().map(|rule| rule.cluster.clone()).collect()
+    }
+
+    /// A rule's connections are up to date if the rule is still there, and only rules that were ahead of it, and so
+    /// did not match, are ahead of it now.
+    fn outdated(before: Option<&Self>, after: Option<&Self>) -> Vec<Location> {
+        let Some(before) = before else { return Vec::new() };
+        let after = after.filter(|after| after.takes_tokens_like(before));
+        let first_with: HashMap<String, usize> =
+            before.rules.iter().enumerate().rev().map(|(index, rule)| (rule.test(), index)).collect();
+        let (mut kept, mut latest_ahead) = (BTreeSet::new(), None);
+        for rule in after.iter().flat_map(|after| &after.rules) {
+            let Some(&index) = first_with.get(&rule.test()) else { break };
+            if latest_ahead < Some(index) && rule.gives_all_of(&before.rules[index]) {
+                kept.insert(index);
+            }
+            latest_ahead = latest_ahead.max(Some(index));
+        }
+        let outdated = before.rules.iter().enumerate().filter(|(index, _)| !kept.contains(index));
+        outdated.map(|(_, rule)| rule.location()).collect()
     }
 
     fn owner(&self) -> Option<AccountKey> {
@@ -79,6 +78,35 @@ impl AuthPolicy for Issuer {
 }
 
 impl Issuer {
+    pub fn subject_claim(&self) -> &str {
+        self.subject_claim.as_deref().unwrap_or("sub")
+    }
+
+    /// It is empty for a token without a `sub`. A claim that the issuer names has to be there.
+    pub fn subject_of(&self, claims: &Value) -> Result<String, Denial> {
+        let subject = claim_text(claims, self.subject_claim()).unwrap_or_default();
+        if subject.len() > MAX_SUBJECT_BYTES || (subject.is_empty() && self.subject_claim.is_some()) {
+            let name = quote(self.subject_claim());
+            return Err(
+                Reason::UnsafeClaim.because(format!("its claim {name} is no text of 1 to {MAX_SUBJECT_BYTES} bytes"))
+            );
+        }
+        Ok(subject)
+    }
+
+    /// Whether it has only what releases without identities know. Those would ignore the rest, and admit more.
+    pub fn has_only_plain_rules(&self) -> bool {
+        let is_plain =
+            |rule: &Rule| rule.when.is_none() && rule.max_connections.is_none() && rule.account.key().is_some();
+        self.subject_claim.is_none() && self.rules.iter().all(is_plain)
+    }
+
+    fn takes_tokens_like(&self, other: &Self) -> bool {
+        self.provider.trust() == other.provider.trust()
+            && self.audience == other.audience
+            && self.subject_claim() == other.subject_claim()
+    }
+
     /// Whether a token with these claims is meant for this issuer.
     pub fn is_addressed_by(&self, claims: &Value) -> bool {
         is_addressed(claims, &self.provider.issuer, &self.audience)
@@ -87,17 +115,19 @@ impl Issuer {
     /// Whether a rule asks for nothing beyond what addresses a token to this issuer. At a public provider, anybody can
     /// get such a token.
     pub fn admits_everybody_by(&self, rule: &Rule) -> bool {
-        let is_given = |(name, wanted): (&String, &Value)| match name.as_str() {
-            "iss" => *wanted == self.provider.issuer,
-            "aud" | "client_id" => *wanted == self.audience,
-            _ => false,
-        };
-        !rule.erased && rule.conditions.iter().all(is_given)
+        let given = self.given_claims();
+        let picks_tenant = matches!(&rule.account, RuleAccount::ExternalId(id) if id.claim().is_some_and(|name| given.get(name).is_none()));
+        !rule.erased && rule.when.is_none() && !picks_tenant && rule.matches(&given)
+    }
+
+    /// The claims that address a token to this issuer.
+    pub fn given_claims(&self) -> Value {
+        serde_json::json!({"iss": self.provider.issuer, "aud": self.audience, "client_id": self.audience})
     }
 
     /// The accounts, with their clusters, that such rules lead to.
-    pub fn accounts_open_to_all(&self) -> impl Iterator<Item = (String, AccountKey)> {
-        self.rules.iter().filter(|rule| self.admits_everybody_by(rule)).map(|rule| (rule.cluster.clone(), rule.account))
+    pub fn accounts_open_to_all(&self) -> impl Iterator<Item = Location> {
+        self.rules.iter().filter(|rule| self.admits_everybody_by(rule)).map(Rule::location)
     }
 
     pub fn check_rules(&self) -> Result<(), ClaimError> {
@@ -172,6 +202,11 @@ fn is_addressed(claims: &Value, issuer: &str, audience: &str) -> bool {
 }
 
 impl Provider {
+    /// What decides whose signatures count.
+    pub fn trust(&self) -> (&str, Option<&str>, Option<&PathBuf>) {
+        (&self.issuer, self.jwks_url.as_deref(), self.ca_file.as_ref())
+    }
+
     /// The JWKS, or else the discovery document.
     pub fn first_url(&self) -> Result<Url, Failure> {
         let discovery = || format!("{}/.well-known/openid-configuration", self.issuer.trim_end_matches('/'));
@@ -199,151 +234,68 @@ pub fn is_loopback(url: &Url) -> bool {
     }
 }
 
-impl Rule {
-    /// Refuses a rule that could never apply, or that would not be valid once filled in.
-    pub fn check(conditions: &Map<String, Value>, access: &UserAccess) -> Result<(), ClaimError> {
-        Self::check_conditions(conditions).and_then(|()| Self::sample_of(access)?.check())
-    }
-
-    /// With a made-up value for each claim.
-    pub fn sample_of(access: &UserAccess) -> Result<UserAccess, ClaimError> {
-        fill_access(access, &|_| Ok("x".into())).map_err(ClaimError::Invalid)
-    }
-
-    fn check_conditions(conditions: &Map<String, Value>) -> Result<(), ClaimError> {
-        for (name, wanted) in conditions {
-            match wanted {
-                Value::Object(nested) if !nested.is_empty() => Self::check_conditions(nested)?,
-                Value::String(_) | Value::Number(_) | Value::Bool(_) => {}
-                _ => {
-                    return Err(ClaimError::Invalid(format!(
-                        "match: {} needs a string, a number, true, false, or an object of these",
-                        quote(name)
-                    )));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    pub fn matches(&self, claims: &Value) -> bool {
-        all_hold(&self.conditions, claims)
-    }
-
-    pub fn access_of(&self, claims: &Value) -> Result<UserAccess, Denial> {
-        let value_of = |name: &str| {
-            let text = match claim(claims, name) {
-                Some(Value::String(text)) => text.clone(),
-                Some(Value::Number(number)) => number.to_string(),
-                _ => String::new(),
-            };
-            match is_plain_token(&text) {
-                true => Ok(text),
-                false => Err(format!("the claim {} is missing, or is not one plain token of a subject", quote(name))),
-            }
-        };
-        let filled = fill_access(&self.access, &value_of).map_err(|problem| Reason::UnsafeClaim.because(problem))?;
-        filled
-            .check()
-            .map_err(|_| Reason::UnsafeClaim.because("the filled-in permissions, grants or tags are not valid"))?;
-        Ok(filled)
-    }
-}
-
-fn fill_access(access: &UserAccess, value_of: &dyn Fn(&str) -> Result<String, String>) -> Result<UserAccess, String> {
-    // A token's holder picks neither its role nor its networks.
-    let mut fields = serde_json::json!(access);
-    for name in ["permissions", "grants", "tags"] {
-        if let Some(template) = fields.get_mut(name) {
-            *template = fill(template, value_of)?;
-        }
-    }
-    serde_json::from_value(fields).map_err(|error| error.to_string())
-}
-
-fn all_hold(conditions: &Map<String, Value>, claims: &Value) -> bool {
-    conditions.iter().all(|(name, wanted)| {
-        let holds = |found: &Value| wanted.as_object().map_or(found == wanted, |nested| all_hold(nested, found));
-        claim(claims, name)
-            .is_some_and(|found| found.as_array().map_or_else(|| holds(found), |members| members.iter().any(holds)))
-    })
-}
-
-/// Follows a dotted path. A name may itself have dots, as `kubernetes.io` does.
-fn claim<'a>(claims: &'a Value, path: &str) -> Option<&'a Value> {
-    claims
-        .get(path)
-        .or_else(|| path.match_indices('.').find_map(|(dot, _)| claim(claims.get(&path[..dot])?, &path[dot + 1..])))
-}
-
-/// Replaces each `{{name}}` in the strings of a template. What is put in is not looked at again.
-fn fill(template: &Value, value_of: &dyn Fn(&str) -> Result<String, String>) -> Result<Value, String> {
-    match template {
-        Value::String(text) => {
-            let mut parts = text.split("{{");
-            let mut filled = parts.next().unwrap_or_default().to_owned();
-            for part in parts {
-                let closed = part.split_once("}}").filter(|(name, _)| !name.trim().is_empty());
-                let (name, rest) =
-                    closed.ok_or_else(|| format!("{} has a {{{{ without a claim and }}}}", quote(text)))?;
-                filled += &(value_of(name.trim())? + rest);
-            }
-            Ok(filled.into())
-        }
-        Value::Array(items) => items.iter().map(|item| fill(item, value_of)).collect(),
-        Value::Object(members) => {
-            members.iter().map(|(name, value)| Ok((name.clone(), fill(value, value_of)?))).collect()
-        }
-        other => Ok(other.clone()),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::claims::AccountSeed;
+    use crate::{claims::AccountSeed, model::rule::tests::rule};
 
-    fn rule(conditions: Value, template: Value) -> Rule {
-        let conditions = conditions.as_object().unwrap().clone();
-        let access = serde_json::from_value(json!({"permissions": template})).unwrap();
-        Rule::check(&conditions, &access).unwrap();
-        Rule { conditions, cluster: "main".into(), account: AccountSeed::generate().public(), access, erased: false }
+    fn issuer(rules: Vec<Rule>) -> Issuer {
+        let provider = Provider { issuer: "idp".into(), jwks_url: None, ca_file: None, bearer_token_file: None };
+        Issuer { provider, audience: "nats".into(), subject_claim: None, rules }
     }
 
     #[test]
-    fn a_rule_matches_nested_claims_and_members_of_lists() {
-        let claims = json!({"groups": ["ops", "dev"], "verified": true, "level": 3, "kubernetes.io": {"namespace": "shop", "pod": {"name": "a"}}});
-        for (conditions, expected) in [
-            (json!({}), true),
-            (json!({"groups": "dev", "verified": true, "level": 3}), true),
-            (json!({"kubernetes.io.pod.name": "a"}), true),
-            (json!({"kubernetes.io": {"namespace": "shop"}}), true),
-            (json!({"groups": "de"}), false),
-            (json!({"groups": "dev", "level": 4}), false),
-            (json!({"verified": "true"}), false),
-            (json!({"kubernetes.io": {"namespace": "other"}}), false),
-            (json!({"missing": false}), false),
+    fn an_edit_outdates_only_the_rules_that_it_may_change_the_outcome_of() {
+        let accounts = [(); 4].map(|()| AccountSeed::generate().public());
+        // A digit sets the rule's max_connections.
+        let of = |names: &str| {
+            let rule = |word: &str| Rule {
+                account: RuleAccount::Key(accounts[usize::from(word.as_bytes()[0] - b'a')]),
+                max_connections: word[1..].parse().ok(),
+                ..rule(json!({"team": word[..1]}), Value::Null)
+            };
+            issuer(names.split_whitespace().map(rule).collect())
+        };
+        let outdated = |after: Option<Issuer>| -> String {
+            let found = Issuer::outdated(Some(&of("a b c5")), after.as_ref());
+            "abcd"
+                .chars()
+                .zip(accounts)
+                .filter(|(_, key)| found.contains(&("main".into(), Some(*key))))
+                .map(|it| it.0)
+                .collect()
+        };
+        for (after, expected) in [
+            ("a b c5 d", ""),
+            ("a c5", "b"),
+            ("a d b c5", "bc"),
+            ("b a c5", "a"),
+            ("a b c", ""),
+            ("a b c6", ""),
+            ("a9 b c4", "ac"),
         ] {
-            assert_eq!(rule(conditions.clone(), Value::Null).matches(&claims), expected, "{conditions}");
+            assert_eq!(outdated(Some(of(after))), expected, "{after}");
         }
+        assert_eq!(outdated(None), "abc");
+        assert_eq!(outdated(Some(Issuer { subject_claim: Some("email".into()), ..of("a b c5") })), "abc");
+        assert_eq!(outdated(Some(Issuer { audience: "other".into(), ..of("a b c5") })), "abc");
     }
 
     #[test]
     fn a_rule_has_to_ask_for_more_than_the_issuer_and_the_audience() {
-        let provider = Provider { issuer: "idp".into(), jwks_url: None, ca_file: None, bearer_token_file: None };
         for (conditions, is_refused) in [
             (json!({}), true),
             (json!({"iss": "idp"}), true),
             (json!({"iss": "idp", "aud": "nats", "client_id": "nats"}), true),
+            (json!({"aud": ["another", "nats"]}), true),
             (json!({"aud": "another"}), false),
             (json!({"client_id": "app"}), false),
             (json!({"iss": "idp", "sub": "alice"}), false),
         ] {
             let rules = vec![rule(conditions.clone(), Value::Null)];
-            let issuer = Issuer { provider: provider.clone(), audience: "nats".into(), rules };
-            assert_eq!(issuer.check_rules().is_err(), is_refused, "{conditions}");
+            assert_eq!(issuer(rules).check_rules().is_err(), is_refused, "{conditions}");
         }
     }
 
@@ -355,7 +307,6 @@ mod tests {
             names.chars().map(|name| Rule { erased: name.is_uppercase(), ..named(name) }).collect()
         };
         let outline = |rules: &[Rule]| Vec::from_iter(rules.iter().map(|rule| (rule.conditions.clone(), rule.erased)));
-        let provider = Provider { issuer: "idp".into(), jwks_url: None, ca_file: None, bearer_token_file: None };
         for (new, kept, expected) in [
             ("ace", "bd", Some("aBcDe")),
             ("ace", "d", Some("acDe")),
@@ -365,34 +316,10 @@ mod tests {
             ("", "bd", Some("BD")),
             ("ace", "a", None),
         ] {
-            let mut issuer = Issuer { provider: provider.clone(), audience: "nats".into(), rules: rules(new) };
+            let mut issuer = issuer(rules(new));
             let kept: Vec<_> = rules(kept).into_iter().map(|rule| rule.conditions).collect();
             let outcome = issuer.keep_erased_rules(&rules("aBcDe"), &kept).map(|()| outline(&issuer.rules));
             assert_eq!(outcome.ok(), expected.map(|names| outline(&rules(names))), "{new}");
-        }
-    }
-
-    #[test]
-    fn a_claim_is_put_into_permissions_only_as_one_plain_token() {
-        let rule = rule(json!({}), json!({"pub": {"allow": ["{{ team }}.{{org.id}}.>"]}}));
-        let filled = |team: Value| {
-            rule.access_of(&json!({"team": team, "org": {"id": 7}})).map(|access| access.privileges.permissions)
-        };
-        assert_eq!(filled(json!("{{org")), Ok(json!({"pub": {"allow": ["{{org.7.>"]}})));
-        for team in [
-            json!("a.b"),
-            json!("*"),
-            json!("a>"),
-            json!("a b"),
-            json!("a\u{A0}"),
-            json!("$JS"),
-            json!("_INBOX_PRIVATE"),
-            json!(""),
-            json!(["a"]),
-            json!(1.5),
-            Value::Null,
-        ] {
-            assert_eq!(filled(team.clone()).unwrap_err().reason, Reason::UnsafeClaim, "{team}");
         }
     }
 

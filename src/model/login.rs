@@ -1,17 +1,17 @@
 //! Logins: a credential that the auth callout takes, and the account that it leads to.
 
-use std::{collections::BTreeSet, fmt};
+use std::{collections::BTreeSet, fmt, num::NonZeroU32};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Code, Failure, Record, Version};
+use super::{Code, Failure, Record, Search, Version};
 use crate::claims::{AccountKey, UnixTime, UserAccess, UserKey, text::quote};
 
 /// For how long a deleted login or issuer is remembered, so that repeating the deletion is no 404.
 const TOMBSTONE_LIFETIME: UnixTime = 24 * 3600;
 
-/// A login, an issuer or a share, by name. Changing or deleting it has to end what it has let in.
+/// A login, an issuer, a ban or a share, by name. Changing or deleting it has to end what it has let in.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct AuthRecord<T> {
     /// `None` once it is deleted.
@@ -22,7 +22,13 @@ pub struct AuthRecord<T> {
     pub changed_at: UnixTime,
     /// The accounts, with their clusters, that may still have connections from an earlier policy.
     pub ending: BTreeSet<(String, AccountKey)>,
+    /// The clusters in which any account may have some.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub ending_anywhere: BTreeSet<String>,
 }
+
+/// A cluster, and one of its accounts or else any.
+pub type Location = (String, Option<AccountKey>);
 
 pub trait AuthPolicy: Clone + PartialEq + Serialize + serde::de::DeserializeOwned + Send + Sync + 'static {
     const KIND: &'static str;
@@ -31,38 +37,63 @@ pub trait AuthPolicy: Clone + PartialEq + Serialize + serde::de::DeserializeOwne
     fn accounts(&self) -> BTreeSet<(String, AccountKey)>;
 
     fn owner(&self) -> Option<AccountKey>;
+
+    fn clusters(&self) -> BTreeSet<String> {
+        self.accounts().into_iter().map(|(cluster, _)| cluster).collect()
+    }
+
+    /// Where a change may leave connections that must not stay.
+    fn outdated(before: Option<&Self>, _after: Option<&Self>) -> Vec<Location> {
+        before.into_iter().flat_map(Self::accounts).map(|(cluster, account)| (cluster, Some(account))).collect()
+    }
+
+    /// When it stops having any effect.
+    fn expires_at(&self) -> Option<UnixTime> {
+        None
+    }
 }
 
-/// A policy by which the callout admits clients.
+/// A policy by which the callout admits or denies clients.
 pub trait CalloutPolicy: AuthPolicy {
-    /// What its connections are called, which is how servers can find them.
-    fn connection_name(name: &str) -> String;
+    /// How to find the connections that a change has outdated. `None` if it has outdated none.
+    fn search(name: &str, policy: Option<&Self>) -> Option<Search>;
 }
 
 impl<T: AuthPolicy> AuthRecord<T> {
     /// The record with another policy. The same policy changes nothing.
     pub fn with(earlier: Option<Self>, policy: Option<T>, now: UnixTime) -> Self {
+        let (ending, ending_anywhere) = Default::default();
         let mut record =
-            earlier.unwrap_or(Self { policy: None, revision: 0, changed_at: now, ending: BTreeSet::new() });
+            earlier.unwrap_or(Self { policy: None, revision: 0, changed_at: now, ending, ending_anywhere });
         if record.policy != policy {
-            record.ending.extend(std::mem::replace(&mut record.policy, policy).iter().flat_map(T::accounts));
-            (record.revision, record.changed_at) = (record.revision + 1, now);
+            record.mark_ending(T::outdated(record.policy.as_ref(), policy.as_ref()));
+            (record.policy, record.revision, record.changed_at) = (policy, record.revision + 1, now);
         }
         record
     }
 
+    pub fn mark_ending(&mut self, locations: impl IntoIterator<Item = Location>) {
+        for (cluster, account) in locations {
+            match account {
+                Some(account) => self.ending.insert((cluster, account)),
+                None => self.ending_anywhere.insert(cluster),
+            };
+        }
+    }
+
+    /// The record once the outdated connections are closed.
+    pub fn finished(self) -> Self {
+        Self { ending: BTreeSet::new(), ending_anywhere: BTreeSet::new(), ..self }
+    }
+
     /// The clusters that it leads to, or still has connections in.
     pub fn clusters(&self) -> BTreeSet<String> {
-        self.policy
-            .iter()
-            .flat_map(T::accounts)
-            .chain(self.ending.iter().cloned())
-            .map(|(cluster, _)| cluster)
-            .collect()
+        let ending = self.ending.iter().map(|(cluster, _)| cluster).chain(&self.ending_anywhere);
+        self.policy.iter().flat_map(T::clusters).chain(ending.cloned()).collect()
     }
 
     pub fn is_gone(&self) -> bool {
-        self.policy.is_none() && self.ending.is_empty()
+        self.policy.is_none() && !self.is_unfinished()
     }
 }
 
@@ -74,11 +105,12 @@ impl<T: AuthPolicy> Record for AuthRecord<T> {
     }
 
     fn expires_at(&self) -> Option<UnixTime> {
-        self.is_gone().then_some(self.changed_at + TOMBSTONE_LIFETIME)
+        let over_at = self.policy.as_ref().map_or(Some(self.changed_at), T::expires_at);
+        over_at.filter(|_| !self.is_unfinished()).map(|time| time + TOMBSTONE_LIFETIME)
     }
 
     fn is_unfinished(&self) -> bool {
-        !self.ending.is_empty()
+        !self.ending.is_empty() || !self.ending_anywhere.is_empty()
     }
 }
 
@@ -104,11 +136,13 @@ pub struct Login {
     pub access: UserAccess,
     /// Seconds after which a connection ends.
     pub session: Option<i64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_connections: Option<NonZeroU32>,
 }
 
 impl CalloutPolicy for Login {
-    fn connection_name(name: &str) -> String {
-        name.to_owned()
+    fn search(name: &str, _: Option<&Self>) -> Option<Search> {
+        Some(Search::Login(name.to_owned()))
     }
 }
 
@@ -177,6 +211,11 @@ pub enum Method {
 impl Method {
     pub const ALL: [Self; 6] = [Self::Password, Self::Token, Self::Oidc, Self::Nkey, Self::Certificate, Self::None];
 
+    /// Generated tokens have no dot.
+    pub fn of_token(token: &str) -> Self {
+        if token.contains('.') { Self::Oidc } else { Self::Token }
+    }
+
     pub fn name(self) -> String {
         super::audit::wire_name(self)
     }
@@ -198,56 +237,5 @@ impl Record for CredentialIndex {
 
     fn expires_at(&self) -> Option<UnixTime> {
         self.expires_at
-    }
-}
-
-/// Why a client is turned away. `detail` never holds what the client sent.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Denial {
-    pub reason: Reason,
-    pub detail: String,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Reason {
-    UnknownLogin,
-    WrongSecret,
-    BadSignature,
-    InvalidToken,
-    NoRule,
-    UnsafeClaim,
-    NoRole,
-    NotAllowed,
-    AccountLocked,
-    AccountExpired,
-    NoCredential,
-    Throttled,
-    Overloaded,
-    InvalidRequest,
-    Late,
-    KeysUnavailable,
-    CalloutUnsafe,
-    Internal,
-}
-
-impl Reason {
-    pub fn because(self, detail: impl ToString) -> Denial {
-        Denial { reason: self, detail: detail.to_string() }
-    }
-
-    /// Whether the fault is on our side, and the client's credential may be good.
-    pub fn is_error(self) -> bool {
-        matches!(self, Self::Overloaded | Self::Late | Self::KeysUnavailable | Self::CalloutUnsafe | Self::Internal)
-    }
-
-    pub fn name(self) -> String {
-        super::audit::wire_name(self)
-    }
-}
-
-impl From<Failure> for Denial {
-    fn from(failure: Failure) -> Self {
-        Reason::Internal.because(failure)
     }
 }

@@ -1,10 +1,13 @@
 //! What replicas tell and ask each other, and what follows from it.
 
-use std::time::Duration;
+use std::{num::NonZeroU32, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::{Account, ConnectionId, Failure, HistoryVersion, LogPosition, Need, Receipt, Version};
+use super::{
+    Account, ConnectionId, DenialFilter, Failure, HistoryVersion, LogPosition, Need, Receipt, Selector, Version,
+};
 use crate::claims::{AccountKey, OperatorKey};
 
 /// A replica's word on itself, twice a second.
@@ -73,19 +76,45 @@ pub enum Question {
     LookedUp {
         accounts: Vec<AccountKey>,
     },
-    /// Close the connections that you have just approved on these servers.
+    /// Close what you have approved on these servers, and a search by name could miss.
+    CloseApproved {
+        selector: Selector,
+        min_age: Duration,
+        servers: Vec<String>,
+    },
+    /// The same, from a release without the lease.
     EndApprovals {
         accounts: Vec<AccountKey>,
         name: Option<String>,
         min_age: Duration,
         servers: Vec<String>,
     },
+    /// Which of these connections have you admitted on terms that the issuer still gives?
+    UpToDate {
+        issuer: String,
+        server: String,
+        clients: Vec<(AccountKey, u64)>,
+    },
+    /// For the lease holder: is there room for this connection under its `max_connections`?
+    Slot(SlotRequest),
+    Denials(DenialFilter),
     /// Has your resolver listener just been asked for this key?
     Probed {
         key: AccountKey,
     },
     Reseed,
     Holder(Request),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SlotRequest {
+    pub account: AccountKey,
+    pub identity: String,
+    pub max_connections: NonZeroU32,
+    pub connection: ConnectionId,
+    pub is_leaf_node: bool,
+    /// After this long the connection is in its account, or will never be.
+    pub arrives_within: Duration,
 }
 
 /// What only the lease holder does.
@@ -124,6 +153,9 @@ pub struct Answer {
     /// What came of a request to the lease holder.
     #[serde(default)]
     pub verdict: Option<Result<Receipt, Failure>>,
+    /// The answer to a question about logins, whose type depends on the question.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub body: Value,
 }
 
 impl Order {

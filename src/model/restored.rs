@@ -1,6 +1,6 @@
-//! What becomes of a login or an issuer when a backup replaces a store.
+//! What becomes of a login, an issuer or a ban when a backup replaces a store.
 
-use super::{AuthPolicy, AuthRecord};
+use super::{AuthPolicy, AuthRecord, Ban};
 use crate::claims::UnixTime;
 
 /// What had happened to it since the backup.
@@ -12,6 +12,8 @@ pub enum RestoreOutcome {
     Changed,
     /// It is removed, and its connections are closed.
     Added,
+    /// A ban that was made or changed. It stays.
+    Banned,
 }
 
 impl<T: AuthPolicy> AuthRecord<T> {
@@ -32,5 +34,18 @@ impl<T: AuthPolicy> AuthRecord<T> {
             }
             _ => None,
         }
+    }
+}
+
+impl AuthRecord<Ban> {
+    /// The later of the two. A ban that the replaced store lacks or cannot tell of stays as the backup has it.
+    pub fn restored_ban(backup: Option<Self>, replaced: Self) -> Option<(Self, RestoreOutcome)> {
+        let age = |record: &Self| (record.changed_at, record.revision);
+        let is_news = match &backup {
+            Some(backup) => age(&replaced) >= age(backup) && replaced.policy != backup.policy,
+            None => replaced.policy.is_some(),
+        };
+        let outcome = if replaced.policy.is_some() { RestoreOutcome::Banned } else { RestoreOutcome::Deleted };
+        is_news.then_some((replaced, outcome))
     }
 }

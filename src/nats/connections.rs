@@ -1,19 +1,18 @@
 //! Finding and closing clients' connections.
 
-use std::{borrow::Cow, collections::HashSet, time::Duration};
+use std::borrow::Cow;
 
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{CONNECTS, Loaded, NatsError, Session, replies};
+use super::{CONNECTS, Filter, Loaded, NatsError, Session, replies};
 use crate::{
-    claims::{AccountKey, FAR_FUTURE, ShareTerms, UserKey, shown_issue_time, shown_user},
-    model::{OpenConnection, parse_rfc3339},
+    claims::{AccountKey, FAR_FUTURE, ShareTerms, ShownUser, UserKey},
+    model::OpenConnection,
 };
 
 const PAGE: usize = 512;
-const OVERLAP: usize = 32;
 const KICKS_AT_ONCE: usize = 32;
 
 impl Session {
@@ -31,29 +30,7 @@ impl Session {
 
     /// An account's clients and leaf nodes, oldest first. It lacks none that is open all the while.
     pub async fn connections(&self, server: &str, account: AccountKey) -> Result<Vec<OpenConnection>, NatsError> {
-        // Asking for an account's connections would make the server load it.
-        if self.read_back(server, account).await?.is_none() {
-            return Ok(Vec::new());
-        }
-        let (mut all, mut offset) = (Vec::<OpenConnection>::new(), 0);
-        loop {
-            let options = json!({"acc": account, "auth": true, "sort": "cid", "offset": offset, "limit": PAGE});
-            let page = replies::data(&self.request_server(server, "CONNZ", options.to_string()).await?)?;
-            let listed = page["connections"].as_array().into_iter().flatten().map(|one| connection(account, one));
-            let listed: Vec<OpenConnection> = listed.collect::<Option<_>>().ok_or_else(unreadable)?;
-            // Pages overlap, as each connection that closes moves the later ones forward. Too many leave a gap.
-            let last_seen = all.last().map(|last| last.id);
-            if offset > 0 && listed.first().is_none_or(|first| Some(first.id) > last_seen) {
-                offset -= PAGE - OVERLAP;
-                continue;
-            }
-            let is_last = listed.len() < PAGE;
-            all.extend(listed.into_iter().filter(|one| Some(one.id) > last_seen));
-            if is_last {
-                return Ok(all);
-            }
-            offset += PAGE - OVERLAP;
-        }
+        self.list(server, Filter { account: Some(account), shown_as: None }).all().await
     }
 
     /// Whether the server has loaded the account without all of its imports, or cannot tell.
@@ -96,7 +73,7 @@ impl Session {
         let options = json!({"user": user, "state": OPEN_AND_CLOSED, "auth": true, "limit": PAGE});
         let page = replies::data(&self.request_server(server, "CONNZ", options.to_string()).await?)?;
         Ok(page["connections"].as_array().into_iter().flatten().any(|one| match one["jwt"].as_str() {
-            Some(jwt) => shown_issue_time(jwt) > Some(FAR_FUTURE),
+            Some(jwt) => ShownUser::read(jwt).is_some_and(|user| user.issued_at > Some(FAR_FUTURE)),
             None => one["stop"].is_null() && one["account"] == account.as_str(),
         }))
     }
@@ -111,55 +88,6 @@ impl Session {
         let page = replies::data(&self.request_server(server, "CONNZ", json!({"cid": client}).to_string()).await?)?;
         Ok(page["connections"].as_array().is_some_and(|connections| !connections.is_empty()))
     }
-
-    /// Closes an account's connections that exist now and are at least `min_age` old, or only those with a user name.
-    /// Says how many there were. Without the account, 2.10 would not list leaf nodes.
-    pub async fn kick_all(
-        &self,
-        server: &str,
-        account: AccountKey,
-        name: Option<&str>,
-        min_age: Duration,
-    ) -> Result<usize, NatsError> {
-        // Asking for an account's connections would make the server load it.
-        if self.read_back(server, account).await?.is_none() {
-            return Ok(0);
-        }
-        let options = json!({"acc": account, "user": name, "sort": "cid", "limit": PAGE});
-        // Ids rise, so the oldest come first, and clients that reconnect meanwhile cannot keep this going.
-        let (mut kicked, mut at_first) = (HashSet::new(), None);
-        loop {
-            let page = replies::data(&self.request_server(server, "CONNZ", options.to_string()).await?)?;
-            let total = *at_first.get_or_insert(page["total"].as_u64().ok_or_else(unreadable)? as usize);
-            let listed = page["connections"].as_array().map_or(&[][..], Vec::as_slice);
-            let old = listed
-                .iter()
-                .filter(|connection| age(&page["now"], &connection["start"]).is_none_or(|age| age >= min_age));
-            let ids = old
-                .map(|connection| connection["cid"].as_u64().ok_or_else(unreadable))
-                .collect::<Result<Vec<_>, _>>()?;
-            let is_last = ids.len() < PAGE;
-            let fresh: Vec<u64> = ids.into_iter().filter(|&id| kicked.insert(id)).collect();
-            self.kick_each(server, fresh).await?;
-            if is_last || kicked.len() >= total {
-                return Ok(kicked.len());
-            }
-        }
-    }
-}
-
-fn connection(account: AccountKey, listed: &Value) -> Option<OpenConnection> {
-    let (key, has_permissions) = listed["jwt"].as_str().and_then(shown_user).unzip();
-    Some(OpenConnection {
-        id: listed["cid"].as_u64()?,
-        account,
-        is_leaf: listed["kind"] == "Leafnode",
-        started: parse_rfc3339(listed["start"].as_str()?)?,
-        has_permissions,
-        issued_at: listed["jwt"].as_str().and_then(shown_issue_time),
-        key: key.or_else(|| listed["authorized_user"].as_str()?.parse().ok()),
-        signing_key: listed["issuer_key"].as_str().and_then(|key| key.parse().ok()),
-    })
 }
 
 /// Goes by the JWT, which an event has of a bearer too. The user's name in it is whatever the client has sent.
@@ -177,16 +105,6 @@ fn far_dated_login(event: &[u8]) -> Option<(AccountKey, UserKey)> {
     }
     // A client that came through a callout has no JWT.
     let Client { acc, jwt } = serde_json::from_slice::<Event>(event).ok()?.client;
-    shown_issue_time(&jwt).filter(|&time| time > FAR_FUTURE)?;
-    Some((acc.parse().ok()?, shown_user(&jwt)?.0))
-}
-
-fn unreadable() -> NatsError {
-    NatsError::BadReply("a CONNZ that cannot be read".into())
-}
-
-/// By the server's own clock, which may differ from ours.
-fn age(now: &Value, start: &Value) -> Option<Duration> {
-    let time = |value: &Value| parse_rfc3339(value.as_str()?);
-    (time(now)? - time(start)?).try_into().ok()
+    let user = ShownUser::read(&jwt).filter(|user| user.issued_at > Some(FAR_FUTURE))?;
+    Some((acc.parse().ok()?, user.key))
 }

@@ -5,8 +5,10 @@ mod dial;
 mod dial_target;
 mod error;
 mod jetstream;
+mod listing;
 mod loaded;
 mod log_throttle;
+mod refusals;
 mod replies;
 mod requests;
 mod roll_call;
@@ -19,12 +21,14 @@ pub use dial::connect_to_any;
 pub use dial_target::DialTarget;
 pub use error::NatsError;
 pub use jetstream::{JetStreamError, StoredMessage, Stream, StreamInfo};
+pub use listing::{Cursor, Filter};
 pub use loaded::{Loaded, RevocationsInForce};
 pub use log_throttle::LogThrottle;
+pub use refusals::ServerRefusal;
 pub use replies::{Ack, Facts, PingReply, StandaloneStorage, is_at_least, unsupported};
 pub use requests::{
-    AUTH_REQUESTS, Announcement, CONNECTS, LOOKUP_WINDOW, NSC_PUSHES, REPLIES_TO_SERVERS, SYSTEM_PUBLISH,
-    SYSTEM_SUBSCRIBE,
+    AUTH_ERRORS, AUTH_REQUESTS, Announcement, CONNECTS, DISCONNECTS, LOOKUP_WINDOW, NSC_PUSHES, REPLIES_TO_SERVERS,
+    SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE,
 };
 pub use roll_call::RollCall;
 pub use session::{Endpoint, Replies, Role, Session, is_from_claimward, log_in};

@@ -148,6 +148,11 @@ impl Facts {
         }
     }
 
+    /// See `claims/wildcard_gaps.rs`.
+    pub fn has_wildcard_gaps(&self) -> bool {
+        is_at_least(&self.version, &[2, 10, 22]) && !has_fix(&self.version, [2, 11, 12], [2, 12, 4])
+    }
+
     pub fn limits_leaf_payload(&self) -> bool {
         has_fix(&self.version, [2, 11, 16], [2, 12, 7])
     }

@@ -40,10 +40,14 @@ pub const SYSTEM_SUBSCRIBE: &[&str] = &[
     NSC_PUSHES,
     PACKS,
     CONNECTS,
+    DISCONNECTS,
+    AUTH_ERRORS,
 ];
 
-/// The one subscription that claimward can do without. Clients and leaf nodes are both announced here.
+/// claimward can do without these three. Clients and leaf nodes are both announced here.
 pub const CONNECTS: &str = "$SYS.ACCOUNT.*.CONNECT";
+pub const DISCONNECTS: &str = "$SYS.ACCOUNT.*.DISCONNECT";
+pub const AUTH_ERRORS: &str = "$SYS.SERVER.*.CLIENT.AUTH.ERR";
 
 /// These two are all that the callout user has to be allowed.
 pub const AUTH_REQUESTS: &str = "$SYS.REQ.USER.AUTH";

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
@@ -34,6 +35,7 @@ pub(super) async fn reconcile(controller: Arc<Controller>) {
         tokio::join!(
             // Boxed, as together they would not fit on a thread's stack.
             Box::pin(controller.services.accounts.background.run(&controller.deliverer)),
+            Box::pin(controller.services.logins.watch(cluster)),
             async {
                 loop {
                     step(cluster, "following the system account", Box::pin(controller.follow_system_account())).await;
@@ -75,18 +77,9 @@ async fn step(cluster: &Cluster, duty: &str, work: impl Future<Output = Result<(
     timeout(LONGEST_PAUSE, changed).await.ok();
 }
 
-async fn answer(controller: Arc<Controller>, question: Question, deadline: Instant) -> Result<(), Failure> {
+async fn answer(controller: Arc<Controller>, question: Question, deadline: Instant) -> Result<Value, Failure> {
     match question {
-        Question::EndApprovals { accounts, name, min_age, servers } => {
-            let whose = (&accounts[..], name.as_deref());
-            controller
-                .services
-                .logins
-                .disconnector
-                .end_approvals(controller.cluster(), whose, min_age, &servers, deadline)
-                .await
-        }
-        Question::Reseed => controller.services.log.reseed().await,
-        _ => Ok(()),
+        Question::Reseed => controller.services.log.reseed().await.map(|()| Value::Null),
+        question => controller.services.logins.answer(controller.cluster(), question, deadline).await,
     }
 }

@@ -102,6 +102,7 @@ impl Reconciler {
             let settings = controller.cluster().settings();
             let nearly_full_from = controller.cluster().signing(&settings).nearly_full_from();
             status.levels.nearly_full = store.at_least_of_size(name, nearly_full_from).await?;
+            status.levels.bans = self.services.logins.bans.count_in_force(now)? as i64;
             controller.describe_servers(&mut status, &settings);
             controller.describe_changes(&mut status, &settings, &record, &counts);
             controller.describe_callout(&mut status, &settings);

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     claims::{AccountKey, UnixTime},
-    model::{AuditEntry, IssuedUser, RawRecord, Record, Version, Versioned},
+    model::{AuditEntry, AuthRecord, Ban, IssuedUser, RawRecord, Record, Version, Versioned},
 };
 
 /// A record with its id, unless it is damaged.
@@ -29,6 +29,14 @@ impl Store {
     pub fn each<R: Record>(&self) -> Result<Vec<Checked<R>>, StoreError> {
         let sql = &format!("SELECT {RECORD} FROM records WHERE kind = ? ORDER BY id");
         self.read(|db| rows(db, sql, [R::KIND], |row| Ok(self.record_damage(record(row)))))
+    }
+
+    /// The bans that were written after a version, oldest first.
+    pub fn bans_since(&self, version: Version) -> Result<Vec<Checked<AuthRecord<Ban>>>, StoreError> {
+        let sql = &format!(
+            "SELECT {RECORD} FROM records INDEXED BY bans_by_version WHERE kind = 'ban' AND version > ? ORDER BY version"
+        );
+        self.read(|db| rows(db, sql, [version], |row| Ok(self.record_damage(record(row)))))
     }
 
     pub fn page<R: Record>(&self, after: &str, limit: u32) -> Result<Vec<(String, Versioned<R>)>, StoreError> {

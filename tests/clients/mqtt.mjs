@@ -1,12 +1,13 @@
-// Connects with MQTT.js and a bearer JWT as the password, and sends itself a message.
+// Connects with MQTT.js and a bearer JWT or a token as the password, and sends itself a message.
 //
-//   node mqtt.mjs URL JWT
+//   node mqtt.mjs URL PASSWORD [USER]
 
 import { argv, stdout } from "node:process";
 
 import { connectAsync } from "mqtt";
 
-const client = await connectAsync(argv[2], { username: "device", password: argv[3], reconnectPeriod: 0 }, false);
+const username = argv[4] ?? "device";
+const client = await connectAsync(argv[2], { username, password: argv[3], reconnectPeriod: 0 }, false);
 /** @type {Promise<string>} */
 const received = new Promise((resolve) => client.on("message", (_, payload) => resolve(payload.toString())));
 await client.subscribeAsync("sensors/heat");

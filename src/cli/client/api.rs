@@ -95,13 +95,22 @@ impl Api {
         field: &str,
         mut take: impl FnMut(Vec<Value>) -> Result<(), Error>,
     ) -> Result<(), Error> {
+        self.each_whole_page(route, |page| match page[field].take() {
+            Value::Array(rows) => take(rows),
+            _ => Err(format!("the answer has no list of {field}").into()),
+        })
+        .await
+    }
+
+    pub async fn each_whole_page(
+        &self,
+        route: Route,
+        mut take: impl FnMut(&mut Value) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let (mut seen, mut route) = (HashSet::new(), route.with("limit", Some(1000)));
         loop {
             let mut page = self.get(route.clone()).await?;
-            let Value::Array(rows) = page[field].take() else {
-                return Err(format!("the answer has no list of {field}").into());
-            };
-            take(rows)?;
+            take(&mut page)?;
             route = match page["next"].as_str() {
                 None => return Ok(()),
                 Some(next) if seen.insert(next.to_owned()) => route.with("after", Some(next)),

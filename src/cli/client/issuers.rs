@@ -23,7 +23,7 @@ pub enum Command {
     List,
     /// Show an issuer and its rules
     Get { name: String },
-    /// Create an issuer, or replace the whole of it. A change ends its connections
+    /// Create an issuer, or replace the whole of it. A change ends the connections whose outcome it changes
     Set {
         name: String,
         /// JSON with "issuer", "audience" and "rules", or - for standard input
@@ -46,10 +46,23 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
         Command::Get { name } => output.show(&api.get(issuers.join(name)).await?, |issuer| {
             output::fields(
                 issuer,
-                &["name", "state", "issuer", "audience", "jwks_url", "ca_file", "bearer_token_file"],
+                &["name", "state", "issuer", "audience", "subject_claim", "jwks_url", "ca_file", "bearer_token_file"],
             )?;
             say("")?;
-            output::table(items(&issuer["rules"]), &["account", "match", "role", "tags", "grants", "permissions"])?;
+            output::table(
+                items(&issuer["rules"]),
+                &[
+                    "account",
+                    "account_external_id",
+                    "match",
+                    "when",
+                    "max_connections",
+                    "role",
+                    "tags",
+                    "grants",
+                    "permissions",
+                ],
+            )?;
             let denied = |rule| say(format!("denied, as its account was deleted: {}", cell(rule)));
             items(&issuer["erased_rules"]).iter().try_for_each(denied)?;
             items(&issuer["problems"]).iter().try_for_each(|problem| say(format!("problem: {}", cell(problem))))

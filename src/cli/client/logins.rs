@@ -1,6 +1,6 @@
 //! `claimward logins`.
 
-use std::path::PathBuf;
+use std::{num::NonZeroU32, path::PathBuf};
 
 use clap::{ArgGroup, Args, Subcommand, builder::PossibleValuesParser};
 use reqwest::Method;
@@ -75,8 +75,11 @@ pub struct Login {
     /// Let connections last
     #[arg(long, conflicts_with = "session")]
     no_session: bool,
-    /// Remove one of the fields under Access, such as role or source_networks. Repeat it for more
-    #[arg(long, value_name = "FIELD", value_parser = PossibleValuesParser::new(["role", "tags"].into_iter().chain(Privileges::FIELDS)))]
+    /// Allow this many connections at once, on all servers together
+    #[arg(long, value_name = "N")]
+    max_connections: Option<NonZeroU32>,
+    /// Remove max_connections, or a field under Access such as role or source_networks. Repeat it for more
+    #[arg(long, value_name = "FIELD", value_parser = PossibleValuesParser::new(["max_connections", "role", "tags"].into_iter().chain(Privileges::FIELDS)))]
     unset: Vec<String>,
     #[command(flatten)]
     access: AccessFlags,
@@ -100,6 +103,7 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
                 "account",
                 "cluster",
                 "session",
+                "max_connections",
                 "role",
                 "tags",
                 "inbox_prefix",
@@ -138,6 +142,9 @@ impl Login {
         unset.chain(replaced).for_each(|field| body[field] = Value::Null);
         for (field, value) in access {
             body[&field] = if field == "permissions" { as_replacement(value) } else { value };
+        }
+        if let Some(limit) = self.max_connections {
+            body["max_connections"] = json!(limit);
         }
         if let Some(account) = &self.account {
             body["account"] = json!(account_key(api, account, None).await?);

@@ -4,9 +4,12 @@ mod access;
 mod accounts;
 pub(super) mod api;
 mod audit;
+mod bans;
 mod cells;
 mod clusters;
+mod connections;
 mod credentials;
+mod explain;
 mod input;
 mod issuers;
 mod limits;
@@ -45,6 +48,32 @@ pub enum Command {
     Logins(Call<logins::Command>),
     /// Manage the auth callout's OIDC issuers
     Issuers(Call<issuers::Command>),
+    /// Keep one person or one device out, everywhere
+    Bans(Call<bans::Command>),
+    /// Show who is connected, on every server
+    Connections {
+        #[command(flatten)]
+        filter: connections::Filter,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Show the latest refused logins, newest first
+    Denials {
+        #[command(flatten)]
+        filter: connections::Filter,
+        /// How many to show, up to 1000
+        #[arg(long, default_value_t = 100)]
+        limit: u32,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Say whether a client would be admitted, why not, and which subjects it may use
+    Explain {
+        #[command(flatten)]
+        login: explain::Login,
+        #[command(flatten)]
+        options: Options,
+    },
     /// Show clusters, confirm a move, forget a server
     Clusters(Call<clusters::Command>),
     /// Refill the log that replicas share
@@ -86,6 +115,10 @@ pub async fn run(command: Command) -> Result<(), Error> {
         Command::Shares(Call { command, options }) => options.run(*command, shares::run).await,
         Command::Logins(Call { command, options }) => options.run(*command, logins::run).await,
         Command::Issuers(Call { command, options }) => options.run(*command, issuers::run).await,
+        Command::Bans(Call { command, options }) => options.run(*command, bans::run).await,
+        Command::Connections { filter, options } => options.run(filter, connections::list).await,
+        Command::Denials { filter, limit, options } => options.run((filter, limit), connections::denials).await,
+        Command::Explain { login, options } => options.run(login, explain::run).await,
         Command::Clusters(Call { command, options }) => options.run(*command, clusters::run).await,
         Command::Replication(Call { command, options }) => options.run(*command, replication::run).await,
         Command::Audit { filter, options } => options.run(filter, audit::run).await,

@@ -3,7 +3,9 @@
 use serde_json::Value;
 
 use super::finding::{Status, Verdict};
-use crate::nats::{AUTH_REQUESTS, CONNECTS, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE};
+use crate::nats::{
+    AUTH_ERRORS, AUTH_REQUESTS, CONNECTS, DISCONNECTS, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE,
+};
 
 /// Each entry is written as in a permission: a subject, and after a space the queue group if there is one.
 pub struct Needs {
@@ -38,11 +40,15 @@ pub fn judge(user: &Value, account: Option<&Value>, needs: &Needs) -> Verdict {
             format!("allow publishing to {REPLIES_TO_SERVERS} in {holder}"),
         );
     }
-    if no_publish.is_empty() && no_subscribe == [CONNECTS] {
-        return Verdict::warn(
-            "it is not told of new connections, so a revoked user whose JWT is dated past the year 9999 is closed late",
-            format!("allow subscribing to {CONNECTS} in {holder}"),
-        );
+    let is_optional = |subject: &&str| [CONNECTS, DISCONNECTS, AUTH_ERRORS].contains(subject);
+    if no_publish.is_empty() && !no_subscribe.is_empty() && no_subscribe.iter().all(is_optional) {
+        let loss = match no_subscribe.contains(&CONNECTS) {
+            true => {
+                "it is not told of new connections, so a revoked user whose JWT is dated past the year 9999 is closed late"
+            }
+            false => "it is not told of the logins that servers refuse, so `claimward denials` lacks those",
+        };
+        return Verdict::warn(loss, format!("allow subscribing to {} in {holder}", no_subscribe.join(", ")));
     }
     let lacking: Vec<_> = [("publish to", no_publish), ("subscribe to", no_subscribe)]
         .into_iter()

@@ -1,6 +1,12 @@
 //! An authenticated request. Its parts are read only after its scope has been checked.
 
-use std::{collections::HashMap, fmt::Display, str::FromStr, sync::Arc};
+use std::{
+    collections::HashMap,
+    fmt::Display,
+    net::{IpAddr, Ipv6Addr},
+    str::FromStr,
+    sync::Arc,
+};
 
 use axum::{
     body::Body,
@@ -30,6 +36,7 @@ const MAX_PAGE: u32 = 1000;
 pub struct Call {
     pub api: Arc<Api>,
     pub caller: Caller,
+    pub peer: IpAddr,
     headers: HeaderMap,
     path: HashMap<String, String>,
     query: Vec<(String, String)>,
@@ -76,6 +83,7 @@ impl Call {
         Ok(Self {
             api: api.clone(),
             caller,
+            peer: parts.extensions.get().copied().unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
             headers: parts.headers,
             path,
             query,
@@ -86,7 +94,14 @@ impl Call {
 
     /// Checks a read's scope, and that its query has only these parameters.
     pub fn read(&self, parameters: &[&str]) -> Result<(), Failure> {
-        self.caller.require(Scope::Read, "reading")?;
+        self.read_with(Scope::Read, parameters)
+    }
+
+    /// The same for a read that another scope allows too.
+    pub fn read_with(&self, scope: Scope, parameters: &[&str]) -> Result<(), Failure> {
+        if !self.caller.has(scope) {
+            self.caller.require(Scope::Read, "reading")?;
+        }
         self.check_query(parameters)
     }
 

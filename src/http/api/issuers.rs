@@ -1,17 +1,17 @@
 //! Issuers of OIDC tokens for the auth callout.
 
-use std::path::PathBuf;
+use std::{num::NonZeroU32, path::PathBuf};
 
 use axum::{Json, response::Response};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::{call::Call, fields::AccessFields};
+use super::{call::Call, fields::AccessFields, problem::malformed};
 use crate::{
-    accounts::RuleRequest,
+    accounts::{IssuerRequest, RuleRequest},
     claims::{AccountKey, UserAccess},
-    model::{Action, AuthRecord, Failure, Issuer, Provider, Receipt, Scope},
+    model::{Action, AuthRecord, ExternalIdTemplate, Failure, Issuer, Provider, Receipt, Rule, RuleAccount, Scope},
 };
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -21,6 +21,9 @@ struct IssuerTerms {
     issuer: String,
     /// The tokens' `aud` must be or include this. A token without one must have it as `client_id`.
     audience: String,
+    /// The claim that says who a token is, in `issuer/NAME/SUBJECT`. It is `sub` by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    subject_claim: Option<String>,
     jwks_url: Option<String>,
     /// Roots for the provider's certificate. It must be among the configuration's `issuer_files`.
     #[schema(value_type = Option<String>)]
@@ -38,41 +41,79 @@ struct IssuerTerms {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 struct IssuerRule {
-    /// Claims, by name or dotted path, and the value that each must be or, if it is a list, include. The issuer
-    /// and the audience alone are not enough.
-    #[serde(rename = "match")]
-    #[schema(value_type = Object)]
+    /// Claims, by name or dotted path, and the value that each must be or, if it is a list, include. A list of values
+    /// asks for any of them. A rule has to ask for more than the issuer and the audience.
+    #[serde(rename = "match", default)]
+    #[schema(value_type = Object, required = false)]
     conditions: Map<String, Value>,
-    #[schema(value_type = String)]
-    account: AccountKey,
+    /// A CEL expression over `claims` and `client`, which has to hold too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    when: Option<String>,
+    /// A rule has this or `account_external_id`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    account: Option<AccountKey>,
+    /// The account's `external_id`, in which one `{{claim}}` stands for a claim's value.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    account_external_id: Option<String>,
+    /// Where `account_external_id` is looked for, if not in the default cluster.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cluster: Option<String>,
+    /// How many connections each identity may have at once in the account, on all servers together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    max_connections: Option<NonZeroU32>,
     /// In `permissions`, `grants` and `tags`, `{{claim}}` stands for a claim's value.
     #[serde(flatten)]
     #[schema(value_type = UserAccess)]
     access: AccessFields,
 }
 
+impl IssuerRule {
+    fn of(Rule { conditions, when, cluster, account, access, max_connections, .. }: Rule) -> Self {
+        let (account_external_id, cluster) = match &account {
+            RuleAccount::Key(_) => (None, None),
+            RuleAccount::ExternalId(template) => (Some(template.as_str().to_owned()), Some(cluster)),
+        };
+        Self {
+            conditions,
+            when,
+            account: account.key(),
+            account_external_id,
+            cluster,
+            max_connections,
+            access: AccessFields::of(&access),
+        }
+    }
+
+    fn request(self) -> Result<RuleRequest, Failure> {
+        let Self { conditions, when, account, account_external_id, cluster, max_connections, access } = self;
+        let access =
+            access.access(&["match", "when", "account", "account_external_id", "cluster", "max_connections"])?;
+        let account = match (account, account_external_id) {
+            (Some(key), None) => RuleAccount::Key(key),
+            (None, Some(id)) => RuleAccount::ExternalId(ExternalIdTemplate::new(id)?),
+            _ => return Err(malformed("a rule needs exactly one of account and account_external_id")),
+        };
+        Ok(RuleRequest { conditions, when, account, cluster, access, max_connections })
+    }
+}
+
 /// Create or replace an issuer
 ///
-/// Scope `admin`. A change ends the issuer's connections; the same request again ends none.
+/// Scope `admin`. A change ends the connections whose outcome it changes.
 #[utoipa::path(
     put, path = "/v1/issuers/{name}", operation_id = "put_issuer", tag = "issuers", request_body = IssuerTerms,
     responses((status = 200, description = "Its rules are in force. A warning says if no usable key could be fetched.", body = Receipt)),
 )]
 pub async fn put(call: Call) -> Response {
     call.write(Action::PutIssuer, Scope::Admin, &[], |call, write| async move {
-        let IssuerTerms { issuer, audience, jwks_url, ca_file, bearer_token_file, rules, erased_rules } =
+        let IssuerTerms { issuer, audience, subject_claim, jwks_url, ca_file, bearer_token_file, rules, erased_rules } =
             call.json().await?;
-        let rule = |IssuerRule { conditions, account, access }| {
-            Ok(RuleRequest { conditions, account, access: access.access(&["match", "account"])? })
-        };
-        let rules = rules.into_iter().map(rule).collect::<Result<_, Failure>>()?;
+        let rules = rules.into_iter().map(IssuerRule::request).collect::<Result<_, _>>()?;
         let provider = Provider { issuer, jwks_url, ca_file, bearer_token_file };
-        call.api
-            .accounts
-            .login_edits
-            .put_issuer(&write, call.segment("name"), provider, audience, rules, &erased_rules)
-            .await
-            .map(Json)
+        let request = IssuerRequest { provider, audience, subject_claim, rules, erased_rules };
+        call.api.accounts.login_edits.put_issuer(&write, call.segment("name"), request).await.map(Json)
     })
     .await
 }
@@ -108,26 +149,12 @@ pub struct IssuerView {
 impl IssuerView {
     fn of(call: &Call, name: String, record: AuthRecord<Issuer>) -> Self {
         let problems = record.policy.iter().flat_map(|issuer| call.api.logins.oidc.problems_of(issuer)).collect();
-        let policy = record.policy.map(
-            |Issuer { provider: Provider { issuer, jwks_url, ca_file, bearer_token_file }, audience, rules }| {
-                let erased_rules =
-                    rules.iter().filter(|rule| rule.erased).map(|rule| rule.conditions.clone()).collect();
-                let rules = rules.into_iter().filter(|rule| !rule.erased).map(|rule| IssuerRule {
-                    conditions: rule.conditions,
-                    account: rule.account,
-                    access: AccessFields::of(&rule.access),
-                });
-                IssuerTerms {
-                    issuer,
-                    audience,
-                    jwks_url,
-                    ca_file,
-                    bearer_token_file,
-                    rules: rules.collect(),
-                    erased_rules,
-                }
-            },
-        );
+        let policy = record.policy.map(|Issuer { provider, audience, subject_claim, rules }| {
+            let Provider { issuer, jwks_url, ca_file, bearer_token_file } = provider;
+            let erased_rules = rules.iter().filter(|rule| rule.erased).map(|rule| rule.conditions.clone()).collect();
+            let rules = rules.into_iter().filter(|rule| !rule.erased).map(IssuerRule::of).collect();
+            IssuerTerms { issuer, audience, subject_claim, jwks_url, ca_file, bearer_token_file, rules, erased_rules }
+        });
         Self { name, state: if policy.is_some() { "active" } else { "deleting" }, policy, problems }
     }
 }

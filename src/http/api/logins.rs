@@ -1,6 +1,6 @@
 //! Logins for the auth callout.
 
-use std::time::Duration;
+use std::{num::NonZeroU32, time::Duration};
 
 use axum::{Json, response::Response};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -27,6 +27,10 @@ struct LoginFields {
     #[serde(default, deserialize_with = "present")]
     #[schema(value_type = Option<String>)]
     session: Option<Option<String>>,
+    /// How many connections it may have at once, on all servers together.
+    #[serde(default, deserialize_with = "present")]
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    max_connections: Option<Option<NonZeroU32>>,
     // These three are JSON of any type, since the parser's error for a wrong one would quote the secret.
     #[schema(value_type = Option<String>)]
     password: Option<Value>,
@@ -56,14 +60,22 @@ impl LoginFields {
         request.account.ok_or_else(|| malformed("a login needs an account"))?;
         request.credential.as_ref().ok_or_else(|| malformed(ONE_CREDENTIAL))?;
         request.access.replaces = true;
+        request.max_connections.get_or_insert(None);
         Ok(request)
     }
 
     fn patch(mut self, may_create: bool) -> Result<LoginRequest, Failure> {
         let (credential, session) = (self.take_credential()?, self.session()?);
-        let own = ["account", "session", "password", "password_hash", "token", "nkey", "certificate"];
+        let own =
+            ["account", "session", "max_connections", "password", "password_hash", "token", "nkey", "certificate"];
         let access = AccessChange { replaces: false, access: self.access.checked(&own)?, session };
-        Ok(LoginRequest { account: self.account, credential, access, may_create })
+        Ok(LoginRequest {
+            account: self.account,
+            credential,
+            access,
+            max_connections: self.max_connections,
+            may_create,
+        })
     }
 
     fn take_credential(&mut self) -> Result<Option<NewCredential>, Failure> {
@@ -170,13 +182,16 @@ pub struct LoginView {
     #[serde(skip_serializing_if = "Option::is_none")]
     inbox_prefix: Option<String>,
     session: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<u32>)]
+    max_connections: Option<NonZeroU32>,
 }
 
 impl LoginView {
     fn of(call: &Call, name: String, record: AuthRecord<Login>) -> Result<Self, Failure> {
         let Some(login) = record.policy else { return Ok(Self { name, state: "deleting", ..Self::default() }) };
         let inbox_prefix = call.api.accounts.reads.inbox_prefix(&login, &name)?;
-        let Login { cluster, account, credential, access, session } = login;
+        let Login { cluster, account, credential, access, session, max_connections } = login;
         let (method, session) = (Some(credential.method()), session.map(|seconds| format!("{seconds}s")));
         let view = Self {
             name,
@@ -187,6 +202,7 @@ impl LoginView {
             access,
             inbox_prefix,
             session,
+            max_connections,
             ..Self::default()
         };
         Ok(match credential {

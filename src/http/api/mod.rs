@@ -3,9 +3,12 @@
 mod account_server;
 mod accounts;
 mod audit;
+mod bans;
 mod body;
 mod call;
 mod clusters;
+mod connections;
+mod explain;
 mod fields;
 mod issuers;
 mod logins;
@@ -71,6 +74,11 @@ pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
         .routes(routes!(logins::get, logins::put, logins::patch, logins::delete))
         .routes(routes!(issuers::list))
         .routes(routes!(issuers::get, issuers::put, issuers::delete))
+        .routes(routes!(bans::list))
+        .routes(routes!(bans::get, bans::put, bans::delete))
+        .routes(routes!(connections::list))
+        .routes(routes!(connections::denials))
+        .routes(routes!(explain::explain))
         .routes(routes!(clusters::list))
         .routes(routes!(clusters::get))
         .routes(routes!(clusters::confirm_move))

@@ -22,6 +22,9 @@ const MAX_WRITES: usize = 512;
 /// Further permits for writes that take access away, which a flood of other writes must not keep out.
 const EXTRA_REVOKE_WRITES: usize = 128;
 
+/// Reads that ask the servers or the other replicas.
+const MAX_SEARCHES: usize = 64;
+
 const REQUEST_BUDGET_BYTES: usize = 16 * 1024 * 1024;
 
 pub struct Api {
@@ -35,6 +38,7 @@ pub struct Api {
     pub(super) writes: TaskTracker,
     write_permits: Arc<Semaphore>,
     revoke_permits: Arc<Semaphore>,
+    search_permits: Arc<Semaphore>,
     pub(super) request_budget: MemoryBudget,
     pub(super) refusals: RefusalLog,
     pub(super) names: Arc<NameIndex>,
@@ -55,8 +59,14 @@ impl Api {
             writes,
             write_permits: Arc::new(Semaphore::new(MAX_WRITES)),
             revoke_permits: Arc::new(Semaphore::new(EXTRA_REVOKE_WRITES)),
+            search_permits: Arc::new(Semaphore::new(MAX_SEARCHES)),
             request_budget: MemoryBudget::new(REQUEST_BUDGET_BYTES),
         }
+    }
+
+    pub(super) fn search_permit(&self) -> Result<OwnedSemaphorePermit, Failure> {
+        let permit = self.search_permits.clone().try_acquire_owned();
+        permit.map_err(|_| Failure::new(Code::Overloaded, "too many searches are under way; try again"))
     }
 
     pub(super) fn write_permit(&self, scope: Scope) -> Result<OwnedSemaphorePermit, Failure> {

@@ -44,6 +44,14 @@ pub struct Reply {
     pub accounts: Vec<AccountKey>,
     /// What came of a request to the lease holder.
     pub verdict: Option<Result<Receipt, Failure>>,
+    /// The answer to a question about logins.
+    pub body: serde_json::Value,
+}
+
+impl Reply {
+    pub fn read<T: serde::de::DeserializeOwned>(self) -> Result<T, Failure> {
+        serde_json::from_value(self.body).map_err(|_| Failure::undelivered("a replica's answer could not be read"))
+    }
 }
 
 /// Whom to ask, and what. It is made anew after each answer, since servers and replicas come and go meanwhile.
@@ -91,7 +99,8 @@ impl Rpc {
                 let causes: Vec<String> = replicas.iter().map(cause).collect();
                 return Err(Failure::undelivered(format!("not every replica has confirmed ({})", causes.join("; "))));
             }
-            let after = (!matches!(question, Question::Probed { .. } | Question::Reseed)).then(|| latest.clone());
+            let after = (!matches!(question, Question::Probed { .. } | Question::Reseed | Question::Denials(_)))
+                .then(|| latest.clone());
             if Instant::now() >= ask_at {
                 let timeout = deadline.saturating_duration_since(Instant::now() + REPLY_TIME);
                 let (to, cluster, after) = (replicas.into_iter().collect(), self.cluster.clone(), after.clone());
@@ -102,12 +111,12 @@ impl Rpc {
             }
             tokio::select! {
                 biased;
-                Some(Answer { replica, outcome, verdict }) = next_answer(&mut replies) => match outcome {
+                Some(Answer { replica, outcome, verdict, body }) = next_answer(&mut replies) => match outcome {
                     Ok(accounts) => {
                         if let Some(mark) = after {
                             self.peers.table.send_if_modified(|table| (table.note_applied(&replica, mark.version), false).1);
                         }
-                        answers.insert(replica, Reply { accounts, verdict });
+                        answers.insert(replica, Reply { accounts, verdict, body });
                     }
                     Err(reason) => drop(reasons.insert(replica, scrub(&reason))),
                 },
@@ -155,8 +164,11 @@ impl Rpc {
                     Ok(()) => answer(ask.question, deadline).await.map_err(|failure| failure.detail),
                     Err(reason) => Err(reason),
                 };
-                let verdict = outcome.as_ref().ok().and_then(|reply| reply.verdict.clone());
-                let reply = Answer { replica: rpc.peers.name.clone(), outcome: outcome.map(|it| it.accounts), verdict };
+                let (outcome, verdict, body) = match outcome {
+                    Ok(Reply { accounts, verdict, body }) => (Ok(accounts), verdict, body),
+                    Err(reason) => (Err(reason), None, serde_json::Value::Null),
+                };
+                let reply = Answer { replica: rpc.peers.name.clone(), outcome, verdict, body };
                 if let Err(error) = session.reply(&message, serde_json::json!(reply).to_string().into()).await {
                     debug!(%error, "a replica's question could not be answered");
                 }
@@ -179,7 +191,9 @@ impl Rpc {
             *replies = self.progress.session().map(|session| session.inbox());
         }
         let subject = match (&ask.question, &ask.to[..]) {
-            (Question::Holder(_) | Question::Probed { .. }, [name]) => subject_of(name),
+            (Question::Holder(_) | Question::Probed { .. } | Question::Slot(_) | Question::Denials(_), [name]) => {
+                subject_of(name)
+            }
             _ => QUESTIONS.to_owned(),
         };
         if let Some(replies) = replies

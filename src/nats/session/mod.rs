@@ -21,6 +21,7 @@ use async_nats::{
 };
 use bytes::Bytes;
 use futures_util::{StreamExt, TryFutureExt};
+use hashlink::LruCache;
 use parking_lot::Mutex;
 use tokio::{
     sync::mpsc,
@@ -40,6 +41,8 @@ const INBOX: &str = "_INBOX.claimward.sent-by-claimward";
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const SEND_TIMEOUT: Duration = Duration::from_secs(1);
+
+const MAX_VIOLATIONS: usize = 16;
 
 /// Replies that one request may have waiting. More are dropped, and count as silence.
 const REPLY_QUEUE: usize = 1024;
@@ -79,10 +82,13 @@ struct Shared {
     inbox: String,
     next_request: AtomicU64,
     waiting: PendingRequests,
-    violation: Arc<Mutex<Option<String>>>,
+    violation: Violations,
     closed: CancellationToken,
     _close_on_drop: DropGuard,
 }
+
+/// The permissions that the server has denied, the latest last.
+type Violations = Arc<Mutex<LruCache<String, ()>>>;
 
 type PendingRequests = Arc<Mutex<HashMap<u64, mpsc::Sender<Message>>>>;
 
@@ -94,7 +100,7 @@ impl Session {
     pub(super) async fn connect_by(target: DialTarget, endpoint: &Endpoint) -> Result<Self, NatsError> {
         let (server, (url, name), got_info) = (&target.server, target.url_and_tls_name(), Arc::<AtomicBool>::default());
         let attempt = |handshake_first: bool| {
-            let (closed, violation) = (CancellationToken::new(), Arc::default());
+            let (closed, violation) = (CancellationToken::new(), Arc::new(Mutex::new(LruCache::new(MAX_VIOLATIONS))));
             let mut options = options(endpoint, closed.clone(), Arc::clone(&violation), got_info.clone());
             if let Some(name) = name.as_ref().filter(|_| endpoint.tls.server_name.is_none()) {
                 options = options.tls_server_name(name);
@@ -163,7 +169,11 @@ impl Session {
 
     /// The latest permission that the server has denied.
     pub fn permission_violation(&self) -> Option<String> {
-        self.0.violation.lock().clone()
+        self.0.violation.lock().iter().next_back().map(|(violation, ())| violation.clone())
+    }
+
+    pub fn was_denied(&self, subject: &str) -> bool {
+        self.0.violation.lock().iter().any(|(violation, ())| violation.contains(subject))
     }
 
     pub fn no_reply_reason(&self) -> String {
@@ -324,7 +334,7 @@ pub fn log_in(credentials: &Credentials, nonce: &[u8]) -> Auth {
 fn options(
     endpoint: &Endpoint,
     closed: CancellationToken,
-    violation: Arc<Mutex<Option<String>>>,
+    violation: Violations,
     got_info: Arc<AtomicBool>,
 ) -> ConnectOptions {
     let (credentials, used, lost) = (endpoint.credentials.clone(), AtomicBool::new(false), closed.clone());
@@ -346,7 +356,7 @@ fn options(
             Event::ServerError(error) => {
                 let error = text::scrub(&error.to_string());
                 if error.to_lowercase().contains("permissions violation")
-                    && violation.lock().replace(error.clone()).as_ref() == Some(&error)
+                    && violation.lock().insert(error.clone(), ()).is_some()
                 {
                     return std::future::ready(());
                 }

@@ -7,7 +7,7 @@ use super::harness::*;
 on!(a_verified_certificate_logs_in_by_its_subject_or_an_alternative_name: one_url);
 async fn a_verified_certificate_logs_in_by_its_subject_or_an_alternative_name(setup: Setup) {
     let authority = Authority::generate();
-    let site = start_with_tls(setup, &authority).await;
+    let site = Site::start_with_tls(setup, &authority).await;
     let account = site.account("orders").await.id;
     let holder =
         |name, alternatives| site.sentinel_alone().over(authority.connector(&authority.leaf(name, alternatives)));
@@ -48,28 +48,40 @@ async fn a_verified_certificate_logs_in_by_its_subject_or_an_alternative_name(se
     site.assert_denied(&app, "unknown_login").await;
 }
 
-async fn start_with_tls(setup: Setup, authority: &Authority) -> Site {
-    let mut site = Site::prepare(setup);
-    site.folder.write("ca.pem", authority.pem());
-    for (name, leaf) in [("server", authority.loopback()), ("ward", authority.leaf("claimward", vec![]))] {
-        site.folder.write(&format!("{name}.crt"), leaf.certificate.pem());
-        site.folder.write(&format!("{name}.key"), leaf.key.serialize_pem());
-    }
-    for (key, file) in [("tls_ca_file", "ca.pem"), ("tls_cert_file", "ward.crt"), ("tls_key_file", "ward.key")] {
-        site.set(key, file);
-    }
-    let [ca, certificate, key] = ["ca.pem", "server.crt", "server.key"].map(|name| site.folder.path(name));
-    let (server, operator) = (&site.nats[0], &site.nats.operator);
-    let config = json!({
-        "server_name": server.name, "listen": server.port.address(), "http": server.monitor_port.address(),
-        "operator": operator.jwt(), "system_account": operator.system.id,
-        "resolver": format!("URL({})", site.nats.resolver_url), "authorization": {"timeout": 20},
-        "tls": {"ca_file": ca, "cert_file": certificate, "key_file": key, "verify": true, "timeout": 20},
-    });
-    server.configure(&format!("{config:#}\n"));
-    site.ward.start().await;
-    site.nats[0].start(setup.version).await;
-    site.settle().await;
+on!(both a_certificates_ban_or_expiry_ends_its_connections_and_not_those_of_its_twin: one_url);
+async fn a_certificates_ban_or_expiry_ends_its_connections_and_not_those_of_its_twin(setup: Setup) {
+    let authority = Authority::generate();
+    let site = Site::start_with_tls(setup, &authority).await;
+    let (account, other) = (site.account("orders").await.id, site.account("billing").await.id);
+    site.put_login("device", &account, json!({"certificate": "CN=device,O=Acme"})).await.delivered();
+    let by_token = site.token_login("robot", &other).await;
+    let [stolen, twin] = [(); 2].map(|()| authority.leaf("device", vec![]));
+    let holder = |leaf| site.sentinel_alone().over(authority.connector(leaf));
+    let with_token = by_token.over(authority.connector(&stolen));
+    let (mut gone, mut stays) =
+        ([site.enter(&holder(&stolen)).await, site.enter(&with_token).await], site.enter(&holder(&twin)).await);
+    let listed = site.api.get("/v1/connections?identity=robot").await.ok();
+    assert_eq!(column(&listed["connections"], "certificate_sha256"), [stolen.sha256()]);
+    // So that only the servers' lists can lead to the connections.
+    let mut site = site;
+    site.restart_ward().await;
     site.wait_for_responder().await;
-    site
+    let holder = |leaf| site.sentinel_alone().over(authority.connector(leaf));
+
+    site.ban("stolen", json!({"certificate_sha256": stolen.sha256().to_uppercase()})).await.delivered();
+
+    assert_all_gone(&mut gone).await;
+    stays.assert_open().await;
+    site.assert_denied(&holder(&stolen), "banned").await;
+    site.assert_denied(&with_token, "banned").await;
+    assert_eq!(site.explain(json!({"certificate": stolen.certificate.pem()})).await["reason"], "banned");
+
+    let end = now() + 8;
+    let short_lived = authority.leaf_until("device", end);
+    assert!(site.explain(json!({"certificate": short_lived.certificate.pem()})).await["expires_at"].is_string());
+    let mut guest = site.enter(&holder(&short_lived)).await;
+    guest.wait_until_dropped().await;
+    assert!(guest.heard.contains("Expired") && now() >= end - 2, "{}", guest.heard);
+    // Its certificate ends in the year 4096, which is past what a server can count.
+    stays.assert_open().await;
 }

@@ -24,13 +24,13 @@ async fn the_first_matching_rule_picks_the_account_and_fills_in_the_permissions(
     };
 
     let mut guest = site.enter(&pod("pod", json!("shop"))).await;
-    assert_eq!(site.identity(&guest).await, [pods.as_str(), "issuer/corp"]);
+    assert_eq!(site.identity(&guest).await, [pods.as_str(), "issuer/corp/pod"]);
     guest.assert_hears_itself("ns.shop.orders").await;
     assert!(!guest.may_publish("ns.bank.orders").await && !guest.may_subscribe("ns.*.orders").await);
 
     for member in [pod("half-a-match", json!("shop")), with(json!({"groups": ["a", "staff"], "aud": ["b", "nats"]}))] {
         let mut guest = site.enter(&member).await;
-        assert_eq!(site.identity(&guest).await, [staff.as_str(), "issuer/corp"]);
+        assert_eq!(site.identity(&guest).await[0], staff);
         guest.assert_hears_itself("any.subject").await;
     }
     for groups in [json!(["staffers"]), json!([]), Value::Null] {

@@ -17,7 +17,7 @@ async fn a_rule_that_fits_every_token_is_refused() {
         assert_mentions(&put(conditions).await.problem(422, "invalid_claims"), "rules[1].match");
     }
     put(json!({"any": {}})).await.problem(422, "invalid_claims");
-    put(Value::Null).await.problem(400, "malformed");
+    put(Value::Null).await.problem(422, "invalid_claims");
     site.api.get("/v1/issuers/corp").await.problem(404, "not_found");
 }
 

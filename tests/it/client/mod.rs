@@ -3,6 +3,7 @@
 mod accounts;
 mod calling;
 mod clusters;
+mod explain;
 mod logins;
 mod roles;
 mod shell;

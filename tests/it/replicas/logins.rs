@@ -108,16 +108,3 @@ async fn a_frozen_replica_without_a_server_is_cut_off_before_a_login_counts_as_e
     insist(async || pods.apis[0].delete("/v1/logins/app").await).await.delivered();
     assert_eq!(responders(&pods).await, 2);
 }
-
-impl Pods {
-    /// A request that a server sends before it has heard of any responder is lost.
-    async fn wait_for_responders(&self) {
-        for server in self.nats.running() {
-            eventually("the server knows a responder", async || {
-                let known = json!([server.monitor("/connz?subs=1").await, server.monitor("/routez?subs=1").await]);
-                known.to_string().contains("$SYS.REQ.USER.AUTH")
-            })
-            .await;
-        }
-    }
-}

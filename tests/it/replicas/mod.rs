@@ -10,6 +10,7 @@ mod damage;
 mod failures;
 mod fault_run;
 mod freshness;
+mod identities;
 mod lease;
 mod logins;
 mod measurements;

@@ -127,6 +127,17 @@ impl Pods {
         }
     }
 
+    /// A request that a server sends before it has heard of any responder is lost.
+    pub async fn wait_for_responders(&self) {
+        for server in self.nats.running() {
+            eventually("the server knows a responder", async || {
+                let known = json!([server.monitor("/connz?subs=1").await, server.monitor("/routez?subs=1").await]);
+                known.to_string().contains("$SYS.REQ.USER.AUTH")
+            })
+            .await;
+        }
+    }
+
     /// The replica that pushes.
     pub async fn holder(&self) -> usize {
         let status = self.status_when(self.running()[0], |status| status["writable"] == true).await;

@@ -132,7 +132,7 @@ pub enum Resolver {
     Memory,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Version {
     Oldest,
     Newest,

@@ -171,3 +171,20 @@ async fn what_servers_would_not_enforce_is_refused_and_changes_nothing() {
     issuer.delete(&format!("/v1/accounts/{id}/roles/clerk")).await.problem(403, "forbidden");
     revoker.delete(&format!("/v1/accounts/{id}/roles/clerk")).await.delivered();
 }
+
+on!(both a_last_wildcard_holds_beside_a_longer_entry: one_url);
+async fn a_last_wildcard_holds_beside_a_longer_entry(setup: Setup) {
+    let rig = Rig::start(setup).await;
+    let id = rig.api.tenant("orders").await.id;
+    let permissions = json!({"pub": {"allow": ["a.*", "a.b.c", "x.>"], "deny": ["x.*", "x.y.z"]}});
+    rig.api.put_role(&id, "role", json!({"permissions": permissions})).await.delivered();
+
+    for access in [json!({"role": "role"}), json!({"permissions": permissions})] {
+        let mut client = rig.nats[0].connect(&rig.api.user_with(&id, access).await).await;
+        assert!(client.may_publish("a.b").await && !client.may_publish("x.y").await);
+    }
+    let patched = rig.api.patch(&id, json!({"nats": {"default_permissions": permissions}})).await;
+    assert_eq!(patched.status, if setup.version == Version::Oldest { 422 } else { 200 }, "{patched}");
+    let twice = json!({"permissions": {"pub": {"deny": ["{{tag(t)}}.{{tag(t)}}"]}}});
+    rig.api.put_role(&id, "twice", twice).await.problem(422, "invalid_claims");
+}

@@ -159,6 +159,7 @@ CREATE INDEX records_expiring ON records (expires_at) WHERE expires_at IS NOT NU
 CREATE INDEX undelivered_by_version ON undelivered (cluster, version);
 CREATE INDEX audit_by_account ON audit (account, id);
 CREATE INDEX accounts_large ON accounts (cluster, octet_length(served)) WHERE octet_length(served) > 2048 AND state != 'deleted';
+CREATE INDEX bans_by_version ON records (version) WHERE kind = 'ban';
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('audit',47);
 COMMIT;

@@ -11,7 +11,7 @@ use crate::{
     clock,
     config::Config,
     model::{
-        Account, AuthPolicy, AuthRecord, Change, Idempotency, Issuer, Lease, LegacyRoster, Login, MasterKeyRecord,
+        Account, AuthPolicy, AuthRecord, Ban, Change, Idempotency, Issuer, Lease, LegacyRoster, Login, MasterKeyRecord,
         ObservedJwt, RawRecord, Record, Share, Signing, SizeLimit, Version,
     },
     store::{RowName, Salvaged, Snapshot, Store, StoreError},
@@ -71,6 +71,7 @@ impl<'a> Merge<'a> {
             Salvaged::Record(record) if record.kind == Share::KIND => {
                 self.take_auth_record::<Share>(&record.id, Some(&record))?
             }
+            Salvaged::Record(record) if record.kind == Ban::KIND => self.take_ban(&record)?,
             Salvaged::Record(record) => self.take_record(record)?,
             Salvaged::Damaged { row, served } => {
                 match &row {
@@ -135,6 +136,15 @@ impl<'a> Merge<'a> {
         let Some((restored, outcome)) = AuthRecord::restored(ours, theirs, clock::now()) else { return Ok(()) };
         self.report.auth_records.push((outcome, format!("{} {name}", T::KIND)));
         self.changes.push(Change::Record(RawRecord::of(name, &restored)?));
+        Ok(())
+    }
+
+    fn take_ban(&mut self, theirs: &RawRecord) -> Result<(), Error> {
+        let ours = sound(self.store.record::<AuthRecord<Ban>>(&theirs.id))?.map(|found| found.value);
+        if let Some((restored, outcome)) = AuthRecord::restored_ban(ours, serde_json::from_str(&theirs.body)?) {
+            self.report.auth_records.push((outcome, format!("ban {}", theirs.id)));
+            self.changes.push(Change::Record(RawRecord::of(&theirs.id, &restored)?));
+        }
         Ok(())
     }
 

@@ -48,6 +48,7 @@ impl Report {
         let auth_records = self.auth_records.iter().filter_map(|(outcome, name)| match outcome {
             RestoreOutcome::Deleted => Some(format!("the deletion of {name}")),
             RestoreOutcome::Changed => Some(format!("the change of {name}")),
+            RestoreOutcome::Banned => Some(format!("the {name}")),
             RestoreOutcome::Added => None,
         });
         self.denials.iter().cloned().chain(auth_records)

@@ -93,6 +93,19 @@ impl Site {
         self.token(&provider.token(json!({})))
     }
 
+    pub async fn ban(&self, name: &str, body: Value) -> Reply {
+        self.api.send("PUT", &format!("/v1/bans/{name}"), body).await
+    }
+
+    pub async fn explain(&self, body: Value) -> Value {
+        self.api.post("/v1/explain", body).await.ok()
+    }
+
+    /// Logs in with a token of the provider's that has these claims.
+    pub fn bearing(&self, provider: &Provider, claims: Value) -> Credential {
+        self.token(&provider.token(claims))
+    }
+
     pub fn sentinel_alone(&self) -> Credential {
         Credential::of(json!({"jwt": self.sentinel.jwt}))
     }

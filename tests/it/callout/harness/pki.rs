@@ -9,6 +9,38 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+use super::Site;
+use crate::rig::*;
+
+impl Site {
+    /// The only server wants a certificate of every client, and so of claimward too.
+    pub async fn start_with_tls(setup: Setup, authority: &Authority) -> Self {
+        let mut site = Self::prepare(setup);
+        site.folder.write("ca.pem", authority.pem());
+        for (name, leaf) in [("server", authority.loopback()), ("ward", authority.leaf("claimward", vec![]))] {
+            site.folder.write(&format!("{name}.crt"), leaf.certificate.pem());
+            site.folder.write(&format!("{name}.key"), leaf.key.serialize_pem());
+        }
+        for (key, file) in [("tls_ca_file", "ca.pem"), ("tls_cert_file", "ward.crt"), ("tls_key_file", "ward.key")] {
+            site.set(key, file);
+        }
+        let [ca, certificate, key] = ["ca.pem", "server.crt", "server.key"].map(|name| site.folder.path(name));
+        let (server, operator) = (&site.nats[0], &site.nats.operator);
+        let config = json!({
+            "server_name": server.name, "listen": server.port.address(), "http": server.monitor_port.address(),
+            "operator": operator.jwt(), "system_account": operator.system.id,
+            "resolver": format!("URL({})", site.nats.resolver_url), "authorization": {"timeout": 20},
+            "tls": {"ca_file": ca, "cert_file": certificate, "key_file": key, "verify": true, "timeout": 20},
+        });
+        server.configure(&format!("{config:#}\n"));
+        site.ward.start().await;
+        site.nats[0].start(setup.version).await;
+        site.settle().await;
+        site.wait_for_responder().await;
+        site
+    }
+}
+
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 pub struct Leaf {
@@ -34,6 +66,12 @@ impl Authority {
         Leaf { certificate: params.signed_by(&key, &self.0).unwrap(), key }
     }
 
+    pub fn leaf_until(&self, name: &str, end: i64) -> Leaf {
+        let (mut params, key) = (named(name), KeyPair::generate().unwrap());
+        params.not_after = time::OffsetDateTime::from_unix_timestamp(end).unwrap();
+        Leaf { certificate: params.signed_by(&key, &self.0).unwrap(), key }
+    }
+
     pub fn loopback(&self) -> Leaf {
         self.leaf("loopback", vec![SanType::IpAddress(Ipv4Addr::LOCALHOST.into())])
     }
@@ -55,6 +93,10 @@ impl Authority {
 }
 
 impl Leaf {
+    pub fn sha256(&self) -> String {
+        data_encoding::HEXLOWER.encode(&<sha2::Sha256 as sha2::Digest>::digest(self.certificate.der()))
+    }
+
     fn private(&self) -> PrivateKeyDer<'static> {
         PrivateKeyDer::Pkcs8(self.key.serialize_der().into())
     }

@@ -72,6 +72,15 @@ impl Provider {
         json!({"issuer": self.url, "audience": "nats", "rules": [{"match": {"sub": "alice"}, "account": account}]})
     }
 
+    pub fn issuer_with(&self, rules: Value) -> Value {
+        json!({"issuer": self.url, "audience": "nats", "rules": rules})
+    }
+
+    /// The body of an issuer that lets the team `ops` into an account.
+    pub fn issuer_for_ops(&self, account: &str) -> Value {
+        self.issuer_with(json!([{"match": {"team": "ops"}, "account": account}]))
+    }
+
     /// Valid claims, with some changed or, by null, removed.
     pub fn claims(&self, changes: Value) -> Value {
         merged(json!({"iss": self.url, "aud": "nats", "sub": "alice", "iat": now(), "exp": now() + 600}), changes)
@@ -172,4 +181,9 @@ pub fn es512(claims: &Value) -> (Value, String) {
     let signature = pair.sign(&SystemRandom::new(), signed.as_bytes()).unwrap();
     let jwk = json!({"kty": "EC", "crv": "P-521", "kid": "p521", "x": encode(x), "y": encode(y)});
     (jwk, format!("{signed}.{}", encode(signature.as_ref())))
+}
+
+/// The claims of somebody in the team `ops`.
+pub fn colleague(sub: &str) -> Value {
+    json!({"sub": sub, "team": "ops"})
 }

@@ -1,0 +1,160 @@
+//! Lists a server's connections page by page, while they come and go.
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::{Value, json};
+use time::OffsetDateTime;
+
+use super::{NatsError, Session, is_at_least, replies};
+use crate::{
+    claims::{AccountKey, ConnectionType, ShownUser},
+    model::{OpenConnection, parse_rfc3339},
+};
+
+/// A server goes through all of its connections for each page, so pages are large.
+const PAGE: usize = 2048;
+const OVERLAP: usize = 32;
+const ACCOUNTS_AT_ONCE: usize = 16;
+
+#[derive(Clone, Copy, Default)]
+pub struct Filter<'a> {
+    pub account: Option<AccountKey>,
+    pub shown_as: Option<&'a str>,
+}
+
+/// A connection's id, and about where it stands in its server's list.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Cursor {
+    pub id: u64,
+    pub offset: usize,
+}
+
+pub type Page = Vec<(Cursor, OpenConnection)>;
+
+/// The clients and leaf nodes that have logged in to an account, oldest first. It lacks none that is open all the while.
+pub struct Listing<'a> {
+    session: &'a Session,
+    server: &'a str,
+    filter: Filter<'a>,
+    last: Cursor,
+    /// The server's time at the first page, and how many of the connections that it had then may be left.
+    first: Option<(OffsetDateTime, usize)>,
+    is_done: bool,
+}
+
+impl Session {
+    pub fn list<'a>(&'a self, server: &'a str, filter: Filter<'a>) -> Listing<'a> {
+        Listing { session: self, server, filter, last: Cursor::default(), first: None, is_done: false }
+    }
+}
+
+impl Listing<'_> {
+    pub fn after(self, last: Cursor) -> Self {
+        Self { last, ..self }
+    }
+
+    pub async fn all(mut self) -> Result<Vec<OpenConnection>, NatsError> {
+        let mut all = Vec::new();
+        while let Some(page) = self.next_page().await? {
+            all.extend(page.into_iter().map(|(_, connection)| connection));
+        }
+        Ok(all)
+    }
+
+    pub async fn next_page(&mut self) -> Result<Option<Page>, NatsError> {
+        match self.filter.account {
+            _ if self.is_done => Ok(None),
+            _ if self.first.is_some() => self.request_page().await.map(Some),
+            // Asking for an account's connections would make the server load it.
+            Some(account) if self.session.read_back(self.server, account).await?.is_none() => Ok(None),
+            None if self.hides_leaf_nodes().await? => self.account_by_account().await.map(Some),
+            _ => self.request_page().await.map(Some),
+        }
+    }
+
+    /// Older servers list a leaf node only when they are asked for its account.
+    async fn hides_leaf_nodes(&self) -> Result<bool, NatsError> {
+        let varz = replies::data(&self.session.request_server(self.server, "VARZ", String::new()).await?)?;
+        Ok(varz["leafnodes"] != 0 && !is_at_least(varz["version"].as_str().unwrap_or_default(), &[2, 11, 8]))
+    }
+
+    async fn account_by_account(&mut self) -> Result<Page, NatsError> {
+        let (session, server, filter, after) = (self.session, self.server, self.filter, self.last.id);
+        let of = |account| async move {
+            let (mut listing, mut all) =
+                (session.list(server, Filter { account: Some(account), ..filter }), Vec::new());
+            while !listing.is_done {
+                all.extend(listing.request_page().await?.into_iter().filter(|(cursor, _)| cursor.id > after));
+            }
+            Ok::<_, NatsError>(all)
+        };
+        let lists = stream::iter(session.loaded_accounts(server).await?).map(of).buffer_unordered(ACCOUNTS_AT_ONCE);
+        let mut all: Page = lists.try_concat().await?;
+        all.sort_by_key(|(cursor, _)| cursor.id);
+        self.is_done = true;
+        Ok(all)
+    }
+
+    async fn request_page(&mut self) -> Result<Page, NatsError> {
+        let (Filter { account, shown_as }, mut offset) = (self.filter, self.last.offset.saturating_sub(OVERLAP));
+        let reply = loop {
+            let options =
+                json!({"acc": account, "user": shown_as, "auth": true, "sort": "cid", "offset": offset, "limit": PAGE});
+            let reply = replies::data(&self.session.request_server(self.server, "CONNZ", options.to_string()).await?)?;
+            // Pages overlap, as each connection that closes moves the later ones forward. Too many leave a gap.
+            if offset == 0 || reply["connections"][0]["cid"].as_u64().is_some_and(|first| first <= self.last.id) {
+                break reply;
+            }
+            offset = offset.min(total(&reply)?).saturating_sub(PAGE - OVERLAP);
+        };
+        let (listed, now) = (reply["connections"].as_array().map_or(&[][..], Vec::as_slice), time(&reply["now"])?);
+        let ((began_at, mut left), mut page) = (self.first.unwrap_or((now, total(&reply)?)), Vec::new());
+        for (index, one) in listed.iter().enumerate() {
+            let id = one["cid"].as_u64().ok_or_else(unreadable)?;
+            self.last.offset = offset + index;
+            if id <= self.last.id {
+                continue;
+            }
+            (self.last.id, left) = (id, left.saturating_sub(1));
+            if let Some(account) = account.or_else(|| one["account"].as_str()?.parse().ok()) {
+                page.push((self.last, connection(id, account, one, now)?));
+            }
+            // Ids rise, so clients that reconnect meanwhile come last, and must not keep this going.
+            self.is_done = left == 0 && time(&one["start"])? > began_at;
+        }
+        self.is_done |= listed.len() < PAGE;
+        self.first = Some((began_at, left));
+        Ok(page)
+    }
+}
+
+fn connection(id: u64, account: AccountKey, listed: &Value, now: OffsetDateTime) -> Result<OpenConnection, NatsError> {
+    let text = |name: &str| listed[name].as_str().unwrap_or_default();
+    let (user, started) = (ShownUser::read(text("jwt")), time(&listed["start"])?);
+    Ok(OpenConnection {
+        id,
+        account,
+        connection_type: ConnectionType::as_shown(text("kind"), text("type")).unwrap_or(ConnectionType::Standard),
+        address: text("ip").to_owned(),
+        shown_as: text("authorized_user").to_owned().into(),
+        certificate_sha256: listed["tls_peer_certs"][0]["cert_sha256"].as_str().map(str::to_owned),
+        started,
+        age: (now - started).try_into().ok(),
+        has_permissions: user.as_ref().map(|user| user.has_permissions),
+        issued_at: user.as_ref().and_then(|user| user.issued_at),
+        key: user.as_ref().map(|user| user.key).or_else(|| text("authorized_user").parse().ok()),
+        name: user.map(|user| user.name),
+        signing_key: text("issuer_key").parse().ok(),
+    })
+}
+
+fn total(reply: &Value) -> Result<usize, NatsError> {
+    reply["total"].as_u64().map(|total| total as usize).ok_or_else(unreadable)
+}
+
+fn time(text: &Value) -> Result<OffsetDateTime, NatsError> {
+    text.as_str().and_then(parse_rfc3339).ok_or_else(unreadable)
+}
+
+fn unreadable() -> NatsError {
+    NatsError::BadReply("a CONNZ that cannot be read".into())
+}
