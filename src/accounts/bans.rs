@@ -48,7 +48,8 @@ impl BanEdits {
         let expires_at = expires_in.map(|lifetime| clock::now() + lifetime.as_secs_f64().ceil() as UnixTime + 1);
         let edit = |present: Option<&Ban>| {
             // Repeating a ban must not move it to a subject claim that the issuer has got since.
-            let kept = present.map(|ban| &ban.target).filter(|present| present.is_written_like(&target));
+            let in_force = present.filter(|ban| ban.is_in_force(clock::now()));
+            let kept = in_force.map(|ban| &ban.target).filter(|present| present.is_written_like(&target));
             Ban {
                 target: kept.unwrap_or(&target).clone(),
                 clusters: clusters.clone(),

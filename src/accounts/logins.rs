@@ -209,7 +209,7 @@ impl LoginEdits {
 
         warnings.extend(self.logins.editor.put_issuer(&write.caller, name, issuer, write.entry()).await?);
         try_join_all(ops.values().map(|op| self.undo_if_deleted(write, op))).await?;
-        Ok(Receipt { warnings: warnings.into_iter().collect(), ..self.logins.finisher.finish::<Issuer>(name).await? })
+        Ok(Receipt { warnings: warnings.into_iter().collect(), ..self.logins.finisher.finish_issuer(name).await? })
     }
 
     pub async fn delete_issuer(&self, write: &Write, name: &str) -> Result<Receipt, Failure> {

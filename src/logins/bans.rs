@@ -1,9 +1,14 @@
 //! Finds the ban that keeps a client out.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use serde_json::Value;
+use tokio::time::sleep;
+use tracing::warn;
 
 use super::identity::{Identity, Source};
 use crate::{
@@ -11,6 +16,8 @@ use crate::{
     model::{AuthRecord, Ban, BanTarget, Denial, Failure, Reason, Version, claim_text},
     store::{RowName, Store, StoreError},
 };
+
+const READ_EVERY: Duration = Duration::from_secs(30);
 
 pub struct Bans {
     store: Store,
@@ -57,6 +64,14 @@ impl Bans {
 
     pub fn count_in_force(&self, now: UnixTime) -> Result<usize, Failure> {
         self.read(|index| index.by_name.values().filter(|ban| ban.is_in_force(now)).count())
+    }
+
+    /// A lifted ban is remembered for a day, and has to be read within that even if nobody logs in. Never returns.
+    pub(super) async fn keep_reading(&self) {
+        loop {
+            sleep(READ_EVERY).await;
+            self.read(|_| ()).unwrap_or_else(|error| warn!(%error, "the bans could not be read; will try again"));
+        }
     }
 
     fn read<T>(&self, read: impl FnOnce(&Index) -> T) -> Result<T, Failure> {

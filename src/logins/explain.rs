@@ -19,11 +19,11 @@ use super::{
 use crate::{
     claims::{
         AccountClaims, AccountKey, Client, ConnectionType, Dialect, EffectiveUser, Presented, Release, User, UserKey,
-        UserSeed, text::Secret,
+        UserSeed, looks_like_token, text::Secret,
     },
     clock,
     delivery::Cluster,
-    model::{Denial, Failure, IssuedUser, Reason, rfc3339},
+    model::{Denial, Failure, IssuedUser, Method, Reason, rfc3339},
     nats::Facts,
     store::Store,
 };
@@ -152,6 +152,12 @@ impl Explainer {
             sender,
             server_time: server_time(cluster),
         };
+        let is_oidc = matches!(presented, Presented::Token(token) | Presented::Password { password: token, .. } if looks_like_token(token) && Method::of_token(token) == Method::Oidc);
+        if is_oidc && attempt.client.address.is_none() && self.identifier.oidc.goes_by_address()? {
+            answer
+                .warnings
+                .push("an issuer has a rule that asks for the client's address; give one to check that".into());
+        }
         let identity = self.identifier.identify(&cluster.name, &attempt, deadline).await?;
         (answer.identity, answer.account, answer.role) =
             (Some(identity.name.clone()), Some(identity.account), identity.access.role.clone());

@@ -13,9 +13,10 @@ use tracing::{debug, warn};
 
 use super::{
     admitted::Admitted,
+    bans::Bans,
     disconnect::{Disconnector, ServerIds},
     oidc::Oidc,
-    records::Records,
+    records::{Records, not_found},
 };
 use crate::{
     claims::{AccountKey, UserKey},
@@ -72,6 +73,7 @@ pub struct Finisher {
     pub(super) admitted: Arc<Admitted>,
     pub(super) records: Arc<Records>,
     pub(super) oidc: Arc<Oidc>,
+    pub(super) bans: Arc<Bans>,
     pub(super) disconnector: Arc<Disconnector>,
     pub(super) endings: Endings,
 }
@@ -125,6 +127,26 @@ impl Finisher {
         Ok(Receipt { delivered: true, ..receipt })
     }
 
+    /// The same for an issuer that has been put. Its rules may now take tokens that went on to a later issuer.
+    pub async fn finish_issuer(&self, name: &str) -> Result<Receipt, Failure> {
+        let audience = self.records.record::<Issuer>(name)?.and_then(|it| it.value.policy).map(|it| it.audience);
+        let is_behind =
+            |(other, issuer): &(String, Issuer)| other.as_str() > name && Some(&issuer.audience) == audience.as_ref();
+        let behind: Vec<String> =
+            self.oidc.sharing_tokens_with(name)?.into_iter().filter(is_behind).map(|it| it.0).collect();
+        for other in &behind {
+            let mark = |stored: Option<AuthRecord<Issuer>>| {
+                let mut record = stored.ok_or_else(|| not_found::<Issuer>(other))?;
+                record.mark_ending(Issuer::outdated(record.policy.as_ref(), None));
+                Ok(AuthRecord { revision: record.revision + 1, changed_at: clock::now(), ..record })
+            };
+            self.log.update(other, None, mark).await?;
+        }
+        let others = join_all(behind.iter().map(|other| self.finish::<Issuer>(other)));
+        let (own, others) = tokio::join!(self.finish::<Issuer>(name), others);
+        others.into_iter().try_fold(own?, |own, other| other.map(|_| own))
+    }
+
     /// To be called once a revocation of the key is committed. A login's connections have the server's one-time key
     /// as their user, so the revocation itself does not reach them.
     pub async fn end_nkey(&self, account: AccountKey, key: UserKey) -> Result<(), Failure> {
@@ -152,6 +174,7 @@ impl Finisher {
         tokio::join!(
             self.keep_finishing(),
             self.oidc.keep_noting_addresses(),
+            self.bans.keep_reading(),
             self.admitted.keep_forgetting(&self.clusters),
             async {
                 while let Err(error) = self.end_match_all_rules().await {

@@ -138,6 +138,7 @@ impl Logins {
                 admitted,
                 records: records.clone(),
                 oidc: oidc.clone(),
+                bans: bans.clone(),
                 disconnector: disconnector.clone(),
                 endings: Default::default(),
             },

@@ -77,10 +77,11 @@ impl Oidc {
             let subject = issuer.subject_of(claims).map_err(|denial| denial.of(&issuer_identity(&name, ""), None))?;
             let identity = issuer_identity(&name, &subject);
             let decide = || {
-                // Ahead of the rules, so that a banned token does not go on to another issuer.
-                bans.check_token(&name, &subject, claims, clock::now())?;
                 let lifetime = Lifetime::default().ending_by(expiry(claims, clock::now())?);
-                Ok::<_, Denial>(self.rules.apply(&issuer, cluster, claims, client)?.map(|outcome| (outcome, lifetime)))
+                let Some(outcome) = self.rules.apply(&issuer, cluster, claims, client)? else { return Ok(None) };
+                // A token that no rule takes is not this issuer's, and neither are its connections.
+                bans.check_token(&name, &subject, claims, clock::now())?;
+                Ok::<_, Denial>(Some((outcome, lifetime)))
             };
             let Some((outcome, lifetime)) = decide().map_err(|denial| denial.of(&identity, None))? else {
                 denial =
@@ -111,15 +112,46 @@ impl Oidc {
         is_up_to_date: bool,
     ) -> Result<Vec<T>, Failure> {
         let (record, mut selected) = (self.records.record::<Issuer>(issuer)?.map(|record| record.value), Vec::new());
+        let ahead = self.sharing_tokens_with(issuer)?.into_iter().filter(|(name, _)| name.as_str() < issuer);
+        let ahead: Vec<Issuer> = ahead.map(|(_, other)| other).collect();
         for (value, login) in logins {
             tokio::task::coop::consume_budget().await;
-            let decide =
-                |issuer, claims: &_, client: &_| self.rules.apply(issuer, cluster, claims, client).ok().flatten();
+            let decide = |issuer, claims: &_, client: &_| {
+                let lets_it_pass = |other| matches!(self.rules.apply(other, cluster, claims, client), Ok(None));
+                let others = ahead.iter().filter(|other| other.is_addressed_by(claims));
+                self.rules
+                    .apply(issuer, cluster, claims, client)
+                    .ok()
+                    .flatten()
+                    .filter(|_| others.clone().all(lets_it_pass))
+            };
             let is_kept =
                 login.issuer == issuer && record.as_ref().is_some_and(|record| login.is_up_to_date(record, decide));
             selected.extend((is_kept == is_up_to_date).then_some(value));
         }
         Ok(selected)
+    }
+
+    /// The other issuers with its `iss`. A token goes to the first by name that has a rule for it.
+    pub(super) fn sharing_tokens_with(&self, name: &str) -> Result<Vec<(String, Issuer)>, Failure> {
+        // A damaged one admits nobody.
+        let intact = self
+            .store
+            .each::<AuthRecord<Issuer>>()?
+            .into_iter()
+            .filter(|it| !matches!(it, Err(StoreError::Damaged(_))));
+        let all =
+            intact.collect::<Result<Vec<_>, _>>()?.into_iter().filter_map(|(name, it)| Some((name, it.value.policy?)));
+        let (own, others): (Vec<_>, Vec<_>) = all.partition(|(other, _)| other == name);
+        let is_alike = |other: &Issuer| own.iter().any(|(_, own)| own.provider.issuer == other.provider.issuer);
+        Ok(others.into_iter().filter(|(_, other)| is_alike(other)).collect())
+    }
+
+    /// Whether a rule of some issuer may ask for the client's address.
+    pub(super) fn goes_by_address(&self) -> Result<bool, Failure> {
+        let issuers =
+            self.store.each::<AuthRecord<Issuer>>()?.into_iter().flatten().filter_map(|(_, it)| it.value.policy);
+        Ok(issuers.flat_map(|issuer| issuer.rules).filter_map(|rule| rule.when).any(|when| when.contains("address")))
     }
 
     pub fn check_rules(&self, issuer: &Issuer) -> Result<(), Failure> {

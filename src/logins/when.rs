@@ -27,6 +27,7 @@ const MAX_ITERATIONS: u64 = 10_000;
 
 /// For all expressions of one token.
 const MAX_TIME: Duration = Duration::from_millis(250);
+const FAILS: &str = "fails";
 const CACHED: usize = 4096;
 
 /// The parser recurses before it checks the depth, and would overflow a runtime's thread.
@@ -71,11 +72,20 @@ impl Expressions {
             return Err(format!("has the unknown name {}; there are claims and client", quote(name)));
         }
         let mut asks_for_more = references.has_variable("claims");
+        let mut with_audiences = stranger.clone();
+        with_audiences["aud"] = json!([stranger["aud"]]);
         for connection_type in
             [ConnectionType::Standard, ConnectionType::Websocket, ConnectionType::Mqtt, ConnectionType::Leafnode]
         {
             let client = ClientFacts { address: Some("192.0.2.1".into()), connection_type: Some(connection_type) };
-            asks_for_more &= !self.evaluation(stranger, &client).holds(source)?;
+            self.evaluation(&json!({}), &client).holds(source)?;
+            for claims in [stranger, &with_audiences] {
+                match self.evaluation(claims, &client).holds(source) {
+                    // Another token's claims may be of the type that it needs. This one would be denied.
+                    Err(problem) if problem.starts_with(FAILS) => {}
+                    holds => asks_for_more &= !holds?,
+                }
+            }
         }
         Ok(asks_for_more)
     }
@@ -167,7 +177,7 @@ impl Evaluation<'_> {
             Ok(cel::Value::Bool(holds)) => Ok(holds),
             Ok(_) => Err("gives neither true nor false".into()),
             Err(ExecutionError::NoSuchKey(_)) => Ok(false),
-            Err(error) => Err(format!("fails: {}", scrub(&error.to_string()))),
+            Err(error) => Err(format!("{FAILS}: {}", scrub(&error.to_string()))),
         }
     }
 }

@@ -143,16 +143,15 @@ impl Issuer {
     /// Takes over the erased rules with these conditions. Each stays ahead of every rule that was not ahead of it.
     pub fn keep_erased_rules(&mut self, earlier: &[Rule], kept: &[Map<String, Value>]) -> Result<(), ClaimError> {
         let is_known =
-            |conditions: &Map<String, Value>| earlier.iter().any(|rule| rule.erased && rule.conditions == *conditions);
+            |conditions: &Map<String, Value>| earlier.iter().any(|rule| rule.erased && rule.as_erased() == *conditions);
         if let Some(index) = kept.iter().position(|conditions| !is_known(conditions)) {
             return Err(ClaimError::Invalid(format!("erased_rules[{index}] is not one of the issuer's erased rules")));
         }
         let mut place = 0;
         for (index, erased) in
-            earlier.iter().enumerate().filter(|(_, rule)| rule.erased && kept.contains(&rule.conditions))
+            earlier.iter().enumerate().filter(|(_, rule)| rule.erased && kept.contains(&rule.as_erased()))
         {
-            let was_ahead =
-                |rule: &&Rule| earlier[..index].iter().any(|old| !old.erased && old.conditions == rule.conditions);
+            let was_ahead = |rule: &&Rule| earlier[..index].iter().any(|old| !old.erased && old.test() == rule.test());
             place += self.rules[place..].iter().take_while(was_ahead).count();
             self.rules.insert(place, erased.clone());
             place += 1;

@@ -138,6 +138,12 @@ impl Rule {
         test.to_string()
     }
 
+    /// How the API shows it among `erased_rules`.
+    pub fn as_erased(&self) -> Map<String, Value> {
+        let when = self.when.iter().map(|when| ("$when".to_owned(), when.as_str().into()));
+        self.conditions.clone().into_iter().chain(when).collect()
+    }
+
     /// Whether a connection that the earlier rule admitted is still as this one would have it.
     pub(super) fn gives_all_of(&self, earlier: &Self) -> bool {
         (&self.account, &self.access, self.erased) == (&earlier.account, &earlier.access, earlier.erased)

@@ -33,7 +33,7 @@ struct IssuerTerms {
     bearer_token_file: Option<PathBuf>,
     /// The first match wins.
     rules: Vec<IssuerRule>,
-    /// The `match` of each rule whose account was deleted. It denies in its place until a request leaves it out.
+    /// The `match` of each rule whose account was deleted, with its `when` as `$when`. It denies in its place until a request leaves it out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schema(value_type = Vec<Object>, required = false)]
     erased_rules: Vec<Map<String, Value>>,
@@ -151,7 +151,7 @@ impl IssuerView {
         let problems = record.policy.iter().flat_map(|issuer| call.api.logins.oidc.problems_of(issuer)).collect();
         let policy = record.policy.map(|Issuer { provider, audience, subject_claim, rules }| {
             let Provider { issuer, jwks_url, ca_file, bearer_token_file } = provider;
-            let erased_rules = rules.iter().filter(|rule| rule.erased).map(|rule| rule.conditions.clone()).collect();
+            let erased_rules = rules.iter().filter(|rule| rule.erased).map(Rule::as_erased).collect();
             let rules = rules.into_iter().filter(|rule| !rule.erased).map(IssuerRule::of).collect();
             IssuerTerms { issuer, audience, subject_claim, jwks_url, ca_file, bearer_token_file, rules, erased_rules }
         });

@@ -126,3 +126,46 @@ async fn a_rule_that_is_faulty_or_open_to_all_is_refused() {
     }
     site.api.get("/v1/issuers/corp").await.problem(404, "not_found");
 }
+
+on!(an_erased_rule_that_has_only_when_keeps_its_place_through_a_put: one_url);
+async fn an_erased_rule_that_has_only_when_keeps_its_place_through_a_put(setup: Setup) {
+    let (site, provider) = (Site::start(setup).await, Provider::start(None).await);
+    let (a, b, staff) = (site.account("a").await.id, site.account("b").await.id, site.account("staff").await.id);
+    let rules = json!([
+        {"when": "claims.org == 'a'", "account": a},
+        {"when": "claims.org == 'b'", "account": b},
+        {"when": "int(claims.sub) > 100 && client.address != ''", "account": staff},
+    ]);
+    site.put_issuer("corp", merged(provider.issuer_for(&a), json!({"rules": rules}))).await.delivered();
+    let token = provider.token(json!({"sub": "101", "org": "b"}));
+    site.api.delete(&format!("/v1/accounts/{b}")).await.delivered();
+
+    let read = merged(site.api.get("/v1/issuers/corp").await.ok(), json!({"name": null, "state": null}));
+    assert_eq!(read["erased_rules"], json!([{"$when": "claims.org == 'b'"}]));
+    site.put_issuer("corp", read.clone()).await.delivered();
+    site.assert_denied(&site.token(&token), "no_rule").await;
+
+    site.put_issuer("corp", merged(read, json!({"erased_rules": []}))).await.delivered();
+    assert_eq!(site.identity(&site.enter(&site.token(&token)).await).await[0], staff);
+    assert!(site.explain(json!({"token": token})).await["warnings"].to_string().contains("address"));
+}
+
+on!(a_token_that_an_earlier_issuer_now_takes_is_closed_and_a_ban_there_spares_the_others: one_url);
+async fn a_token_that_an_earlier_issuer_now_takes_is_closed_and_a_ban_there_spares_the_others(setup: Setup) {
+    let (site, provider) = (Site::start(setup).await, Provider::start(None).await);
+    let (wide, narrow) = (site.account("wide").await.id, site.account("narrow").await.id);
+    let issuer = |account: &str, subjects: &[&str]| {
+        merged(provider.issuer_for(account), json!({"rules": [{"match": {"sub": subjects}, "account": account}]}))
+    };
+    site.put_issuer("aa", issuer(&narrow, &["nobody"])).await.delivered();
+    site.put_issuer("bb", issuer(&wide, &["carol", "dave"])).await.delivered();
+    let [carol, dave] = ["carol", "dave"].map(|sub| site.bearing(&provider, json!({"sub": sub})));
+    let (carols, mut daves) = (site.enter(&carol).await, site.enter(&dave).await);
+
+    site.put_issuer("aa", issuer(&narrow, &["carol"])).await.delivered();
+    assert_all_gone(&mut [carols]).await;
+    assert_eq!(site.identity(&site.enter(&carol).await).await, [narrow, "issuer/aa/carol".into()]);
+    site.ban("dave", json!({"issuer": "aa", "subject": "dave"})).await.delivered();
+    daves.assert_open().await;
+    site.enter(&dave).await;
+}
