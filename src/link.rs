@@ -118,7 +118,9 @@ impl LinkState {
         present.peek().ok_or_else(|| unavailable("no server answers".to_owned()))?;
         present.try_for_each(|member| match &member.wiring {
             Wiring::Broken(reason) => {
-                Err(Failure::new(Code::ResolverNotWired, format!("{}: {reason}", member.name)).on_server(&member.name))
+                let is_in_config_mode = member.facts.as_ref().is_some_and(|facts| facts.is_in_config_mode);
+                let code = if is_in_config_mode { Code::CalloutNotWired } else { Code::ResolverNotWired };
+                Err(Failure::new(code, format!("{}: {reason}", member.name)).on_server(&member.name))
             }
             _ if member.can_confirm() => Ok(()),
             _ if member.inspected => Err(unavailable(format!("{} is not in the stored roster yet", member.name))),

@@ -7,7 +7,7 @@ resources:
   - ../access
 configMapGenerator:
   - name: nats-config
-    files: [nats.conf, topology.conf]
+    files: [nats.conf, accounts.conf, topology.conf]
 # The labels of a release of the official chart that is named nats, so that ../access and ../monitoring serve both.
 labels:
   - includeSelectors: true

@@ -6,6 +6,7 @@ use std::collections::HashSet;
 use crate::{
     claims::{AccountClaims, Privileges, Release, text::quote},
     clock,
+    config::OwnUser,
     delivery::Cluster,
     model::{Account, Code, Failure, Source, check_validity},
     nats::Facts,
@@ -80,7 +81,7 @@ fn check_own_users(
     if defaults == before.default_permissions() || !defaults.may_restrict(OWN_SUBJECTS) {
         return Ok(());
     }
-    let mut own = settings.own_users().filter(|own| own.account == account.key);
+    let mut own = settings.config.own_users().filter_map(OwnUser::jwt).filter(|own| own.account == account.key);
     match own.find(|own| !claims.scope_has_permissions(own.issuer).unwrap_or_else(|| own.has_permissions())) {
         None => Ok(()),
         Some(own) => Err(Failure::new(

@@ -36,7 +36,7 @@ impl Committer {
         mut edit: impl FnMut(Option<Account>) -> Result<Account, Failure>,
     ) -> Result<Account, Failure> {
         let cluster = &op.deliverer.cluster;
-        let entry = entry.map(|entry| entry.on(&cluster.name, Some(op.key)));
+        let entry = entry.map(|entry| entry.on(&cluster.name, Some(op.key.into())));
         // The servers may hold later JWTs than the store, so they are read first. If that fails, a protected account is
         // written all the same: its push may be what lets claimward connect.
         let unread =

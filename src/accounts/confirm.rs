@@ -24,7 +24,7 @@ impl Confirmer {
     async fn deliver_to(&self, op: &Operation, account: &Account, need: Need) -> Result<Receipt, Failure> {
         let mut receipt = op.deliverer.deliver(account, need, op.deadline).await?;
         let cluster = &op.deliverer.cluster;
-        receipt.warnings.extend(cluster.signing(&cluster.settings()).size_warning(account));
+        receipt.warnings.extend(cluster.signing(&cluster.settings())?.size_warning(account));
         // Boxed, as every use case would carry it on the stack.
         let enforced = Box::pin(self.enforcer.enforce(op, account, &receipt)).await;
         also(receipt, enforced)

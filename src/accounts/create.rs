@@ -167,7 +167,7 @@ impl Tenants {
         let sign = || applicant.as_ref().map(|user| user.sign(&account, &signing_key, &held, clock::now())).transpose();
         let trial = sign()?;
 
-        account.clone().render(&cluster.signing(&cluster.settings()), SizeLimit::KeepReserve)?;
+        account.clone().render(&cluster.signing(&cluster.settings())?, SizeLimit::KeepReserve)?;
         cluster.session(op.deadline).await?;
         check_against_versions(cluster, &claims)?;
         applicant.iter().try_for_each(|applicant| applicant.check(cluster, &claims))?;

@@ -15,6 +15,7 @@ use super::{locate::not_found, operation::Operation};
 use crate::{
     claims::{AccountClaims, AccountKey},
     clock,
+    config::OwnUser,
     delivery::Need,
     link::LinkState,
     log::{KeyedMutex, Log},
@@ -157,7 +158,7 @@ impl Enforcer {
         if has_old_types || cluster.link.read(LinkState::has_directories) {
             let signed = self.log.update_account(cluster.id(key), None, |stored| {
                 let mut importer = stored.ok_or_else(|| not_found(key))?;
-                importer.sign_again(&cluster.signing(&cluster.settings())).map(|()| importer)
+                importer.sign_again(&cluster.signing(&cluster.settings())?).map(|()| importer)
             });
             match signed.await {
                 Ok(updated) => importer = updated.account,
@@ -245,7 +246,11 @@ impl Pass<'_> {
     /// Every replica connects with the same users.
     fn is_own(&self, connection: &OpenConnection) -> bool {
         let settings = self.op.deliverer.cluster.settings();
-        settings.own_users().any(|own| own.account == connection.account && connection.key == Some(own.key))
+        settings
+            .config
+            .own_users()
+            .filter_map(OwnUser::jwt)
+            .any(|own| connection.account == own.account && connection.key == Some(own.key))
     }
 
     fn updates_default_permissions(&self, server: &str) -> bool {

@@ -55,6 +55,7 @@ impl Locator {
         let deliverer = self.clusters.get(cluster)?;
         write.caller.require_cluster(&deliverer.cluster.name)?;
         write.is_in(&deliverer);
+        deliverer.cluster.settings().config.operator()?;
         if deliverer.cluster.is_protected(key) {
             write.caller.require(Scope::Admin, "a write to the system, callout or replication account")?;
         }

@@ -93,7 +93,7 @@ impl LockOuts {
         };
         let erase = async {
             if account.state() == State::Deleted {
-                let entry = AuditEntry::own(clock::now(), Action::Delete).on(&cluster.name, Some(op.key));
+                let entry = AuditEntry::own(clock::now(), Action::Delete).on(&cluster.name, Some(op.key.into()));
                 self.cleanup.erase_answers(op.key).await.and(self.logins.editor.erase_account(op.key, &entry).await)?;
             }
             Ok(())

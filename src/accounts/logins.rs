@@ -1,4 +1,4 @@
-//! Logins and issuers lead into accounts, so those have to be ready before one is stored.
+//! Storing and deleting logins and issuers.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,33 +8,23 @@ use std::{
 
 use futures_util::future::try_join_all;
 use serde_json::{Map, Value};
-use tokio::time::{Instant, timeout_at};
 
-use super::{
-    admit::check_label,
-    confirm::Confirmer,
-    locate::Locator,
-    operation::Operation,
-    users::{Users, check_open, nothing_issued},
-    warnings::Warnings,
-    write::Write,
-};
+use super::{admit::check_label, login_targets::Targets, read::Reads, write::Write};
 use crate::{
-    claims::{AccountKey, Member, UserAccess, text::Secret},
-    delivery::{Cluster, Clusters},
+    claims::{AccountRef, Member, UserAccess, text::Secret},
+    delivery::Clusters,
     log::Log,
-    logins::{AccessChange, Logins, NewCredential, callout_problems},
-    model::{
-        Account, Code, Failure, Issuer, Login, Method, Provider, Receipt, Rule, RuleAccount, State, check_auth_name,
-    },
-    store::Store,
+    logins::{AccessChange, Logins, NewCredential},
+    model::{Code, Failure, Issuer, Login, Method, Provider, Receipt, Rule, RuleAccount, check_auth_name},
 };
 
 const MAX_RULES: usize = 1000;
 
 /// Without an account or a credential, the login keeps the one that it has.
 pub struct LoginRequest {
-    pub account: Option<AccountKey>,
+    pub account: Option<AccountRef>,
+    /// Of an account in nats.conf, where several clusters could have it.
+    pub cluster: Option<String>,
     pub credential: Option<NewCredential>,
     pub access: AccessChange,
     /// `None` if the request leaves it out.
@@ -54,7 +44,7 @@ pub struct RuleRequest {
     pub conditions: Map<String, Value>,
     pub when: Option<String>,
     pub account: RuleAccount,
-    /// For an account by its external id.
+    /// For an account by its external id, or by its name in nats.conf.
     pub cluster: Option<String>,
     pub access: UserAccess,
     pub max_connections: Option<NonZeroU32>,
@@ -69,21 +59,18 @@ pub struct IssuerRequest {
 }
 
 pub struct LoginEdits {
-    pub(super) store: Store,
     pub(super) log: Log,
     pub(super) clusters: Arc<Clusters>,
     pub(super) logins: Arc<Logins>,
-    pub(super) locator: Arc<Locator>,
-    pub(super) confirmer: Arc<Confirmer>,
-    pub(super) warnings: Arc<Warnings>,
-    pub(super) users: Arc<Users>,
+    pub(super) targets: Arc<Targets>,
+    pub(super) reads: Arc<Reads>,
 }
 
 impl LoginEdits {
     pub async fn set_login(&self, write: &Write, name: &str, request: LoginRequest) -> Result<SetLogin, Failure> {
         check_auth_name(name)?;
         write.describe(format!("login {name}"));
-        let LoginRequest { account: named, credential, access: change, max_connections, may_create } = request;
+        let LoginRequest { account: named, cluster, credential, access: change, max_connections, may_create } = request;
         let missing = || {
             let advice = if may_create { "; a new one needs an account and a credential" } else { "" };
             Failure::new(Code::NotFound, format!("there is no login {name}{advice}"))
@@ -94,27 +81,29 @@ impl LoginEdits {
         }
         // Before the account is touched, so that a faulty request changes nothing.
         let (access, _) = change.applied_to(present.as_ref())?;
-        let op = self.locator.begin(write, named.or(present.map(|login| login.account)).ok_or_else(missing)?)?;
-        op.refuse_if_protected("no login leads into it")?;
-        let account = self.locator.stored(&op.deliverer.cluster.name, op.key)?;
-        check_open(&account)?;
-        let warnings = check_access(&op, &account, &access, Member::Login(name)).await?;
+        let account = named.or(present.as_ref().map(|login| login.account)).ok_or_else(missing)?;
+        let cluster = cluster.or(present.filter(|login| login.account == account).map(|login| login.cluster));
+        write.concerns(account);
+        let target = self.targets.find(write, account, cluster.as_deref(), "no login leads into it").await?;
+        let nkey = if let Some(NewCredential::Nkey(key)) = credential { Some(key) } else { None };
+        self.targets.check_login(&target, name, nkey)?;
+        let warnings = self.targets.check_access(&target, &access, Member::Login(name)).await?;
         if max_connections.flatten().is_some() {
-            op.deliverer.cluster.log.require_current_format().await?;
+            self.log.require_current_format().await?;
         }
         let (credential, token) = match credential {
             Some(new) => {
-                self.logins.editor.prepare(name, new, op.deadline).await.map(|(new, token)| (Some(new), token))?
+                self.logins.editor.prepare(name, new, target.deadline).await.map(|(new, token)| (Some(new), token))?
             }
             None => (None, None),
         };
-        let (account, mut receipt) = self.make_ready(write, &op, access.role.as_deref()).await?;
+        let receipt = self.targets.make_ready(write, &target, access.role.as_deref()).await?;
 
         // Another request may have changed the login meanwhile. What this one does not name comes from that.
         let edit = |present: Option<&Login>| {
             match present {
                 None if !may_create || named.is_none() => return Err(missing()),
-                Some(login) if named.is_none() && login.account != op.key => {
+                Some(login) if named.is_none() && login.account != account => {
                     return Err(Failure::new(Code::Stale, "the login has just moved to another account; try again"));
                 }
                 _ => {}
@@ -123,31 +112,27 @@ impl LoginEdits {
                 credential.as_ref().or(present.map(|login| &login.credential)).ok_or_else(missing)?.clone();
             let (access, session) = change.applied_to(present)?;
             let max_connections = max_connections.unwrap_or(present.and_then(|login| login.max_connections));
-            Ok(Login {
-                cluster: account.cluster.clone(),
-                account: op.key,
-                credential,
-                access,
-                session,
-                max_connections,
-            })
+            Ok(Login { cluster: target.cluster().name.clone(), account, credential, access, session, max_connections })
         };
         let login =
             self.logins.editor.change_login(&write.caller, name, credential.as_ref(), write.entry(), edit).await?;
-        self.undo_if_deleted(write, &op).await?;
-        self.logins.finisher.finish::<Login>(name).await.map_err(|mut failure| {
+        self.targets.undo_if_deleted(write, &target).await?;
+        let finished = async {
+            self.logins.finisher.finish::<Login>(name).await?;
+            self.targets.confirm(&target, receipt).await
+        };
+        let mut receipt = finished.await.map_err(|mut failure| {
             if token.is_some() {
                 failure.detail += "; the earlier credential is void and no token is handed out, so repeat the request";
             }
             failure
         })?;
-        receipt.warnings.extend(self.warnings.warnings(&op, &account, &account.served_claims()?).await?);
         receipt.warnings.extend(warnings);
         Ok(SetLogin {
             receipt,
             method: login.credential.method(),
             token,
-            inbox_prefix: account.inbox_prefix(&login.access, name),
+            inbox_prefix: self.reads.inbox_prefix(&login, name)?,
         })
     }
 
@@ -172,25 +157,23 @@ impl LoginEdits {
         if rules.len() + erased_rules.len() > MAX_RULES {
             return Err(Failure::new(Code::TooLarge, format!("an issuer may have {MAX_RULES} rules")));
         }
-        let (mut issuer, mut ops, mut warnings) =
+        let (mut issuer, mut targets, mut warnings) =
             (Issuer { provider, audience, subject_claim, rules: Vec::new() }, BTreeMap::new(), BTreeSet::new());
         for RuleRequest { conditions, when, account, cluster, access, max_connections } in rules {
             Rule::check(&conditions, &access)?;
-            let cluster = match account.key() {
-                Some(key) => {
-                    let cluster = self.locator.cluster_of(&write.caller, key, cluster.as_deref())?;
-                    let op = self.locator.begin_in(write, key, Some(&cluster))?;
-                    op.refuse_if_protected("no rule leads into it")?;
-                    let stored = self.locator.stored(&cluster, key)?;
-                    stored.require_not_deleted()?;
-                    warnings.extend(check_access(&op, &stored, &Rule::sample_of(&access)?, Member::Rule).await?);
-                    ops.insert((key, access.role.clone()), op);
+            let cluster = match account.named() {
+                Some(account) => {
+                    let target = self.targets.find(write, account, cluster.as_deref(), "no rule leads into it").await?;
+                    warnings
+                        .extend(self.targets.check_access(&target, &Rule::sample_of(&access)?, Member::Rule).await?);
+                    let cluster = target.cluster().name.clone();
+                    targets.insert((cluster.clone(), account, access.role.clone()), target);
                     cluster
                 }
                 None => {
                     let deliverer = self.clusters.get(cluster.as_deref())?;
                     write.caller.require_cluster(&deliverer.cluster.name)?;
-                    warnings.extend(self.check_for_any_tenant(&deliverer.cluster, &access).await?);
+                    warnings.extend(self.targets.check_for_any_tenant(&deliverer.cluster, &access).await?);
                     deliverer.cluster.name.clone()
                 }
             };
@@ -205,11 +188,20 @@ impl LoginEdits {
             false => self.logins.records.policy::<Issuer>(&write.caller, name)?.map(|earlier| earlier.rules),
         };
         issuer.keep_erased_rules(&earlier.unwrap_or_default(), &erased_rules)?;
-        try_join_all(ops.iter().map(|((_, role), op)| self.make_ready(write, op, role.as_deref()))).await?;
+        try_join_all(
+            targets.iter().map(|((.., role), target)| self.targets.make_ready(write, target, role.as_deref())),
+        )
+        .await?;
 
         warnings.extend(self.logins.editor.put_issuer(&write.caller, name, issuer, write.entry()).await?);
-        try_join_all(ops.values().map(|op| self.undo_if_deleted(write, op))).await?;
-        Ok(Receipt { warnings: warnings.into_iter().collect(), ..self.logins.finisher.finish_issuer(name).await? })
+        try_join_all(targets.values().map(|target| self.targets.undo_if_deleted(write, target))).await?;
+        let receipt = self.logins.finisher.finish_issuer(name).await?;
+        for target in targets.values() {
+            if !target.cluster().has_operator() {
+                warnings.extend(self.targets.confirm(target, Receipt::default()).await?.warnings);
+            }
+        }
+        Ok(Receipt { warnings: warnings.into_iter().collect(), ..receipt })
     }
 
     pub async fn delete_issuer(&self, write: &Write, name: &str) -> Result<Receipt, Failure> {
@@ -218,87 +210,4 @@ impl LoginEdits {
         self.logins.editor.delete_issuer(&write.caller, name, write.entry()).await?;
         self.logins.finisher.finish::<Issuer>(name).await
     }
-
-    /// Succeeds when a client that the callout approves for this account would get in.
-    async fn make_ready(
-        &self,
-        write: &Write,
-        op: &Operation,
-        role: Option<&str>,
-    ) -> Result<(Account, Receipt), Failure> {
-        let cluster = &op.deliverer.cluster;
-        let callout = self.callout_account(cluster)?;
-        if !callout.served_claims()?.callout_may_place(op.key) {
-            return Err(Failure::new(
-                Code::NoCallout,
-                format!("the callout account's allowed_accounts lack {}", op.key),
-            ));
-        }
-        let ready = self.users.with_own_key(write, op, role).await?;
-        self.confirmer.confirm_unless_settled(op, &callout).await.map_err(nothing_issued)?;
-        await_responder(cluster, op.deadline).await.map(|()| ready)
-    }
-
-    /// The same for a rule that picks its account at each login. Returns warnings.
-    async fn check_for_any_tenant(&self, cluster: &Cluster, access: &UserAccess) -> Result<Vec<String>, Failure> {
-        if let Some(problem) = access.privileges.callout_problem() {
-            return Err(Failure::new(Code::InvalidClaims, problem));
-        }
-        let is_open = self.callout_account(cluster)?.served_claims()?.callout_placements().contains("*");
-        await_responder(cluster, cluster.deadline()).await?;
-        let closed =
-            "the callout account's allowed_accounts lack *, so tokens of the accounts that it does not list are denied";
-        Ok(access.privileges.callout_warning().into_iter().chain((!is_open).then(|| closed.to_owned())).collect())
-    }
-
-    fn callout_account(&self, cluster: &Cluster) -> Result<Account, Failure> {
-        let no_callout = |detail| Err(Failure::new(Code::NoCallout, detail));
-        let Some(callout) = cluster.settings().config.callout.as_ref().map(|callout| callout.account()) else {
-            return no_callout(format!(
-                "cluster {0} has no auth callout; add [clusters.{0}.callout] to the configuration",
-                cluster.name
-            ));
-        };
-        callout_problems(&self.store, cluster)?
-            .pop()
-            .map_or_else(|| self.locator.stored(&cluster.name, callout), no_callout)
-    }
-
-    /// A deletion at the same time may have erased the account's logins before this one was there.
-    async fn undo_if_deleted(&self, write: &Write, op: &Operation) -> Result<(), Failure> {
-        let account = self.locator.stored(&op.deliverer.cluster.name, op.key)?;
-        if account.state() == State::Deleted {
-            self.logins.editor.erase_account(op.key, &write.entry().outcome("deleted")).await?;
-        }
-        account.require_not_deleted()
-    }
-}
-
-async fn await_responder(cluster: &Cluster, deadline: Instant) -> Result<(), Failure> {
-    let mut responder = cluster.responder.subscribe();
-    timeout_at(deadline, responder.wait_for(|it| it.state.is_ok())).await.ok();
-    let state = responder.borrow().state.clone();
-    state.map_err(|reason| {
-        Failure::new(Code::ClusterUnavailable, format!("the callout is not being answered: {reason}"))
-    })
-}
-
-/// Refuses access with which the callout would admit nobody, and returns warnings.
-async fn check_access(
-    op: &Operation,
-    account: &Account,
-    access: &UserAccess,
-    member: Member<'_>,
-) -> Result<Vec<String>, Failure> {
-    let role = access.role.as_deref().map(|role| account.role(role)).transpose()?;
-    let mut warnings = role.map(|role| access.check_against(role, member)).transpose()?.unwrap_or_default();
-    let privileges = role.unwrap_or(&access.privileges);
-    if let Some(problem) = privileges.callout_problem() {
-        return Err(Failure::new(Code::InvalidClaims, problem));
-    }
-    if !access.has_only_permissions() {
-        op.deliverer.cluster.log.require_current_format().await?;
-    }
-    warnings.extend(privileges.callout_warning());
-    Ok(warnings)
 }

@@ -15,12 +15,15 @@ mod far_dated;
 mod keys;
 mod locate;
 mod lock_out;
+mod login_targets;
 mod logins;
+mod named_roles;
 mod names;
 mod operation;
 mod push;
 mod read;
 mod revoke;
+mod role_members;
 mod roles;
 mod share_settling;
 mod shares;
@@ -35,9 +38,10 @@ use std::sync::Arc;
 use self::{
     background::Background, bans::BanEdits, capacity::Capacity, claims::ClaimEdits, commit::Committer,
     compaction::Compactor, confirm::Confirmer, create::Tenants, enforcement::Enforcer, far_dated::FarDatedUsers,
-    keys::SigningKeys, locate::Locator, lock_out::LockOuts, logins::LoginEdits, names::AccountNames, push::Pushes,
-    read::Reads, revoke::Revoker, roles::Roles, share_settling::ShareSettler, shares::Shares, tear_down::Cleanup,
-    unique::UniqueIds, users::Users, warnings::Warnings,
+    keys::SigningKeys, locate::Locator, lock_out::LockOuts, login_targets::Targets, logins::LoginEdits,
+    named_roles::NamedRoles, names::AccountNames, push::Pushes, read::Reads, revoke::Revoker, roles::Roles,
+    share_settling::ShareSettler, shares::Shares, tear_down::Cleanup, unique::UniqueIds, users::Users,
+    warnings::Warnings,
 };
 use crate::{
     delivery::Clusters,
@@ -61,6 +65,7 @@ pub struct Accounts {
     pub tenants: Arc<Tenants>,
     pub users: Arc<Users>,
     pub roles: Roles,
+    pub named_roles: NamedRoles,
     pub signing_keys: Arc<SigningKeys>,
     pub shares: Shares,
     pub claims: Arc<ClaimEdits>,
@@ -193,9 +198,8 @@ impl Accounts {
             shares: settler.clone(),
             finishing: Default::default(),
         });
-        let login_edits = Arc::new(LoginEdits {
+        let targets = Arc::new(Targets {
             store: store.clone(),
-            log: log.clone(),
             clusters: clusters.clone(),
             logins: logins.clone(),
             locator: locator.clone(),
@@ -203,7 +207,15 @@ impl Accounts {
             warnings: warnings.clone(),
             users: users.clone(),
         });
+        let named_roles = NamedRoles { store: store.clone(), logins: logins.clone(), targets: targets.clone() };
         let reads = Arc::new(Reads { store: store.clone(), clusters: clusters.clone(), locator: locator.clone() });
+        let login_edits = Arc::new(LoginEdits {
+            log: log.clone(),
+            clusters: clusters.clone(),
+            logins: logins.clone(),
+            targets,
+            reads: reads.clone(),
+        });
         let far_dated = Arc::new(FarDatedUsers {
             store: store.clone(),
             log: log.clone(),
@@ -227,6 +239,7 @@ impl Accounts {
             tenants,
             users,
             roles,
+            named_roles,
             signing_keys,
             shares,
             claims,

@@ -60,7 +60,7 @@ impl Pushes {
                 format!("the JWT is for account {}, and the path names {key}", push.key),
             ));
         }
-        let issuer = push.trusted_issuer(&cluster.settings().config.operator)?;
+        let issuer = push.trusted_issuer(cluster.settings().config.operator()?)?;
 
         if push.claims.role_keys().next().is_some() || !push.claims.shares().is_empty() {
             cluster.log.require_current_format().await?;
@@ -103,14 +103,14 @@ impl Pushes {
         let op = Operation::new(deliverer.clone(), push.key);
         let cluster = &op.deliverer.cluster;
         // No guard of our own user here: lookups of the system account must work even if the credentials are wrong.
-        let entry = AuditEntry::own(clock::now(), Action::Preload).on(&cluster.name, Some(push.key));
+        let entry = AuditEntry::own(clock::now(), Action::Preload).on(&cluster.name, Some(push.key.into()));
         let preloaded = log.update_account(cluster.id(push.key), Some(entry), |stored| {
             stored.map(Ok).unwrap_or_else(|| {
                 let settings = cluster.settings();
-                push.trusted_issuer(&settings.config.operator)?;
+                push.trusted_issuer(settings.config.operator()?)?;
                 let mut account =
                     push.apply(self.new_account(&op, push, true)?, PushOptions::default(), clock::now())?;
-                account.render(&cluster.signing(&settings), SizeLimit::KeepReserve).map(|()| account)
+                account.render(&cluster.signing(&settings)?, SizeLimit::KeepReserve).map(|()| account)
             })
         });
         preloaded.await.map(|_| deliverer.retry_soon())
@@ -121,7 +121,7 @@ impl Pushes {
         let op =
             Operation { is_offline: true, ..Operation::new(self.import_target(named_cluster, push.key)?, push.key) };
         let cluster = &op.deliverer.cluster;
-        push.trusted_issuer(&cluster.settings().config.operator)?;
+        push.trusted_issuer(cluster.settings().config.operator()?)?;
         check_against_versions(cluster, &push.claims)?;
 
         let mut before = None;

@@ -11,7 +11,7 @@ use crate::{
     claims::{AccountClaims, AccountKey, Inbox, OperatorKey, Privileges, UserKey},
     clock,
     delivery::Clusters,
-    model::{Account, Caller, ExternalId, Failure, IssuedUser, Login, State, rfc3339},
+    model::{Account, AuthRecord, Caller, ExternalId, Failure, IssuedUser, Login, NamedRole, State, rfc3339},
     nsc::NameIndex,
     store::{AccountFilter, Store},
 };
@@ -193,7 +193,13 @@ impl Reads {
         if login.access.role.is_none() {
             return Ok(login.access.privileges.inbox_prefix(&Inbox::of(name)));
         }
-        Ok(self.store.account(&login.cluster, login.account)?.and_then(|it| it.value.inbox_prefix(&login.access, name)))
+        let stored = login.account.key().map(|key| self.store.account(&login.cluster, key)).transpose()?.flatten();
+        if let Some(account) = stored {
+            return Ok(account.value.inbox_prefix(&login.access, name));
+        }
+        let id = NamedRole::id(&login.cluster, login.account, login.access.role.as_deref().unwrap_or_default());
+        let role = self.store.record::<AuthRecord<NamedRole>>(&id)?.and_then(|record| record.value.policy);
+        Ok(role.and_then(|role| role.privileges.inbox_prefix(&Inbox::of(name))))
     }
 
     /// The served JWT, for nsc to store under its name.
@@ -212,7 +218,8 @@ impl Reads {
 
     pub fn operator_jwt(&self, caller: &Caller, cluster: Option<&str>) -> Result<String, Failure> {
         let deliverer = self.clusters.get(cluster)?;
-        caller.require_cluster(&deliverer.cluster.name).map(|()| deliverer.cluster.lookup.operator_jwt())
+        caller.require_cluster(&deliverer.cluster.name)?;
+        deliverer.cluster.settings().config.operator().map(|_| deliverer.cluster.lookup.operator_jwt())
     }
 
     fn view(&self, account: Account) -> Result<AccountView, Failure> {

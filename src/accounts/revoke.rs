@@ -120,7 +120,7 @@ impl Revoker {
         receipt: &Receipt,
     ) -> Result<Option<Receipt>, Failure> {
         let cluster = &op.deliverer.cluster;
-        if account.only_claimward_signs(&account.source_claims()?, &cluster.settings().config.operator) {
+        if account.only_claimward_signs(&account.source_claims()?, cluster.settings().config.operator()?) {
             return Ok(None);
         }
         let postdated = async || {
@@ -191,7 +191,7 @@ impl Revoker {
 /// A revocation ends with the year 9999, so that servers can show the account. That misses a JWT with a later date.
 async fn is_far_dated(op: &Operation, account: &Account, user: UserKey) -> Result<bool, Failure> {
     let cluster = &op.deliverer.cluster;
-    let only_we_sign = account.only_claimward_signs(&account.source_claims()?, &cluster.settings().config.operator);
+    let only_we_sign = account.only_claimward_signs(&account.source_claims()?, cluster.settings().config.operator()?);
     if only_we_sign || account.served_claims()?.revoked_until(user) > Some(FAR_FUTURE) {
         return Ok(false);
     }

@@ -7,43 +7,35 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{
-    admit::check_privileges, commit::Committer, confirm::Confirmer, keys::ensure_key, locate::Locator,
-    operation::Operation, users::each_user, write::Write,
+    admit::check_privileges,
+    commit::Committer,
+    confirm::Confirmer,
+    keys::ensure_key,
+    locate::Locator,
+    operation::Operation,
+    role_members::{Members, Place},
+    users::each_user,
+    write::Write,
 };
 use crate::{
-    claims::{AccountKey, Member, Privileges},
+    claims::{AccountKey, AccountRef, Member, Privileges},
     clock,
     log::{Log, MasterKeyProvider},
-    model::{
-        Account, AuthRecord, Caller, Code, Failure, IssuedUser, Issuer, Login, Receipt, Rule, SizeLimit,
-        check_role_name,
-    },
-    store::{Store, StoreError},
+    model::{Account, Caller, Code, Failure, IssuedUser, Receipt, SizeLimit, check_role_name},
+    store::Store,
 };
-
-const PAGE: u32 = 256;
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Role)]
 pub struct RoleView {
     pub name: String,
     #[schema(value_type = String)]
-    pub account: AccountKey,
+    pub account: AccountRef,
     #[serde(flatten)]
     pub privileges: Privileges,
     /// `pub`, `sub` and `resp` as servers get them.
     #[schema(value_type = Object)]
     pub effective_permissions: Value,
-}
-
-/// Whom a role concerns.
-#[derive(Default)]
-struct Members {
-    users: usize,
-    /// Logins and issuers.
-    callout: Vec<String>,
-    /// How many of them all do not fit its placeholders.
-    misfits: usize,
 }
 
 pub struct Roles {
@@ -89,15 +81,7 @@ impl Roles {
             ensure_key(account, Some(name), &vault).and(account.check_validity(clock::now()))
         });
         let mut receipt = self.confirmer.deliver(&op, &account.await?).await?;
-        if members.misfits > 0 {
-            let warning = "of its users, logins and rules do not fit its placeholders, and cannot connect any more";
-            receipt.warnings.push(format!("{} {warning}", members.misfits));
-        }
-        if let Some(first) = members.callout.first() {
-            let (count, warning) = (members.callout.len(), "logins or issuers still named this role, and work again");
-            receipt.warnings.extend(is_new.then(|| format!("{count} {warning}, such as {first}")));
-            receipt.warnings.extend(role.callout_warning());
-        }
+        receipt.warnings.extend(members.warnings(&role, is_new));
         Ok(receipt)
     }
 
@@ -108,14 +92,7 @@ impl Roles {
             write.describe(format!("role {name}, force"));
         } else if let Ok(role) = account.role(name) {
             self.store.check_owned_by::<IssuedUser>(key).await?;
-            let Members { users, callout, .. } = self.members(&account, name, role).await?;
-            if users + callout.len() > 0 {
-                let others = callout.len();
-                let detail = format!(
-                    "role {name} has {users} live users, and {others} logins or issuers; ?force=true shuts them out"
-                );
-                return Err(Failure::new(Code::RoleInUse, detail));
-            }
+            self.members(&account, name, role).await?.require_none(name)?;
         }
         let deleted =
             self.committer.edit(&op, Some(write.entry()), SizeLimit::Full, |account| account.delete_role(name));
@@ -147,42 +124,23 @@ impl Roles {
             };
             each_user(&self.store, account.key, count).await?;
         }
-        let mut after = String::new();
-        while let page @ [.., (last, _)] = &self.store.owned_by::<AuthRecord<Login>>(account.key, &after, PAGE)?[..] {
-            let logins = page.iter().filter_map(|(login, record)| Some((login, &record.value.policy.as_ref()?.access)));
-            for (login, access) in logins.filter(|(_, access)| access.role.as_deref() == Some(name)) {
-                members.callout.push(format!("login {login}"));
-                members.misfits += usize::from(access.check_against(role, Member::Login(login)).is_err());
-            }
-            after.clone_from(last);
-            tokio::task::yield_now().await;
-        }
-        for issuer in self.store.each::<AuthRecord<Issuer>>()? {
-            let (issuer, record) = match issuer {
-                // It admits nobody.
-                Err(StoreError::Damaged(_)) => continue,
-                issuer => issuer?,
-            };
-            let rules = record.value.policy.iter().flat_map(|issuer| &issuer.rules);
-            // A rule that picks its account from a claim may pick this one.
-            let leads_here = |rule: &Rule| {
-                rule.account
-                    .key()
-                    .map_or(account.external_id.is_some() && rule.cluster == account.cluster, |key| key == account.key)
-            };
-            let rules: Vec<_> = rules.filter(|it| leads_here(it) && it.access.role.as_deref() == Some(name)).collect();
-            let fits = |rule: &&Rule| {
-                Rule::sample_of(&rule.access).and_then(|it| it.check_against(role, Member::Rule)).is_ok()
-            };
-            members.misfits += rules.iter().filter(|rule| !fits(rule)).count();
-            members.callout.extend(rules.first().map(|_| format!("issuer {issuer}")));
-        }
+        let place = Place {
+            cluster: &account.cluster,
+            account: account.key.into(),
+            has_external_id: account.external_id.is_some(),
+        };
+        members.add_those_of_the_callout(&self.store, place, name, role).await?;
         Ok(members)
     }
 }
 
 fn view(account: &Account, name: &str) -> Result<RoleView, Failure> {
-    let privileges = account.role(name)?.clone();
-    let effective_permissions = privileges.effective_permissions(None)?;
-    Ok(RoleView { name: name.to_owned(), account: account.key, privileges, effective_permissions })
+    RoleView::of(account.key.into(), name, account.role(name)?.clone())
+}
+
+impl RoleView {
+    pub(super) fn of(account: AccountRef, name: &str, privileges: Privileges) -> Result<Self, Failure> {
+        let effective_permissions = privileges.effective_permissions(None)?;
+        Ok(Self { name: name.to_owned(), account, privileges, effective_permissions })
+    }
 }

@@ -48,7 +48,8 @@ impl ShareSettler {
             None => failure.with_receipt(Receipt { stored: true, ..Receipt::default() }),
         };
         let mut accounts = Vec::new();
-        for (cluster, key) in &record.ending | &record.policy.iter().flat_map(Share::accounts).collect() {
+        for (cluster, account) in &record.ending | &record.policy.iter().flat_map(Share::accounts).collect() {
+            let key = account.key().ok_or_else(Failure::needs_operator)?;
             accounts.extend(self.drop_other_half(name, &cluster, key).await.map_err(stored)?);
         }
         // A server that has the importer first refuses its import, and has to be given it again.
@@ -94,7 +95,8 @@ impl ShareSettler {
                 }
             }
             let Some(is_whole) = self.is_whole(name, &share)? else { return Ok(()) };
-            let entry = AuditEntry::own(clock::now(), Action::DeleteShare).on(&share.cluster, Some(share.terms.from));
+            let entry =
+                AuditEntry::own(clock::now(), Action::DeleteShare).on(&share.cluster, Some(share.terms.from.into()));
             let entry = entry.detail(format!("share {name}, of which an account had no half"));
             let withdrawn = AuthRecord::with(Some(record), None, clock::now());
             if !is_whole && !self.log.compare_and_set(name, Some(version), withdrawn, Some(entry)).await? {
@@ -111,7 +113,7 @@ impl ShareSettler {
             let found = shares.halves.get(name).map(|half| Share::of(&account.cluster, half));
             let mark = |stored: Option<AuthRecord<Share>>| {
                 let mut record = stored.unwrap_or_else(|| AuthRecord::with(None, found.clone(), clock::now()));
-                record.ending.insert((account.cluster.clone(), account.key));
+                record.ending.insert((account.cluster.clone(), account.key.into()));
                 Ok(record)
             };
             self.log.update(name, None, mark).await?;

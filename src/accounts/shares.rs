@@ -95,7 +95,7 @@ impl Shares {
         let mut entry = write.entry();
         if let Some(Share { cluster, terms, .. }) = self.records.policy(&write.caller, name)? {
             write.concerns(terms.from);
-            entry = entry.on(&cluster, Some(terms.from));
+            entry = entry.on(&cluster, Some(terms.from.into()));
         }
         let delete = |stored: Option<AuthRecord<Share>>| {
             let record = stored.ok_or_else(|| Failure::new(Code::NotFound, format!("there is no share {name}")))?;

@@ -107,7 +107,8 @@ impl Applicant {
         let expires_at = expires_at.or(self.earlier.as_ref().and_then(|user| user.expires_at));
         let (issued_at, inbox) = (now.max(self.earliest_iat), Inbox::of(key.as_str()));
         let permissions = &access.permissions(&inbox)?;
-        let jwt = NewUser { key, account: account.key, name, permissions, expires_at }.sign(signing_key, issued_at);
+        let jwt =
+            NewUser { key, account: account.key.into(), name, permissions, expires_at }.sign(signing_key, issued_at);
         let user = User::read(&jwt)?;
         if let Some(reason) = held.iter().find_map(|claims| claims.refusal_of(&user, true)) {
             return Err(not_admitted(reason));

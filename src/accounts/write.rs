@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tracing::{info, warn};
 
 use crate::{
-    claims::AccountKey,
+    claims::AccountRef,
     clock,
     delivery::Deliverer,
     log::Log,
@@ -26,7 +26,7 @@ pub struct Write {
 
 #[derive(Default)]
 struct Known {
-    account: Option<AccountKey>,
+    account: Option<AccountRef>,
     deliverer: Option<Arc<Deliverer>>,
     detail: String,
 }
@@ -40,8 +40,8 @@ impl Write {
         Self { names: Some(names), ..self }
     }
 
-    pub fn concerns(&self, account: AccountKey) {
-        self.known.lock().account = Some(account);
+    pub fn concerns(&self, account: impl Into<AccountRef>) {
+        self.known.lock().account = Some(account.into());
     }
 
     pub fn is_in(&self, deliverer: &Arc<Deliverer>) {

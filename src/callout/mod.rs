@@ -12,7 +12,7 @@ use tokio::{
 use tracing::info;
 
 use crate::{
-    delivery::{Deliverer, Ended, Replicas, stay_connected},
+    delivery::{ConfigMode, Deliverer, Ended, Replicas, stay_connected},
     logins::Logins,
     nats::{NatsError, Role, Session},
 };
@@ -43,6 +43,11 @@ async fn respond(deliverer: &Arc<Deliverer>, logins: &Arc<Logins>, session: &Ses
         }
         cluster.responder.send_modify(|responder| responder.state = Err(BEHIND.into()));
         sleep(POLL).await;
+    }
+    if let Some(servers) = ConfigMode::of(cluster)
+        && let Err(failure) = servers.learn_own_accounts(session.connection()).await
+    {
+        return format!("the accounts of claimward's own users are not known: {failure}");
     }
     let Ok(mut requests) = session.auth_requests().await else { return NatsError::Closed.to_string() };
     let responder = Arc::new(Responder::new(deliverer.clone(), logins.clone(), session.clone()));

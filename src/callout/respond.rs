@@ -17,13 +17,13 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::{
-    claims::{AuthRequest, CurveKey, CurveSeed, SharedKey, text::Secret},
+    claims::{AuthRequest, CurveKey, CurveSeed, SharedKey},
     clock,
     config::Callout,
-    delivery::Deliverer,
+    delivery::{ConfigMode, Deliverer},
     logins::{Admission, Logins, method_of, per_second},
     model::{Denial, Method, Reason},
-    nats::Session,
+    nats::{PROBE_NAME, Session, sender_xkey},
 };
 
 /// A server makes a new xkey at each restart, so old shared keys have to be evicted.
@@ -60,6 +60,9 @@ impl Responder {
             Ok(opened) => opened,
             Err(denial) => return self.refuse(&message, denial, received).await,
         };
+        if request.client_name.starts_with(PROBE_NAME) {
+            return self.send(&message, Bytes::new()).await;
+        }
         // `exp` is in whole seconds, so the server may wait up to one more.
         let left = Duration::from_secs(request.expires_at.saturating_add(1).try_into().unwrap_or(0))
             .saturating_sub(clock::precise_now());
@@ -72,11 +75,14 @@ impl Responder {
         // A denial has to reach the server before it gives up, or clients take it for an outage.
         let deadline =
             (received + request.timeout).min(Instant::now() + left.min(request.timeout)) - request.timeout / 4;
+        if let Err(denial) = self.check_sender(&message, &request, deadline).await {
+            return self.refuse(&message, denial, received).await;
+        }
         let verdict = self.logins.authenticator.admit(&self.deliverer.cluster, &request, deadline).await;
 
         let reason = verdict.as_ref().err().map(|denial| denial.reason.name()).unwrap_or_default();
         let outcome = verdict.as_ref().map(|admission| admission.jwt.as_str()).map_err(|_| reason.as_str());
-        let answer = request.answer(outcome, callout.account(), &callout.issuer, clock::now());
+        let answer = request.answer(outcome, callout.subject(), &callout.issuer, clock::now());
         self.record(Some(&request), &verdict, received);
         let answer = match shared_key {
             Some(shared_key) => shared_key.seal(&answer).into(),
@@ -95,24 +101,20 @@ impl Responder {
         self.refuse(&message, Reason::Overloaded.because("too many logins are being decided"), received).await;
     }
 
+    /// Without an operator, nothing that claimward can read keeps clients from publishing in the callout account.
+    async fn check_sender(&self, message: &Message, request: &AuthRequest, deadline: Instant) -> Result<(), Denial> {
+        let Some(servers) = ConfigMode::of(&self.deliverer.cluster) else { return Ok(()) };
+        let is_to_a_server = message.reply.as_ref().is_some_and(|subject| subject.starts_with("$SYS._INBOX."));
+        if is_to_a_server && servers.knows_server(&request.server, deadline).await {
+            return Ok(());
+        }
+        Err(Reason::InvalidRequest.because("it is not from a server that answers on the system connection"))
+    }
+
     fn open(&self, message: &Message, callout: &Callout) -> Result<(AuthRequest, Option<Arc<SharedKey>>), Denial> {
-        let invalid = |problem| Reason::InvalidRequest.because(problem);
-        let sender = message.headers.as_ref().and_then(|headers| headers.get("Nats-Server-Xkey"));
-        let opened: Secret;
-        let (token, shared_key) = match (&callout.xkey, sender) {
-            (None, None) => (str::from_utf8(&message.payload).map_err(|_| invalid("it is not text"))?, None),
-            (None, Some(_)) => return Err(invalid("it is sealed, and there is no xkey_seed_file")),
-            (Some(_), None) => return Err(invalid("it is not sealed, although an xkey is configured")),
-            (Some(ours), Some(sender)) => {
-                let theirs: CurveKey = sender.as_str().parse().map_err(|_| invalid("its sender's xkey is not one"))?;
-                let shared_key = self.shared_key(ours, theirs);
-                opened = shared_key.open(&message.payload).ok_or_else(|| invalid("it is sealed for another xkey"))?;
-                (opened.as_str(), Some(shared_key))
-            }
-        };
-        let request =
-            AuthRequest::read(token, callout.account()).map_err(|error| Reason::InvalidRequest.because(error))?;
-        Ok((request, shared_key))
+        let (sender, shared_key) = (sender_xkey(message), |ours: &_, theirs| self.shared_key(ours, theirs));
+        AuthRequest::open(&message.payload, sender, callout.xkey.as_ref(), shared_key, callout.subject())
+            .map_err(|fault| Reason::InvalidRequest.because(fault))
     }
 
     fn shared_key(&self, ours: &CurveSeed, theirs: CurveKey) -> Arc<SharedKey> {

@@ -150,6 +150,11 @@ impl AccountClaims {
 }
 
 impl EffectiveUser {
+    /// A user that the callout has put into an account of nats.conf, whose default permissions no server shows.
+    pub fn in_named_account(user: &User, dialect: Dialect) -> Self {
+        Self { fields: user.jwt.claims()["nats"].clone(), defaults: None, dialect }
+    }
+
     /// A reply to a request that it has received may be allowed besides.
     pub fn may_publish(&self, subject: &str) -> bool {
         let permissions = self.defaults.as_ref().unwrap_or(&self.fields);

@@ -1,12 +1,12 @@
 //! The auth callout's request and response.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use data_encoding::{BASE64_NOPAD, BASE64URL_NOPAD};
 use serde_json::json;
 
 use super::{
-    AccountKey, AccountSeed, ClaimError, ConnectionType, Jwt, UnixTime, UserKey,
+    AccountKey, AccountSeed, ClaimError, ConnectionType, CurveKey, CurveSeed, Jwt, SharedKey, UnixTime, UserKey,
     jwt::{self, integer, string},
     text::{Secret, looks_like_jwt},
 };
@@ -21,6 +21,8 @@ pub struct AuthRequest {
     pub server_version: String,
     /// The connection's id on that server.
     pub client: u64,
+    /// What the client calls itself.
+    pub client_name: String,
     /// `None` is a type that a newer server may bring.
     pub connection_type: Option<ConnectionType>,
     pub address: String,
@@ -53,20 +55,54 @@ pub enum Presented {
     Nothing,
 }
 
+/// Why a message is not a server's request to this callout.
+#[derive(Debug, thiserror::Error)]
+pub enum RequestFault {
+    #[error("{0}")]
+    Xkey(&'static str),
+    #[error(transparent)]
+    Claims(#[from] ClaimError),
+}
+
 impl AuthRequest {
-    pub fn read(token: &str, callout_account: AccountKey) -> Result<Self, ClaimError> {
+    /// Also returns the key to seal the answer with, if the request was sealed.
+    pub fn open(
+        message: &[u8],
+        sender_xkey: Option<&str>,
+        xkey: Option<&CurveSeed>,
+        shared_key: impl FnOnce(&CurveSeed, CurveKey) -> Arc<SharedKey>,
+        subject: AccountKey,
+    ) -> Result<(Self, Option<Arc<SharedKey>>), RequestFault> {
+        match (xkey, sender_xkey) {
+            (None, None) => {
+                let token = str::from_utf8(message).map_err(|_| ClaimError::Invalid("it is not text".into()))?;
+                Ok((Self::read(token, subject)?, None))
+            }
+            (None, Some(_)) => Err(RequestFault::Xkey("it is sealed, and there is no xkey_seed_file")),
+            (Some(_), None) => Err(RequestFault::Xkey("it is not sealed, although an xkey is configured")),
+            (Some(ours), Some(sender)) => {
+                let theirs = sender.parse().map_err(|_| RequestFault::Xkey("its sender's xkey is not one"))?;
+                let shared_key = shared_key(ours, theirs);
+                let token = shared_key.open(message).ok_or(RequestFault::Xkey("it is sealed for another xkey"))?;
+                Ok((Self::read(&token, subject)?, Some(shared_key)))
+            }
+        }
+    }
+
+    /// `subject` is the callout account or, without an operator, the callout's issuer.
+    pub fn read(token: &str, subject: AccountKey) -> Result<Self, ClaimError> {
         let jwt = Jwt::verify(token)?;
         let (claims, nats) = (jwt.claims(), &jwt.claims()["nats"]);
         for (holds, field) in [
             (nats["type"] == "authorization_request", "nats.type"),
             (claims["aud"] == "nats-authorization-request", "aud"),
-            (claims["sub"] == callout_account.as_str(), "sub"),
+            (claims["sub"] == subject.as_str(), "sub"),
             (jwt.issuer().starts_with('N') && nats["server_id"]["id"] == jwt.issuer(), "iss"),
             (integer(&claims["exp"]) > 0, "exp"),
             (nats["client_info"]["id"].is_u64(), "nats.client_info.id"),
         ] {
             if !holds {
-                return Err(ClaimError::invalid(field, "is not that of a server's request to this callout account"));
+                return Err(ClaimError::invalid(field, "is not that of a server's request to this callout"));
             }
         }
 
@@ -93,6 +129,7 @@ impl AuthRequest {
         Ok(Self {
             server: jwt.issuer().to_owned(),
             client: nats["client_info"]["id"].as_u64().unwrap_or_default(),
+            client_name: option("name").unwrap_or_default().to_owned(),
             server_version: string(&nats["server_id"]["version"]).to_owned(),
             server_name: string(&nats["server_id"]["name"]).to_owned(),
             connection_type: ConnectionType::as_shown(
@@ -117,7 +154,7 @@ impl AuthRequest {
     pub fn answer(
         &self,
         verdict: Result<&str, &str>,
-        account: AccountKey,
+        subject: AccountKey,
         issuer: &AccountSeed,
         now: UnixTime,
     ) -> String {
@@ -126,8 +163,8 @@ impl AuthRequest {
             Ok(user) => nats["jwt"] = user.into(),
             Err(reason) => nats["error"] = reason.into(),
         }
-        if issuer.public() != account {
-            nats["issuer_account"] = account.as_str().into();
+        if issuer.public() != subject {
+            nats["issuer_account"] = subject.as_str().into();
         }
         jwt::sign(json!({"sub": self.user, "aud": self.server, "nats": nats}), issuer, now)
     }

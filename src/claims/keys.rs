@@ -39,6 +39,11 @@ impl<const ROLE: char> Key<ROLE> {
         !nonce.is_empty() && is_signature_of(&self.bytes(), nonce.as_bytes(), signature)
     }
 
+    /// For the text of a key that has been read before.
+    pub(super) fn checked_before(text: &str) -> Option<Self> {
+        text.as_bytes().try_into().ok().map(Self)
+    }
+
     pub(super) fn bytes(&self) -> [u8; 32] {
         nkeys::from_public_key(self.as_str()).expect("keys are checked when they are made").1
     }

@@ -2,6 +2,7 @@
 
 mod access;
 mod account;
+mod account_ref;
 mod admission;
 mod callout;
 mod cycles;
@@ -34,8 +35,9 @@ mod tests;
 
 pub use access::ShownUser;
 pub use account::{AccountClaims, Reservation, Revocations, Target};
+pub use account_ref::AccountRef;
 pub use admission::{Client, Dialect, EffectiveUser, UserRefusal, check_client_subject};
-pub use callout::{AuthRequest, Presented, TOKEN_PREFIX, looks_like_token};
+pub use callout::{AuthRequest, Presented, RequestFault, TOKEN_PREFIX, looks_like_token};
 pub use dates::{FAR_FUTURE, FOREVER, UnixTime};
 pub use error::{ClaimError, MAX_JWT_BYTES};
 pub use ignored::Release;

@@ -227,7 +227,8 @@ pub(super) fn expand(template: &Value, facts: &UserFacts) -> Option<Value> {
         if allow.is_empty() && !list(&template[action]["allow"]).is_empty() {
             deny.push(">".into());
         }
-        fields[action] = serde_json::json!({"allow": allow, "deny": deny});
+        // Beside a deny list, a server takes an empty allow list to allow nothing.
+        fields[action] = serde_json::json!({"allow": (!allow.is_empty()).then_some(allow), "deny": deny});
     }
     Some(fields)
 }

@@ -276,7 +276,7 @@ fn the_wrong_kind_of_thing_is_named_and_no_secret_is_shown() {
     let (signing_key, seed) = (AccountSeed::generate(), UserSeed::generate());
     let user = NewUser {
         key: seed.public(),
-        account: signing_key.public(),
+        account: signing_key.public().into(),
         name: "",
         permissions: &Permissions::default(),
         expires_at: None,
@@ -346,7 +346,7 @@ fn the_first_credential_decides_and_the_sentinels_nkey_is_none() {
         (AccountSeed::generate(), UserSeed::generate().public(), UserSeed::generate().public());
     let jwt = NewUser {
         key: sentinel,
-        account: signing_key.public(),
+        account: signing_key.public().into(),
         name: "",
         permissions: &Permissions::default(),
         expires_at: None,

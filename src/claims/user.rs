@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 
 use super::{
-    AccountKey, AccountSeed, ClaimError, Jwt, Kind, UnixTime, UserKey, UserSeed, access::Rights,
+    AccountKey, AccountRef, AccountSeed, ClaimError, Jwt, Kind, UnixTime, UserKey, UserSeed, access::Rights,
     ignored::ignored_permissions, jwt, merge_patch, rules, shape, text::Secret, values::is_blank,
+    wildcard_gaps::close_gaps,
 };
 
 /// A user JWT with a good signature.
@@ -69,6 +70,17 @@ impl Permissions {
         Self(Some(fields))
     }
 
+    /// The same, but it may neither publish nor receive these subjects.
+    pub fn denying(self, subjects: &[&str]) -> Self {
+        let mut fields = self.0.unwrap_or_default();
+        for action in ["pub", "sub"] {
+            let denied = jwt::list(&fields[action]["deny"]).iter().cloned().chain(subjects.iter().map(|&it| it.into()));
+            fields[action]["deny"] = denied.collect();
+        }
+        close_gaps(&mut fields);
+        Self(Some(fields))
+    }
+
     /// The same, with the right to publish spelled out.
     pub fn allowing_all(self) -> Self {
         let mut fields = self.0.unwrap_or_default();
@@ -79,7 +91,7 @@ impl Permissions {
 
 pub struct NewUser<'a> {
     pub key: UserKey,
-    pub account: AccountKey,
+    pub account: AccountRef,
     pub name: &'a str,
     pub permissions: &'a Permissions,
     pub expires_at: Option<UnixTime>,
@@ -95,6 +107,13 @@ impl NewUser<'_> {
         let mut claims = self.claims();
         claims["nats"]["bearer_token"] = true.into();
         jwt::sign(claims, signing_key, now)
+    }
+
+    /// For a server without an operator, which takes the account's name from `aud`.
+    pub fn sign_for_named_account(&self, issuer: &AccountSeed, now: UnixTime) -> String {
+        let mut claims = self.claims();
+        merge_patch(&mut claims, &json!({"aud": self.account, "nats": {"issuer_account": null}}));
+        jwt::sign(claims, issuer, now)
     }
 
     fn claims(&self) -> Value {

@@ -5,9 +5,10 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::{
-    ClaimError, Inbox, Permissions, Privileges,
-    placeholders::{self, Member, check_value, is_tag_key},
+    ClaimError, Inbox, Permissions, Privileges, Release,
+    placeholders::{self, Member, UserFacts, check_value, is_tag_key},
     text::quote,
+    wildcard_gaps::close_gaps,
 };
 
 const MAX_TAGS: usize = 64;
@@ -70,6 +71,16 @@ impl UserAccess {
         if self.role.is_some() || !self.tags.is_empty() {
             fields["tags"] = self.all_tags(inbox).into();
         }
+        Ok(Permissions::unchecked(fields))
+    }
+
+    /// What a server would make of its role. One without an operator knows no roles, so the JWT has to say it all.
+    pub fn permissions_under(&self, role: &Privileges, name: &str) -> Result<Permissions, ClaimError> {
+        let user = json!({"name": name, "nats": {"tags": self.all_tags(&Inbox::of(name))}});
+        let facts = UserFacts { user: &user, account: &Value::Null, release: Release::V2_12 };
+        let mut fields = placeholders::expand(&role.template()?, &facts)
+            .ok_or_else(|| ClaimError::invalid("role", "it lacks a name or a tag that its role's subjects need"))?;
+        close_gaps(&mut fields);
         Ok(Permissions::unchecked(fields))
     }
 

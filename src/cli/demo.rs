@@ -1,8 +1,13 @@
 //! What `claimward dev` shows. It uses the HTTP API and a NATS client, as any program would.
 
-use std::{cell::Cell, path::Path, sync::Arc, time::Duration};
+use std::{
+    cell::Cell,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
-use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event};
+use async_nats::{Auth, Client, ConnectError, ConnectErrorKind, ConnectOptions, Event};
 use backon::{BackoffBuilder, ConstantBuilder};
 use futures_util::StreamExt;
 use reqwest::{Method, StatusCode};
@@ -20,7 +25,7 @@ use crate::{
         Credentials,
         text::{self, Secret},
     },
-    config::{Config, read_text},
+    config::{Config, Mode, OwnUser, read_text},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -36,7 +41,8 @@ pub struct Demo {
     token: Secret,
     token_file: String,
     nats: Vec<String>,
-    sentinel: Credentials,
+    dir: PathBuf,
+    mode: Mode,
 }
 
 impl Demo {
@@ -44,23 +50,64 @@ impl Demo {
         let cluster = replicas.first().and_then(|config| config.clusters.get(config.default_cluster.as_ref()?));
         let cluster = cluster.ok_or("dev needs a default_cluster")?;
         let path = dir.join(init::TOKEN);
-        let read = |path: &Path| read_text(path).map_err(|problem| format!("{} {problem}", path.display()));
-        let (token, sentinel) = (read(&path)?, read(&dir.join(init::SENTINEL))?);
         Ok(Self {
             http: http()?,
             apis: replicas.iter().map(|config| format!("http://{}", config.listen.api)).collect(),
             sent: Cell::new(0),
-            token: text::piece(&token, |_| true),
+            token: text::piece(&read(&path)?, |_| true),
             token_file: shell_word(&path),
-            sentinel: Credentials::read(&sentinel, &sentinel)?,
+            dir: dir.to_owned(),
+            mode: cluster.mode(),
             nats: cluster.url.servers().map(str::to_owned).collect(),
         })
     }
 
-    pub async fn run(&self) -> Result<(), Error> {
+    /// Returns the client that stays logged in, if one does.
+    pub async fn run(&self) -> Result<Option<Client>, Error> {
         if self.apis.len() > 1 {
             say(format!("\nAny replica takes writes. These requests go in turn to {}.", self.apis.join(", ")))?;
         }
+        match self.mode {
+            Mode::Operator => self.with_operator().await.map(|()| None),
+            Mode::Config => self.without_operator().await.map(Some),
+        }
+    }
+
+    async fn without_operator(&self) -> Result<Client, Error> {
+        let file = self.dir.join("demo.password");
+        if !file.exists() {
+            files::create(&file, files::PRIVATE, &files::random_secret()?)?;
+        }
+        let password = text::piece(&read(&file)?, |_| true).to_string();
+        let (path, login) = ("/v1/logins/demo", json!({"account": "APP", "password": password}));
+        say("\n1. PUT /v1/logins/demo makes a password login for the account APP of nats.conf. The receipt:")?;
+        say(format!("{:#}", self.send(Method::PUT, path.into(), login.clone()).await?))?;
+        let delete = self.send(Method::DELETE, path.into(), json!({}));
+        let greeting = self.connect_until(None, Some(password.clone()), delete).await?;
+        say(format!("\n2. A client logged in with it, published on \"greetings\", and received {greeting:?}."))?;
+        say("\n3. DELETE /v1/logins/demo closed that connection, and the password no longer worked.")?;
+
+        self.send(Method::PUT, path.into(), login).await?;
+        let client = self.log_in(None, Some(password), CancellationToken::new()).await?;
+        let (api, url, token_file, file) = (&self.apis[0], &self.nats[0], &self.token_file, shell_word(&file));
+        say(format!(
+            r#"
+4. The login is back, and a client is logged in as demo.
+
+Try next:
+
+  nats -s {url} --user demo --password "$(cat {file})" pub greetings hello
+  auth="Authorization: Bearer $(cat {token_file})"
+  curl -H "$auth" {api}/v1/connections?account=APP
+  curl -H "$auth" {api}/v1/logins/app -X PUT -d '{{"account": "APP", "token": true}}'
+"#
+        ))?;
+        Ok(client)
+    }
+
+    async fn with_operator(&self) -> Result<(), Error> {
+        let sentinel = read(&self.dir.join(init::SENTINEL))?;
+        let sentinel = Credentials::read(&sentinel, &sentinel)?;
         say("\n1. POST /v1/accounts creates a tenant with a user. The receipt:")?;
         let mut tenant =
             self.send(Method::POST, "/v1/accounts".into(), json!({"name": "demo", "user": {"name": "first"}})).await?;
@@ -75,15 +122,14 @@ impl Demo {
             format!("/v1/accounts/{account}/revocations"),
             json!({"user": credentials.user.key}),
         );
-        let greeting = self.connect_until(credentials, None, revoke).await?;
+        let greeting = self.connect_until(Some(credentials), None, revoke).await?;
         say(format!("\n2. Its user connected, published on \"greetings\", and received {greeting:?}."))?;
         say("\n3. POST …/revocations revoked the user. The server dropped its connection, and refuses a new one.")?;
 
         let (path, password) = ("/v1/logins/demo".to_owned(), files::random_secret()?.to_string());
         self.send(Method::PUT, path.clone(), json!({"account": account, "password": password})).await?;
-        let greeting = self
-            .connect_until(self.sentinel.clone(), Some(password), self.send(Method::DELETE, path, json!({})))
-            .await?;
+        let greeting =
+            self.connect_until(Some(sentinel), Some(password), self.send(Method::DELETE, path, json!({}))).await?;
         say(format!(
             "\n4. PUT /v1/logins/demo made a password login. A client logged in with it, and received {greeting:?}."
         ))?;
@@ -126,25 +172,12 @@ Try next:
     /// Connects and sends itself a message, which it returns. Then it checks that `take_away` shuts it out.
     async fn connect_until(
         &self,
-        credentials: Credentials,
+        credentials: Option<Credentials>,
         password: Option<String>,
         take_away: impl Future<Output = Result<Value, Error>>,
     ) -> Result<String, Error> {
         let dropped = CancellationToken::new();
-        // A busy machine may not hash a password within the server's timeout, and the login is then denied.
-        let mut delays = RETRIES.build().filter(|_| password.is_some());
-        let client = loop {
-            match (self.connect(credentials.clone(), password.clone(), dropped.clone()).await, delays.next()) {
-                (Ok(client), _) => break client,
-                (Err(error), Some(delay)) => {
-                    say(format!("The login failed ({error}). Trying again."))?;
-                    sleep(delay).await;
-                }
-                (Err(error), None) => {
-                    return Err(format!("the client could not connect with its new access: {error}").into());
-                }
-            }
-        };
+        let client = self.log_in(credentials.clone(), password.clone(), dropped.clone()).await?;
         let mut greetings = client.subscribe("greetings").await?;
         client.publish("greetings", "hello".into()).await?;
         let message = timeout(TIMEOUT, greetings.next()).await.ok().flatten().ok_or("the message did not come back")?;
@@ -162,14 +195,37 @@ Try next:
         }
     }
 
+    async fn log_in(
+        &self,
+        credentials: Option<Credentials>,
+        password: Option<String>,
+        dropped: CancellationToken,
+    ) -> Result<Client, Error> {
+        // A busy machine may not hash a password within the server's timeout, and the login is then denied.
+        let mut delays = RETRIES.build().filter(|_| password.is_some());
+        loop {
+            match (self.connect(credentials.clone(), password.clone(), dropped.clone()).await, delays.next()) {
+                (Ok(client), _) => return Ok(client),
+                (Err(error), Some(delay)) => {
+                    say(format!("The login failed ({error}). Trying again."))?;
+                    sleep(delay).await;
+                }
+                (Err(error), None) => {
+                    return Err(format!("the client could not connect with its new access: {error}").into());
+                }
+            }
+        }
+    }
+
     async fn connect(
         &self,
-        credentials: Credentials,
+        credentials: Option<Credentials>,
         password: Option<String>,
         dropped: CancellationToken,
     ) -> Result<Client, ConnectError> {
         let log_in = move |nonce: Vec<u8>| {
-            let mut auth = crate::nats::log_in(&credentials, &nonce);
+            let mut auth =
+                credentials.clone().map_or_else(Auth::new, |it| crate::nats::log_in(&OwnUser::Jwt(it), &nonce));
             (auth.username, auth.password) = (password.as_ref().map(|_| "demo".into()), password.clone());
             std::future::ready(Ok(auth))
         };
@@ -185,6 +241,10 @@ Try next:
             .connect(&self.nats)
             .await
     }
+}
+
+fn read(path: &Path) -> Result<Secret, String> {
+    read_text(path).map_err(|problem| format!("{} {problem}", path.display()))
 }
 
 /// No roots, so that it also works where the system has none. The demonstration speaks plain HTTP.

@@ -22,7 +22,7 @@ use super::{
     init, logging, say,
     serve::{Service, Signals},
 };
-use crate::config::ConfigSource;
+use crate::config::{ConfigSource, Mode};
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,7 +35,7 @@ const CLUSTER_STARTS: usize = 3;
 #[derive(Args)]
 pub struct Options {
     /// Where keys, configuration and data are kept. It is set up, with the ports below, if it is not yet
-    /// [default: .dev, or .dev/replicas-N]
+    /// [default: .dev, or a folder in it for another mode or more replicas]
     #[arg(long)]
     dir: Option<PathBuf>,
 
@@ -48,9 +48,9 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<(), Error> {
     let (Options { dir, once, setup }, mut signals) = (options, Signals::listen()?);
-    let dir = dir.unwrap_or_else(|| match setup.replicas {
-        1 => ".dev".into(),
-        count => format!(".dev/replicas-{count}").into(),
+    let base = Path::new(if setup.mode == Mode::Config { ".dev/config" } else { ".dev" });
+    let dir = dir.unwrap_or_else(|| {
+        if setup.replicas == 1 { base.into() } else { base.join(format!("replicas-{}", setup.replicas)) }
     });
     prepare(&dir, &setup)?;
     let mut pods = Vec::new();
@@ -58,9 +58,10 @@ pub async fn run(options: Options) -> Result<(), Error> {
         let service = Service::start(ConfigSource::File(folder.join(init::CONFIG))).await?;
         pods.push(Pod { service, server: Server { program: setup.nats_server.clone(), folder, child: None } });
     }
+    let mut logged_in = None;
     let outcome = tokio::select! {
         () = signals.stop() => Ok(false),
-        shown = demonstrate(&mut pods, &dir) => shown.map(|()| !once),
+        shown = demonstrate(&mut pods, &dir) => shown.map(|client| logged_in = client).map(|()| !once),
     };
     let outcome = match outcome {
         // A signal that came just as the demonstration ended has reached only this listener.
@@ -70,6 +71,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
         },
         ended => ended.map(drop),
     };
+    drop(logged_in);
     // Stop every claimward before any server, since its last writes need all the servers.
     let (services, mut servers): (Vec<_>, Vec<_>) = pods.into_iter().map(|pod| (pod.service, pod.server)).unzip();
     let stopped = join_all(services.into_iter().map(Service::stop)).await;
@@ -80,6 +82,9 @@ pub async fn run(options: Options) -> Result<(), Error> {
 fn prepare(dir: &Path, setup: &init::Setup) -> Result<(), Error> {
     let is_set_up = |count| init::pod_folders(dir, count).iter().all(|pod| pod.join(init::CONFIG).exists());
     match init::REPLICAS.into_iter().rfind(|&count| is_set_up(count)) {
+        Some(_) if dir.join(init::AUTH_CONFIG).exists() != (setup.mode == Mode::Config) => {
+            Err(format!("{} is set up for the other --mode; name another --dir", dir.display()).into())
+        }
         Some(count) if count == setup.replicas => Ok(()),
         Some(count) => Err(format!("{} is set up for --replicas {count}; name another --dir", dir.display()).into()),
         None => {
@@ -89,7 +94,8 @@ fn prepare(dir: &Path, setup: &init::Setup) -> Result<(), Error> {
     }
 }
 
-async fn demonstrate(pods: &mut [Pod], dir: &Path) -> Result<(), Error> {
+/// Returns the client that the demonstration leaves connected, if there is one.
+async fn demonstrate(pods: &mut [Pod], dir: &Path) -> Result<Option<async_nats::Client>, Error> {
     let mut starts_left = 1;
     if pods.len() > 1 {
         starts_left = CLUSTER_STARTS;

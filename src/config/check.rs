@@ -10,11 +10,11 @@ use std::{
 use data_encoding::HEXLOWER_PERMISSIVE;
 
 use super::{
-    Callout, ClusterConfig, Config, ConfigError, IssuerFiles, Listen, MasterKey, file, inputs::Inputs, replication, tls,
+    ClusterConfig, Config, ConfigError, IssuerFiles, Listen, MasterKey, cluster, file, inputs::Inputs, replication, tls,
 };
 use crate::{
-    claims::{AccountKey, AccountSeed, Credentials, CurveSeed, Operator, OperatorSeed, User, text},
-    model::{AuditEntry, Caller, Push, TokenDigest, parse_duration},
+    claims::text,
+    model::{AuditEntry, Caller, TokenDigest, parse_duration},
 };
 
 const MIN_TOKEN_LENGTH: usize = 16;
@@ -41,7 +41,7 @@ pub fn config(settings: file::Settings, inputs: &mut Inputs) -> Result<Config, C
                 "a name has 1 to 64 letters, digits, - or _",
             ));
         }
-        let mut cluster = cluster(&format!("clusters.{name}"), settings, inputs)?;
+        let mut cluster = cluster::check(&format!("clusters.{name}"), settings, inputs)?;
         cluster.replication = replicated.map(|settings| replication::check(settings, &cluster, inputs)).transpose()?;
         clusters.insert(name.clone(), Arc::new(cluster));
     }
@@ -68,89 +68,6 @@ pub fn config(settings: file::Settings, inputs: &mut Inputs) -> Result<Config, C
         tokens: tokens(&settings.api.tokens, &clusters, inputs)?,
         clusters,
     })
-}
-
-fn cluster(at: &str, settings: &file::Cluster, inputs: &mut Inputs) -> Result<ClusterConfig, ConfigError> {
-    let key = |name| format!("{at}.{name}");
-    let operator_file =
-        settings.operator_jwt_file.as_ref().ok_or_else(|| ConfigError::new(key("operator_jwt_file"), "is missing"))?;
-    let operator = inputs.parse(&key("operator_jwt_file"), operator_file, Operator::read)?;
-    let listed_seed = |text: &str| match OperatorSeed::read(text).map_err(|error| error.to_string())? {
-        seed if operator.trusts(seed.public()) => Ok(seed),
-        seed if seed.public() == operator.key => {
-            Err("this is the identity seed of an operator in strict signing-key mode; use a signing key's seed"
-                .to_owned())
-        }
-        seed => Err(format!("the operator JWT does not list this seed's key, {}", seed.public())),
-    };
-    let seed =
-        settings.operator_seed_file.as_ref().map(|input| inputs.parse(&key("operator_seed_file"), input, listed_seed));
-    let previous = settings.previous_operator_seed_file.as_ref();
-    let previous_seed =
-        previous.map(|input| inputs.parse(&key("previous_operator_seed_file"), input, OperatorSeed::read));
-    let preload = settings
-        .preload
-        .iter()
-        .map(|input| inputs.parse(&key("preload"), input, Push::read))
-        .collect::<Result<_, _>>()?;
-
-    let deadline = duration(&key("deadline"), settings.deadline.as_deref().unwrap_or("4s"))?;
-    if deadline > Duration::from_secs(60) {
-        return Err(ConfigError::new(key("deadline"), "must be at most 60s"));
-    }
-    let credentials = credentials(&key("system_creds_file"), settings, &operator, inputs);
-    if let (Some(input), Ok(credentials)) = (&settings.system_account, &credentials) {
-        inputs.parse("", input, |text| {
-            match text.trim().parse::<AccountKey>().map_err(|error| error.to_string())? {
-                key if key == credentials.user.account => Ok(()),
-                key => Err(format!("is {key}, and the system credentials are of account {}", credentials.user.account)),
-            }
-        })?;
-    }
-    Ok(ClusterConfig {
-        url: settings.url.parse().map_err(|problem| ConfigError::new(key("url"), problem))?,
-        seed: seed.transpose()?,
-        previous_seed: previous_seed.transpose()?,
-        credentials: credentials.map_err(|error| format!("the system credentials cannot be used: {error}")),
-        preload,
-        callout: settings.callout.as_ref().map(|settings| callout(&key("callout"), settings, inputs)).transpose()?,
-        replication: None,
-        tls: tls::client(at, settings, inputs)?,
-        deadline,
-        forget_after: duration_or_never(&key("forget_after"), settings.forget_after.as_deref().unwrap_or("never"))?,
-        audit_interval: duration(&key("audit_interval"), settings.audit_interval.as_deref().unwrap_or("5m"))?,
-        operator,
-    })
-}
-
-fn callout(at: &str, settings: &file::Callout, inputs: &mut Inputs) -> Result<Callout, ConfigError> {
-    let xkey = settings
-        .xkey_seed_file
-        .as_ref()
-        .map(|input| inputs.parse(&format!("{at}.xkey_seed_file"), input, CurveSeed::read));
-    Ok(Callout {
-        credentials: inputs
-            .parse(&format!("{at}.creds_file"), &settings.creds_file, |text| Credentials::read(text, text))?,
-        issuer: inputs.parse(&format!("{at}.issuer_seed_file"), &settings.issuer_seed_file, AccountSeed::read)?,
-        xkey: xkey.transpose()?,
-    })
-}
-
-fn credentials(
-    key: &str,
-    settings: &file::Cluster,
-    operator: &Operator,
-    inputs: &mut Inputs,
-) -> Result<Credentials, ConfigError> {
-    let Some(creds) = &settings.system_creds_file else {
-        return Err(ConfigError::new(key, "is not set, nor are NATS_SYSTEM_USER_JWT and NATS_SYSTEM_USER_SEED"));
-    };
-    let user = inputs.parse(key, creds, User::read)?;
-    if let Some(system) = operator.system_account.filter(|&system| system != user.account) {
-        let problem = format!("they are of account {}, and the operator's system account is {system}", user.account);
-        return Err(ConfigError::new(key, problem));
-    }
-    inputs.parse(key, settings.system_seed.as_ref().unwrap_or(creds), |seed| Credentials::read(user.jwt.token(), seed))
 }
 
 fn tokens(
@@ -239,14 +156,14 @@ fn listen(settings: &file::Listen) -> Result<Listen, ConfigError> {
     })
 }
 
-fn duration(key: &str, text: &str) -> Result<Duration, ConfigError> {
+pub(super) fn duration(key: &str, text: &str) -> Result<Duration, ConfigError> {
     match parse_duration(text).map_err(|problem| ConfigError::new(key, problem))? {
         duration if duration < Duration::from_secs(1) => Err(ConfigError::new(key, "must be at least 1s")),
         duration => Ok(duration),
     }
 }
 
-fn duration_or_never(key: &str, text: &str) -> Result<Option<Duration>, ConfigError> {
+pub(super) fn duration_or_never(key: &str, text: &str) -> Result<Option<Duration>, ConfigError> {
     (text != "never").then(|| duration(key, text)).transpose()
 }
 

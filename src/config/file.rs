@@ -8,8 +8,9 @@ use std::{
 use serde::Deserialize;
 
 use super::{
-    ConfigError,
+    ConfigError, Mode,
     inputs::{Input, Inputs},
+    own_user::UserKeys,
 };
 use crate::{claims::text, model::Scope};
 
@@ -35,7 +36,10 @@ pub struct Settings {
 #[serde(deny_unknown_fields)]
 pub struct Replication {
     pub server_name: Option<String>,
-    pub creds_file: Input,
+    pub creds_file: Option<Input>,
+    pub user: Option<String>,
+    pub password_file: Option<Input>,
+    pub nkey_seed_file: Option<Input>,
     pub replicas: Option<u8>,
     pub max_bytes: Option<u64>,
 }
@@ -78,7 +82,12 @@ pub struct Token {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Cluster {
+    #[serde(default)]
+    pub mode: Mode,
     pub url: String,
+    pub user: Option<String>,
+    pub password_file: Option<Input>,
+    pub nkey_seed_file: Option<Input>,
     pub operator_jwt_file: Option<Input>,
     pub operator_seed_file: Option<Input>,
     pub previous_operator_seed_file: Option<Input>,
@@ -103,27 +112,60 @@ pub struct Cluster {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Callout {
-    pub creds_file: Input,
+    pub creds_file: Option<Input>,
+    pub user: Option<String>,
+    pub password_file: Option<Input>,
+    pub nkey_seed_file: Option<Input>,
     pub issuer_seed_file: Input,
     pub xkey_seed_file: Option<Input>,
+    #[serde(default)]
+    pub allow_system_account: bool,
+    #[serde(default)]
+    pub allow_callout_account: bool,
 }
 
 impl Settings {
     pub fn secrets(&self) -> impl Iterator<Item = &Input> {
         let tokens = self.api.tokens.iter().map(|token| &token.token_file);
         let own = [&self.master_key_file, &self.api.tls_key_file].into_iter().chain(tokens).flatten();
-        let replication = self.replication.iter().map(|replication| &replication.creds_file);
+        let replication =
+            self.replication.iter().flat_map(|it| [&it.creds_file, &it.password_file, &it.nkey_seed_file]).flatten();
         own.chain(replication).chain(self.clusters.values().flat_map(Cluster::secrets))
     }
 }
 
+impl Replication {
+    pub fn user_keys(&self) -> UserKeys<'_> {
+        UserKeys { user: &self.user, password_file: &self.password_file, nkey_seed_file: &self.nkey_seed_file }
+    }
+}
+
+impl Callout {
+    pub fn user_keys(&self) -> UserKeys<'_> {
+        UserKeys { user: &self.user, password_file: &self.password_file, nkey_seed_file: &self.nkey_seed_file }
+    }
+}
+
 impl Cluster {
+    pub fn user_keys(&self) -> UserKeys<'_> {
+        UserKeys { user: &self.user, password_file: &self.password_file, nkey_seed_file: &self.nkey_seed_file }
+    }
+
     fn secrets(&self) -> impl Iterator<Item = &Input> {
         // A user JWT that comes without its seed is no secret.
         let system_seed = if self.system_seed.is_some() { &self.system_seed } else { &self.system_creds_file };
-        let own = [&self.operator_seed_file, &self.previous_operator_seed_file, system_seed, &self.tls_key_file];
+        let own = [
+            &self.operator_seed_file,
+            &self.previous_operator_seed_file,
+            system_seed,
+            &self.tls_key_file,
+            &self.password_file,
+            &self.nkey_seed_file,
+        ];
         let callout = self.callout.iter().flat_map(|callout| {
-            [&callout.creds_file, &callout.issuer_seed_file].into_iter().chain(&callout.xkey_seed_file)
+            let optional =
+                [&callout.creds_file, &callout.password_file, &callout.nkey_seed_file, &callout.xkey_seed_file];
+            optional.into_iter().flatten().chain([&callout.issuer_seed_file])
         });
         own.into_iter().flatten().chain(callout)
     }

@@ -1,7 +1,7 @@
 //! The `[replication]` table.
 
 use super::{ClusterConfig, ConfigError, Replication, file, inputs::Inputs};
-use crate::claims::Credentials;
+use crate::claims::AccountKey;
 
 const DEFAULT_MAX_BYTES: u64 = 1 << 30;
 const MIN_MAX_BYTES: u64 = 1 << 20;
@@ -11,21 +11,11 @@ pub(super) fn check(
     cluster: &ClusterConfig,
     inputs: &mut Inputs,
 ) -> Result<Replication, ConfigError> {
-    const CREDS: &str = "replication.creds_file";
-    let credentials = inputs.parse(CREDS, &settings.creds_file, |text| Credentials::read(text, text))?;
-    let account = credentials.user.account;
-    let callout = cluster.callout.as_ref().map(|callout| callout.account());
-    let system = cluster.credentials.as_ref().ok().map(|system| system.user.account);
-    if [callout, system, cluster.operator.system_account].contains(&Some(account)) {
-        return Err(ConfigError::new(CREDS, "the log needs an account of its own, not the system or callout account"));
-    }
-    match cluster.preload.iter().find(|push| push.key == account) {
-        Some(push) if push.claims.uses_jetstream() => {}
-        Some(_) => return Err(ConfigError::new(CREDS, format!("account {account} has no JetStream limits"))),
-        None => {
-            let problem = format!("account {account} must be in preload, since servers need it before there is a log");
-            return Err(ConfigError::new(CREDS, problem));
-        }
+    let user = settings.user_keys().or_creds(&settings.creds_file, cluster.mode(), "replication", inputs)?;
+    if let Some(user) = user.jwt() {
+        check_account(user.account, cluster)?;
+    } else if cluster.own_users().any(|other| other.name() == user.name()) {
+        return Err(ConfigError::new("replication", "the log needs a user of its own, in an account of its own"));
     }
 
     let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
@@ -40,5 +30,18 @@ pub(super) fn check(
     if max_bytes < MIN_MAX_BYTES {
         return Err(ConfigError::new("replication.max_bytes", format!("must be at least {MIN_MAX_BYTES}")));
     }
-    Ok(Replication { server_name, credentials, replicas, max_bytes })
+    Ok(Replication { server_name, user, replicas, max_bytes })
+}
+
+fn check_account(account: AccountKey, cluster: &ClusterConfig) -> Result<(), ConfigError> {
+    let named = cluster.operator.as_ref().and_then(|operator| operator.system_account);
+    let problem = match cluster.preload.iter().find(|push| push.key == account) {
+        _ if [cluster.callout_account(), cluster.system_account(), named].contains(&Some(account)) => {
+            "the log needs an account of its own, not the system or callout account".into()
+        }
+        Some(push) if push.claims.uses_jetstream() => return Ok(()),
+        Some(_) => format!("account {account} has no JetStream limits"),
+        None => format!("account {account} must be in preload, since servers need it before there is a log"),
+    };
+    Err(ConfigError::new("replication.creds_file", problem))
 }

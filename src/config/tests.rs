@@ -29,7 +29,7 @@ impl Folder {
         let (signing, system, user) = (OperatorSeed::generate(), AccountSeed::generate(), UserSeed::generate());
         let new_user = NewUser {
             key: user.public(),
-            account: system.public(),
+            account: system.public().into(),
             name: "",
             permissions: &Permissions::default(),
             expires_at: None,
@@ -67,7 +67,7 @@ impl Folder {
 fn debug_shows_no_secret() {
     let folder = Folder::new();
     let config = folder.read(TOML).config.unwrap();
-    assert!(matches!(config.master_key, Some(Ok(_))) && config.clusters["main"].credentials.is_ok());
+    assert!(matches!(config.master_key, Some(Ok(_))) && config.clusters["main"].system_user.is_ok());
     folder.assert_no_secret_in(&format!("{config:?}"));
 }
 
@@ -130,7 +130,7 @@ fn missing_credentials_or_a_bad_master_key_do_not_stop_the_rest() {
     folder.write("master.key", "short");
     let config = folder.read(&TOML.replace("sys.creds", "gone.creds")).config.unwrap();
     assert!(config.master_key.unwrap().unwrap_err().to_string().contains("32 bytes"));
-    assert!(config.clusters["main"].credentials.as_ref().unwrap_err().contains("gone.creds"));
+    assert!(config.clusters["main"].system_user.as_ref().unwrap_err().contains("gone.creds"));
 }
 
 #[test]
@@ -170,4 +170,36 @@ fn a_silent_server_is_forgotten_only_if_the_file_says_so() {
     let folder = Folder::new();
     let forget_after = |more: &str| folder.read(&format!("{TOML}{more}")).config.unwrap().clusters["main"].forget_after;
     assert_eq!((forget_after(""), forget_after("forget_after = '5m'")), (None, Some(Duration::from_secs(300))));
+}
+
+#[test]
+fn config_mode_needs_no_operator_and_names_each_key_that_does_not_fit() {
+    let folder = Folder::new();
+    folder.write("password", "\u{feff}a password with spaces \r\n");
+    folder.write("user.nk", &UserSeed::generate().expose());
+    folder.write("issuer.nk", &AccountSeed::generate().expose());
+    let cluster = "mode = \"config\"\nuser = \"sys\"\npassword_file = \"password\"\n";
+    let callout = "[clusters.main.callout]\nnkey_seed_file = \"user.nk\"\nissuer_seed_file = \"issuer.nk\"\n";
+    let toml = format!("{}{cluster}{callout}", TOML.split("operator_jwt_file").next().unwrap());
+
+    let config = folder.read(&toml).config.unwrap();
+
+    let expected = OwnUser::Password { name: "sys".into(), password: "a password with spaces ".to_owned().into() };
+    assert_eq!(config.clusters["main"].system_user, Ok(expected));
+    assert!(!format!("{config:?}").contains("with spaces"));
+    for (old, new, part) in [
+        (callout, "", "clusters.main.callout: is missing"),
+        ("user = \"sys\"", "", "either user and password_file"),
+        ("user = \"sys\"", "user = \"sys\"\nnkey_seed_file = \"user.nk\"", "either user and password_file"),
+        (
+            "user = \"sys\"",
+            "user = \"sys\"\noperator_jwt_file = \"operator.jwt\"",
+            "operator_jwt_file: is for a cluster with an operator",
+        ),
+        ("nkey_seed_file = \"user.nk\"", "creds_file = \"sys.creds\"", "creds_file: is for a cluster with an operator"),
+        ("mode = \"config\"", "", "for a cluster with mode = \"config\""),
+    ] {
+        let error = folder.read(&toml.replace(old, new)).config.unwrap_err().to_string();
+        assert!(error.contains(part), "{error}");
+    }
 }

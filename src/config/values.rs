@@ -8,10 +8,13 @@ use std::{
     time::Duration,
 };
 
-use super::{ConfigError, IssuerFiles, MasterKey, NatsTls};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{ConfigError, IssuerFiles, MasterKey, NatsTls, OwnUser};
 use crate::{
-    claims::{AccountKey, AccountSeed, Credentials, CurveSeed, Operator, OperatorSeed},
-    model::{Caller, ClusterUrl, Push},
+    claims::{AccountKey, AccountSeed, CurveSeed, Operator, OperatorSeed},
+    model::{Caller, ClusterUrl, Failure, Push},
 };
 
 #[derive(Debug, Clone)]
@@ -51,11 +54,12 @@ pub struct Listen {
 #[derive(Debug, Clone)]
 pub struct ClusterConfig {
     pub url: ClusterUrl,
-    pub operator: Operator,
+    /// `None` in config mode.
+    pub operator: Option<Operator>,
     pub seed: Option<OperatorSeed>,
     pub previous_seed: Option<OperatorSeed>,
     /// The error says why there are no usable credentials. That is no configuration error, so that lookups go on.
-    pub credentials: Result<Credentials, String>,
+    pub system_user: Result<OwnUser, String>,
     pub preload: Vec<Push>,
     pub tls: NatsTls,
     pub deadline: Duration,
@@ -65,17 +69,67 @@ pub struct ClusterConfig {
     pub replication: Option<Replication>,
 }
 
+impl ClusterConfig {
+    pub fn mode(&self) -> Mode {
+        if self.operator.is_some() { Mode::Operator } else { Mode::Config }
+    }
+
+    pub fn operator(&self) -> Result<&Operator, Failure> {
+        self.operator.as_ref().ok_or_else(Failure::needs_operator)
+    }
+
+    pub fn is_strict(&self) -> bool {
+        self.operator.as_ref().is_some_and(Operator::is_strict)
+    }
+
+    /// As the system user's JWT has it.
+    pub fn system_account(&self) -> Option<AccountKey> {
+        Some(self.system_user.as_ref().ok()?.jwt()?.account)
+    }
+
+    /// As the callout user's JWT has it.
+    pub fn callout_account(&self) -> Option<AccountKey> {
+        self.callout.as_ref()?.account()
+    }
+
+    /// The users that claimward connects as.
+    pub fn own_users(&self) -> impl Iterator<Item = &OwnUser> {
+        let others = self.callout.iter().map(|it| &it.user).chain(self.replication.iter().map(|it| &it.user));
+        self.system_user.iter().chain(others)
+    }
+}
+
+/// Where a cluster's accounts are.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// In JWTs that an operator signs
+    #[default]
+    Operator,
+    /// In the servers' nats.conf
+    Config,
+}
+
 #[derive(Debug, Clone)]
 pub struct Callout {
-    pub credentials: Credentials,
+    pub user: OwnUser,
     /// Signs the answers.
     pub issuer: AccountSeed,
     pub xkey: Option<CurveSeed>,
+    /// In config mode, whether a login may lead there.
+    pub allows_system_account: bool,
+    pub allows_callout_account: bool,
 }
 
 impl Callout {
-    pub fn account(&self) -> AccountKey {
-        self.credentials.user.account
+    /// `None` in config mode, where only the servers know it.
+    pub fn account(&self) -> Option<AccountKey> {
+        Some(self.user.jwt()?.account)
+    }
+
+    /// The `sub` of the servers' requests.
+    pub fn subject(&self) -> AccountKey {
+        self.account().unwrap_or(self.issuer.public())
     }
 }
 
@@ -83,14 +137,15 @@ impl Callout {
 pub struct Replication {
     /// The server beside this replica. The replica goes by the same name.
     pub server_name: String,
-    pub credentials: Credentials,
+    pub user: OwnUser,
     /// On how many servers JetStream keeps the log.
     pub replicas: u8,
     pub max_bytes: u64,
 }
 
 impl Replication {
-    pub fn account(&self) -> AccountKey {
-        self.credentials.user.account
+    /// `None` in config mode, where only the servers know it.
+    pub fn account(&self) -> Option<AccountKey> {
+        Some(self.user.jwt()?.account)
     }
 }

@@ -258,10 +258,10 @@ impl Adopter {
         }
 
         let detail = if is_opaque { "a lock-out, without the revocations that it hides" } else { "" };
-        let entry = AuditEntry::own(clock::now(), Action::Adopt).on(&cluster.name, Some(key)).detail(detail);
+        let entry = AuditEntry::own(clock::now(), Action::Adopt).on(&cluster.name, Some(key.into())).detail(detail);
         let updated = self.cluster.log.update_account(cluster.id(key), Some(entry), |current| {
             let settings = cluster.settings();
-            let signing = cluster.signing(&settings);
+            let signing = cluster.signing(&settings)?;
             let before = match (current, found.last()) {
                 (Some(account), _) => account,
                 (None, Some(latest)) => latest.to_account(&cluster.name, &signing)?,

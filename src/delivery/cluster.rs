@@ -14,10 +14,14 @@ use tokio::{
     time::Instant,
 };
 
-use super::settings::{MARGIN, Settings};
+use super::{
+    config_mode::OwnAccounts,
+    settings::{MARGIN, Settings},
+};
 use crate::{
-    claims::{AccountKey, MAX_JWT_BYTES, OperatorKey, OperatorSeed, UnixTime},
+    claims::{AccountKey, AccountRef, MAX_JWT_BYTES, OperatorKey, OperatorSeed, UnixTime},
     clock,
+    config::OwnUser,
     link::Link,
     log::{AccountId, Log},
     lookup::LookupService,
@@ -42,6 +46,8 @@ pub struct Cluster {
     pub listening: watch::Sender<Listening>,
     /// The id of the server beside this replica, if it booted while a lookup of an account with streams failed.
     pub server_to_restart: Mutex<Option<String>>,
+    /// In config mode, once the task that answers auth callouts has asked the servers.
+    pub own_accounts: Mutex<Option<OwnAccounts>>,
     pub(super) store: Store,
     pub(super) wakeups: Wakeups,
     settings: watch::Sender<Arc<Settings>>,
@@ -90,7 +96,7 @@ impl Cluster {
         let metrics = Arc::new(metrics);
         // Without credentials or a seed nothing can be adopted, so there is nothing to wait for.
         let is_restored =
-            store.is_restored(name) && settings.config.credentials.is_ok() && settings.config.seed.is_some();
+            store.is_restored(name) && settings.config.system_user.is_ok() && settings.config.seed.is_some();
         let lookup = Arc::new(LookupService::new(
             name,
             store.clone(),
@@ -112,6 +118,7 @@ impl Cluster {
             }),
             listening: watch::Sender::default(),
             server_to_restart: Mutex::default(),
+            own_accounts: Mutex::default(),
             store,
             wakeups: Wakeups::default(),
             settings: watch::Sender::new(Arc::new(settings)),
@@ -166,7 +173,7 @@ impl Cluster {
 
     /// Whether a JWT with this issuer, found on a server, can be in force.
     pub fn is_trusted(&self, issuer: OperatorKey) -> bool {
-        self.settings().config.operator.trusts(issuer)
+        self.settings().config.operator.as_ref().is_some_and(|operator| operator.trusts(issuer))
             && self.link.read(|link| link.roster.distrusting(issuer).is_empty())
     }
 
@@ -188,9 +195,18 @@ impl Cluster {
         self.settings().system_accounts().any(|system| system == key)
     }
 
-    /// The accounts that claimward itself depends on.
-    pub fn is_protected(&self, key: AccountKey) -> bool {
-        self.settings().protected().any(|protected| protected == key)
+    pub fn has_operator(&self) -> bool {
+        self.settings.borrow().config.operator.is_some()
+    }
+
+    /// The accounts that claimward itself depends on, but for those that the configuration opens to logins.
+    pub fn is_protected(&self, account: impl Into<AccountRef>) -> bool {
+        let (account, settings) = (account.into(), self.settings());
+        match (&settings.config.callout, *self.own_accounts.lock()) {
+            _ if settings.config.operator.is_some() => settings.protected().any(|protected| account == protected),
+            (Some(callout), Some(own)) => own.is_closed(account, callout),
+            _ => false,
+        }
     }
 
     pub fn id(&self, key: AccountKey) -> AccountId<'_> {
@@ -200,17 +216,17 @@ impl Cluster {
     /// The account with the JWT that follows from its source and overlay, unless that would shut claimward out.
     pub fn render(&self, mut account: Account, size_limit: SizeLimit) -> Result<Account, Failure> {
         let (settings, generation) = (self.settings(), account.generation);
-        account.render(&self.signing(&settings), size_limit)?;
-        let is_log = settings.config.replication.as_ref().is_some_and(|own| own.account() == account.key);
+        account.render(&self.signing(&settings)?, size_limit)?;
+        let is_log = settings.config.replication.as_ref().is_some_and(|own| own.account() == Some(account.key));
         if is_log && !account.served_claims()?.uses_jetstream() {
             return Err(Failure::new(
                 Code::ProtectedAccount,
                 "the replicas' log is in this account, so it needs JetStream",
             ));
         }
-        let own = settings.own_users().find(|own| own.account == account.key);
+        let own = settings.config.own_users().filter_map(OwnUser::jwt).find(|own| own.account == account.key);
         if let Some(own) = own.filter(|_| account.generation != generation)
-            && let Some(reason) = account.served_claims()?.refusal_of(own, settings.config.operator.is_strict())
+            && let Some(reason) = account.served_claims()?.refusal_of(own, settings.config.is_strict())
         {
             let detail = format!("this would shut out claimward's own user, {}: {reason}", own.key);
             return Err(Failure::new(Code::ProtectedAccount, detail));
@@ -219,24 +235,23 @@ impl Cluster {
     }
 
     /// How to sign now. During a rotation that is with the old key for as long as a server may need it.
-    pub fn signing<'a>(&self, settings: &'a Settings) -> Signing<'a> {
+    pub fn signing<'a>(&self, settings: &'a Settings) -> Result<Signing<'a>, Failure> {
         let Settings { config, record, previous_seed, .. } = settings;
+        let operator = config.operator()?;
         self.link.read(|link| {
             let is_distrusted = |seed: &OperatorSeed| !link.roster.distrusting(seed.public()).is_empty();
             let seed = config.seed.as_ref().map(|current| match previous_seed {
                 Some(previous) if is_distrusted(previous) => current,
                 Some(previous) if is_distrusted(current) => previous,
-                Some(previous)
-                    if record.phase() == Some(Phase::Waiting) && config.operator.trusts(previous.public()) =>
-                {
+                Some(previous) if record.phase() == Some(Phase::Waiting) && operator.trusts(previous.public()) => {
                     previous
                 }
                 _ => current,
             });
             let payload_limits =
                 link.roster.members().filter_map(|member| Some(self.log.largest_jwt(member.max_payload?)));
-            Signing {
-                operator: &config.operator,
+            Ok(Signing {
+                operator,
                 seed: seed.cloned(),
                 retired: record.retired_keys.clone(),
                 trusted_by_servers: link
@@ -249,7 +264,7 @@ impl Cluster {
                     }),
                 max_bytes: payload_limits.fold(MAX_JWT_BYTES, usize::min),
                 now: clock::now(),
-            }
+            })
         })
     }
 }

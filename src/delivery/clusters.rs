@@ -9,8 +9,8 @@ use tokio::{
 
 use super::{deliverer::Deliverer, replicas::Replicas};
 use crate::{
-    claims::text::quote,
-    model::{Code, Failure, Question, Receipt},
+    claims::{AccountRef, text::quote},
+    model::{Caller, Code, Failure, Question, Receipt},
 };
 
 #[derive(Default)]
@@ -45,6 +45,50 @@ impl Clusters {
             ),
             None => Failure::new(Code::UnknownCluster, format!("there is no cluster {}", quote(name))),
         })
+    }
+
+    /// The cluster in config mode that a request for this account is meant for. `None` if it is for one with an operator.
+    pub fn of_name(
+        &self,
+        caller: &Caller,
+        account: AccountRef,
+        named: Option<&str>,
+    ) -> Result<Option<Arc<Deliverer>>, Failure> {
+        let directory = self.0.borrow();
+        let meant = || directory.deliverers.values().filter(|it| named.is_none_or(|name| it.cluster.name == name));
+        let mut found: Vec<_> = meant().filter(|it| !it.cluster.has_operator()).collect();
+        if account.key().is_some() && (found.is_empty() || found.len() < meant().count()) {
+            return Ok(None);
+        }
+        let Some(first) = found.first() else {
+            return Err(match named.filter(|_| meant().count() == 0) {
+                Some(name) => Failure::new(Code::UnknownCluster, format!("there is no cluster {}", quote(name))),
+                None => Failure::new(
+                    Code::Malformed,
+                    "expected an account public key; only in config mode is an account its name",
+                ),
+            });
+        };
+        if !found.iter().any(|it| caller.reaches(&it.cluster.name)) {
+            caller.require_cluster(&first.cluster.name)?;
+        }
+        found.retain(|it| caller.reaches(&it.cluster.name));
+        let is_meant = |it: &&&Arc<Deliverer>| found.len() == 1 || directory.default.as_ref() == Some(&it.cluster.name);
+        let several = || Failure::new(Code::UnknownCluster, "several clusters are in config mode; name one");
+        found.iter().find(is_meant).map(|&it| Some(it.clone())).ok_or_else(several)
+    }
+
+    /// Fails if the named cluster, or else every one, is in config mode.
+    pub fn require_operator(&self, named: Option<&str>) -> Result<(), Failure> {
+        let directory = self.0.borrow();
+        let meant: Vec<_> =
+            directory.deliverers.values().filter(|it| named.is_none_or(|name| it.cluster.name == name)).collect();
+        let may_have_one = meant.is_empty() || (named.is_none() && !directory.removal_blocked.is_empty());
+        if may_have_one || meant.iter().any(|it| it.cluster.has_operator()) {
+            Ok(())
+        } else {
+            Err(Failure::needs_operator())
+        }
     }
 
     /// Keeps a task running for each cluster. It returns only if one panics, and may be dropped at any point.

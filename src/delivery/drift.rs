@@ -286,7 +286,7 @@ impl<'a> DriftCheck<'a> {
         let outcome = delivered.map_or_else(|failure| failure.code.name(), |_| "delivered".into());
         self.cluster.log.note(
             AuditEntry::own(clock::now(), Action::Repair)
-                .on(&self.cluster.name, Some(key))
+                .on(&self.cluster.name, Some(key.into()))
                 .outcome(outcome)
                 .detail(place),
         );

@@ -4,6 +4,7 @@ mod adoption;
 mod attempt;
 mod cluster;
 mod clusters;
+mod config_mode;
 mod coordinator;
 mod deliverer;
 mod drift;
@@ -30,6 +31,7 @@ use tokio::{
 pub use self::{
     cluster::Cluster,
     clusters::{Clusters, Directory},
+    config_mode::ConfigMode,
     deliverer::Deliverer,
     drift::DriftCheck,
     old_cluster::OldServers,
@@ -116,6 +118,7 @@ async fn answer<F: Future<Output = Result<Value, Failure>>>(
         Question::CloseApproved { .. }
         | Question::EndApprovals { .. }
         | Question::UpToDate { .. }
+        | Question::WithoutRole { .. }
         | Question::Slot(_)
         | Question::Denials(_)
         | Question::Reseed => reply.body = answer_others(question, deadline).await?,

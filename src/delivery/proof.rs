@@ -115,7 +115,10 @@ impl Prover {
     async fn watch_own_server(&self, replica: &Replica) {
         let (cluster, mut known) = (&self.deliverer.cluster, String::new());
         loop {
-            let is_new = |server: &Member| server.replica() == replica.peers.name && server.is_wired();
+            let is_new = |server: &Member| {
+                server.replica() == replica.peers.name
+                    && (server.is_wired() || (server.inspected && !cluster.has_operator()))
+            };
             let server = cluster.link.until(|link| {
                 let server =
                     link.usable().ok().and(link.roster.present(Instant::now()).filter(|it| is_new(it)).last())?;
@@ -123,8 +126,8 @@ impl Prover {
                     .then(|| server.clone())
             });
             let server = server.await;
-            // A server with a directory asks for nothing when it starts, so it is first seen when it already runs.
-            if std::mem::replace(&mut known, server.id.clone()) != server.id && server.wiring == Wiring::Directory {
+            // Only a server with a URL resolver asks for something when it starts. Others are first seen when they run.
+            if std::mem::replace(&mut known, server.id.clone()) != server.id && server.wiring != Wiring::Url {
                 cluster.lookup.freshness.doubt();
             }
             if cluster.log.is_current()

@@ -99,11 +99,12 @@ impl Pusher {
     /// A server ignores a push that equals the JWT that it shows, or a `full` resolver's file, whatever is in force.
     pub(super) async fn sign_again(&self, pushed: &Account) -> Option<Updated> {
         let cluster = &self.cluster;
-        let entry =
-            AuditEntry::own(clock::now(), Action::Repair).on(&cluster.name, Some(pushed.key)).detail("signed again");
+        let entry = AuditEntry::own(clock::now(), Action::Repair)
+            .on(&cluster.name, Some(pushed.key.into()))
+            .detail("signed again");
         let signed = cluster.log.update_account(cluster.id(pushed.key), Some(entry), |stored| {
             let mut account = stored.unwrap_or_else(|| pushed.clone());
-            account.sign_again(&cluster.signing(&cluster.settings()))?;
+            account.sign_again(&cluster.signing(&cluster.settings())?)?;
             match cluster.is_distrusted(&account) {
                 true => Err(Failure::new(Code::UntrustedIssuer, "not every server trusts the signing key")),
                 false => Ok(account),

@@ -9,12 +9,11 @@ use tracing::error;
 use super::cluster::Cluster;
 use crate::{
     model::ClusterUrl,
-    nats::{DialTarget, Endpoint, LogThrottle, NatsError, Role, Session, connect_to_any},
+    nats::{DialTarget, Endpoint, LogThrottle, NatsError, Role, Session, advertised_by, connect_to_any},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-const MAX_ADVERTISED: usize = 16;
 
 /// Why a session is no longer used.
 pub enum Ended {
@@ -116,10 +115,4 @@ async fn connect(
         }
         outcome => outcome,
     }
-}
-
-fn advertised_by(session: &Session, url: &ClusterUrl) -> Vec<String> {
-    let scheme = if url.servers().any(|server| server.starts_with("tls:")) { "tls" } else { "nats" };
-    let addresses = session.server().connect_urls.into_iter().map(|address| format!("{scheme}://{address}"));
-    addresses.filter(|address| url.servers().all(|own| own != address)).take(MAX_ADVERTISED).collect()
 }

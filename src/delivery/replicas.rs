@@ -122,7 +122,8 @@ impl<'a> Replicas<'a> {
 
     /// Whether the lease holder could push now, and would hear others' pushes.
     pub fn has_pusher(self) -> Result<(), Failure> {
-        let can_push = || self.0.link.read(|link| link.pushing().is_some()) && self.0.listening.borrow().for_pushes;
+        let hears_pushes = || self.0.listening.borrow().for_pushes || !self.0.has_operator();
+        let can_push = || self.0.link.read(|link| link.pushing().is_some()) && hears_pushes();
         match can_push() || self.holder().is_some_and(|holder| holder.report.reaches_servers) {
             true => Ok(()),
             false => Err(self.why_no_holder()),

@@ -6,7 +6,7 @@ use data_encoding::HEXLOWER;
 use sha2::{Digest, Sha256};
 
 use crate::{
-    claims::{AccountKey, OperatorSeed, User},
+    claims::{AccountKey, OperatorSeed},
     config::{Callout, ClusterConfig, Replication},
     lookup::{LookupService, RotationSigner, Withholding},
     model::{ClusterRecord, ClusterUrl},
@@ -36,16 +36,16 @@ impl Settings {
         if self.is_record_damaged {
             return Err("the cluster's record is damaged, so it is not known where its accounts belong".into());
         }
-        Ok(Endpoint { credentials: self.config.credentials.clone()?, tls: self.config.tls.clone(), role: Role::System })
+        Ok(Endpoint { user: self.config.system_user.clone()?, tls: self.config.tls.clone(), role: Role::System })
     }
 
     pub(super) fn target(&self, role: Role) -> Target {
-        let credentials = match role {
+        let user = match role {
             Role::System => return Some(self.endpoint().map(|endpoint| (self.record.url.clone(), endpoint))),
-            Role::Callout => &self.config.callout.as_ref()?.credentials,
-            Role::Replica => &self.config.replication.as_ref()?.credentials,
+            Role::Callout => &self.config.callout.as_ref()?.user,
+            Role::Replica => &self.config.replication.as_ref()?.user,
         };
-        let endpoint = Endpoint { credentials: credentials.clone(), tls: self.config.tls.clone(), role };
+        let endpoint = Endpoint { user: user.clone(), tls: self.config.tls.clone(), role };
         Some(Ok((self.record.url.clone(), endpoint)))
     }
 
@@ -53,30 +53,29 @@ impl Settings {
     pub fn configuration(&self) -> String {
         let config = &self.config;
         let (key, callout) =
-            (config.seed.as_ref().map(|seed| seed.public()), config.callout.as_ref().map(Callout::account));
+            (config.seed.as_ref().map(|seed| seed.public()), config.callout.as_ref().map(Callout::subject));
         let log = config.replication.as_ref().map(|own| (own.replicas, own.max_bytes));
-        let settings = serde_json::json!([config.operator.jwt.token(), key, callout, log]);
+        let settings = serde_json::json!([self.operator_jwt(), key, callout, log]);
         HEXLOWER.encode(&Sha256::digest(settings.to_string())[..16])
     }
 
-    /// The users that claimward connects as.
-    pub fn own_users(&self) -> impl Iterator<Item = &User> {
-        let config = &self.config;
-        let callout = config.callout.iter().map(|callout| &callout.credentials);
-        let replication = config.replication.iter().map(|replication| &replication.credentials);
-        config.credentials.iter().chain(callout).chain(replication).map(|own| &own.user)
+    fn operator_jwt(&self) -> Option<&str> {
+        self.config.operator.as_ref().map(|operator| operator.jwt.token())
     }
 
     pub fn system_accounts(&self) -> impl Iterator<Item = AccountKey> + use<> {
-        let own = self.config.credentials.as_ref().ok().map(|credentials| credentials.user.account);
-        [own, self.config.operator.system_account, self.record.system_account].into_iter().flatten()
+        let named = self.config.operator.as_ref().and_then(|operator| operator.system_account);
+        [self.config.system_account(), named, self.record.system_account].into_iter().flatten()
     }
 
     /// The accounts that claimward itself depends on.
     pub fn protected(&self) -> impl Iterator<Item = AccountKey> + use<> {
         let (callout, replication) = (self.config.callout.as_ref(), self.config.replication.as_ref());
-        let others =
-            [self.record.callout_account, callout.map(Callout::account), replication.map(Replication::account)];
+        let others = [
+            self.record.callout_account,
+            callout.and_then(Callout::account),
+            replication.and_then(Replication::account),
+        ];
         self.system_accounts().chain(others.into_iter().flatten())
     }
 
@@ -86,17 +85,18 @@ impl Settings {
     }
 
     pub(super) fn configure(&self, lookup: &LookupService) {
+        let Some(operator) = &self.config.operator else { return };
         let is_rotating = self.record.is_rotating();
         let seed =
             self.config.seed.clone().filter(|seed| is_rotating || self.record.signing_key != Some(seed.public()));
         let seeds = self.previous_seed.iter().chain(&self.config.seed);
         lookup.withhold_by(Withholding {
             protected: self.protected().collect(),
-            seeds: seeds.filter(|seed| self.config.operator.trusts(seed.public())).cloned().collect(),
+            seeds: seeds.filter(|seed| operator.trusts(seed.public())).cloned().collect(),
         });
         lookup.configure(
-            self.config.operator.jwt.token(),
-            seed.map(|seed| RotationSigner { operator: self.config.operator.clone(), seed, is_rotating }),
+            operator.jwt.token(),
+            seed.map(|seed| RotationSigner { operator: operator.clone(), seed, is_rotating }),
         );
     }
 }

@@ -11,6 +11,7 @@ use tracing::{debug, error, info, warn};
 
 use super::{
     cluster::Cluster,
+    config_mode::ConfigMode,
     coordinator::Coordinator,
     reconnect::{Ended, stay_connected},
 };
@@ -38,8 +39,11 @@ const NOT_WIRED: &str = "it does not ask this claimward for accounts; its resolv
 /// Never returns.
 pub(super) async fn run(cluster: &Cluster, coordinator: &Coordinator) {
     let serve = |session: Session, url| async move {
-        let Ok(lookups) = session.lookups().await else { return Ended::Because(NatsError::Closed.to_string()) };
         let connection = SystemConnection { cluster, coordinator, session: &session };
+        if !cluster.has_operator() {
+            return Ended::Because(connection.run(url).await);
+        }
+        let Ok(lookups) = session.lookups().await else { return Ended::Because(NatsError::Closed.to_string()) };
         let (reason, ()) = tokio::join!(connection.run(url), answer_lookups(&cluster.lookup, &session, lookups));
         Ended::Because(reason)
     };
@@ -125,7 +129,7 @@ impl SystemConnection<'_> {
         match action {
             Action::ReadFacts(server) => {
                 let facts = self.session.facts(&server).await.inspect_err(failed).ok();
-                if facts.as_ref().is_some_and(|facts| !facts.has_operator()) {
+                if facts.as_ref().is_some_and(|facts| !facts.takes_part()) {
                     info!(cluster, server, "a server has no operator, so nothing waits for it");
                 }
                 Event::Facts(server, facts)
@@ -164,15 +168,18 @@ impl SystemConnection<'_> {
 
     async fn probe(&self, id: &str, was_broken: bool) -> Result<Probed, NatsError> {
         let (cluster, server) = (&self.cluster.name, self.name_of(id));
-        let (wiring, asks) = match self.provoke_lookup(id).await? {
+        let (wiring, asks) = match self.provoke_request(id).await? {
             // Once may be a stale connection of the server's.
-            (Wiring::Broken(_), _) if !was_broken => self.provoke_lookup(id).await?,
+            (Wiring::Broken(_), _) if !was_broken => self.provoke_request(id).await?,
             seen => seen,
         };
         let before = self.cluster.link.read(|link| link.roster.get(id).map(|member| member.wiring.clone()));
         match &wiring {
             _ if before.as_ref() == Some(&wiring) => {}
             Wiring::Broken(reason) => error!(cluster, server, reason, "a server is not wired"),
+            Wiring::Unreached => {
+                warn!(cluster, server, "no known address leads to a server, so its callout is not proven")
+            }
             _ => info!(cluster, server, resolver = ?wiring, "a server is wired"),
         }
         let mut has_full_resolver = None;
@@ -185,7 +192,10 @@ impl SystemConnection<'_> {
     }
 
     /// Also returns the replica that the server has asked.
-    async fn provoke_lookup(&self, id: &str) -> Result<(Wiring, Option<String>), NatsError> {
+    async fn provoke_request(&self, id: &str) -> Result<(Wiring, Option<String>), NatsError> {
+        if let Some(config_mode) = ConfigMode::of(self.cluster) {
+            return Ok((Box::pin(config_mode.probe(self.session, id)).await?, None));
+        }
         let (Cluster { link, log, lookup, .. }, own) = (self.cluster, self.cluster.log.process().replica);
         let mut probe = lookup.probe();
         let (key, beside) = (probe.key, link.read(|link| link.roster.get(id).map(|it| it.replica().to_owned())));

@@ -26,6 +26,9 @@ pub struct Direct {
 impl Direct {
     /// Never returns, and may be dropped at any point.
     pub async fn serve(self, deliverer: Arc<Deliverer>) {
+        if !deliverer.cluster.has_operator() {
+            return std::future::pending().await;
+        }
         loop {
             let session = deliverer.cluster.connected().await;
             tokio::select! {

@@ -101,7 +101,7 @@ impl Direct {
         request: &Message,
     ) -> Result<(), Failure> {
         let mut refreshed = std::pin::pin!(names.refresh(&cluster.name));
-        let system = cluster.settings().config.credentials.as_ref().ok().map(|credentials| credentials.user.account);
+        let system = cluster.settings().config.system_account();
         loop {
             if let Ok(outcome) = timeout(LONGEST_SILENCE, &mut refreshed).await {
                 return outcome;

@@ -51,7 +51,7 @@ async fn ready_for_writes(State(ops): State<Arc<Ops>>) -> Response {
     let (mut reasons, mut unwired) = (Map::new(), Map::new());
     for name in ops.reconciler.cluster_names() {
         let Err(failure) = ops.reconciler.writable(&name) else { continue };
-        if failure.code == Code::ResolverNotWired {
+        if matches!(failure.code, Code::ResolverNotWired | Code::CalloutNotWired) {
             unwired.extend(failure.server.map(|server| (name.clone(), server.into())));
         }
         reasons.insert(name, failure.detail.into());

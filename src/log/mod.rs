@@ -23,7 +23,8 @@ use crate::{
     clock,
     config::{ClusterConfig, Config},
     model::{
-        Account, AuditEntry, Change, Failure, Hello, IssuedUser, PROVISIONAL, Process, RawRecord, Record, Version,
+        Account, AuditEntry, Change, ConnectionId, Failure, Hello, IssuedUser, PROVISIONAL, Process, RawRecord, Record,
+        Version,
     },
     nats::Session,
     store::{Store, StoreError},
@@ -162,6 +163,11 @@ impl Log {
     /// The session over which the replicated log is being followed.
     pub fn session(&self) -> Option<Session> {
         self.replica().filter(|_| self.is_current())?.progress.session()
+    }
+
+    /// The connection to the log's account, whether or not the log can be followed over it.
+    pub fn connection(&self) -> Option<ConnectionId> {
+        Some(self.replica()?.progress.session()?.connection())
     }
 
     pub fn configure(&self, config: &ClusterConfig) {

@@ -16,7 +16,7 @@ use super::{
     slots::Slots,
 };
 use crate::{
-    claims::{AccountKey, AuthRequest},
+    claims::{AccountRef, AuthRequest},
     delivery::Cluster,
     log::Log,
     model::{Denial, Failure, Issuer, Login, Reason, SlotRequest},
@@ -31,7 +31,7 @@ const MAX_TRIES: usize = 3;
 
 pub struct Admission {
     pub jwt: String,
-    pub account: AccountKey,
+    pub account: AccountRef,
     pub identity: String,
     watch_until: Option<Instant>,
 }
@@ -133,7 +133,11 @@ impl Authenticator {
         let mut changes = self.log.changes();
         while Instant::now() < until {
             // An error needs no kick: a suspension or deletion closes the approved connections itself.
-            if self.authorizer.destination(cluster, admission.account).is_ok_and(|now| now.has_default_permissions) {
+            if self
+                .authorizer
+                .destination(cluster, admission.account, &None)
+                .is_ok_and(|now| now.has_default_permissions)
+            {
                 cluster.session(cluster.deadline()).await?.kick(&request.server, request.client).await?;
                 sleep(KICK_EVERY).await;
             } else {

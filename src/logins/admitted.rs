@@ -17,12 +17,9 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{
-    approvals::{Approval, Holder},
-    token_login::TokenLogin,
-};
+use super::approvals::{Approval, Holder};
 use crate::{
-    claims::AccountKey,
+    claims::AccountRef,
     delivery::Clusters,
     model::{Failure, Selector},
 };
@@ -47,7 +44,7 @@ struct Notes {
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Location {
-    account: AccountKey,
+    account: AccountRef,
     cluster: String,
     server: String,
 }
@@ -98,19 +95,19 @@ impl Admitted {
         all.filter(|(_, _, note)| note.holder.is_found_by(&selector.search)).map(approval).collect()
     }
 
-    /// Those of a server's connections that are remembered with a token.
-    pub fn tokens_of(&self, cluster: &str, server: &str, clients: &[(AccountKey, u64)]) -> Vec<(u64, Arc<TokenLogin>)> {
+    /// Those of a server's connections that are remembered.
+    pub fn holders_of(&self, cluster: &str, server: &str, clients: &[(AccountRef, u64)]) -> Vec<(u64, Arc<Holder>)> {
         let notes = self.notes.lock();
-        let token = |&(account, id): &(AccountKey, u64)| {
+        let holder = |&(account, id): &(AccountRef, u64)| {
             let connections =
                 notes.by_location.get(&Location { account, cluster: cluster.into(), server: server.into() })?;
-            Some((id, connections.by_id.get(&id)?.holder.token.clone()?))
+            Some((id, connections.by_id.get(&id)?.holder.clone()))
         };
-        clients.iter().filter_map(token).collect()
+        clients.iter().filter_map(holder).collect()
     }
 
     /// For connections that are known to be closed.
-    pub fn forget(&self, cluster: &str, server: &str, account: AccountKey, ids: &[u64]) {
+    pub fn forget(&self, cluster: &str, server: &str, account: AccountRef, ids: &[u64]) {
         let (mut notes, location) =
             (self.notes.lock(), Location { account, cluster: cluster.into(), server: server.into() });
         let Some(connections) = notes.by_location.get_mut(&location) else { return };
@@ -194,7 +191,8 @@ mod tests {
 
     #[test]
     fn notes_are_found_by_login_and_go_with_their_connection_or_their_server() {
-        let (admitted, account, at) = (Admitted::default(), AccountSeed::generate().public(), Instant::now());
+        let (admitted, account, at) =
+            (Admitted::default(), AccountRef::from(AccountSeed::generate().public()), Instant::now());
         let (until, later) = (at + Duration::from_secs(4), at + Duration::from_secs(5));
         for client in 0..SLACK as u64 {
             let (identity, role) = (format!("login-{}", client % 8), (client == 3).then(|| "a".into()));

@@ -10,7 +10,7 @@ use super::{
     token_login::TokenLogin,
 };
 use crate::{
-    claims::{AccountKey, AuthRequest},
+    claims::{AccountRef, AuthRequest},
     model::{BanTarget, Denial, Reason, Search, issuer_identity},
     nats::LOOKUP_WINDOW,
 };
@@ -32,7 +32,7 @@ pub(super) struct Approval {
     pub cluster: String,
     pub server: String,
     pub client: u64,
-    pub account: AccountKey,
+    pub account: AccountRef,
     pub holder: Arc<Holder>,
 }
 

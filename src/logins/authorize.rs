@@ -1,24 +1,29 @@
 //! Decides what a client gets once it is known who it is, and signs that.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     bans::Bans,
     destination::Destination,
     identity::{Attempt, Identity, Source},
     readiness::callout_may_place,
+    records::Records,
+    signer::Signer,
 };
 use crate::{
-    claims::{AccountKey, ConnectionType, Inbox, NewUser, Permissions, UnixTime, UserKey},
+    claims::{AccountKey, AccountRef, ConnectionType, Inbox, NewUser, Permissions, UnixTime, UserKey},
     clock,
-    delivery::Cluster,
+    delivery::{Cluster, ConfigMode},
     log::MasterKeyProvider,
     model::{Account, Denial, Failure, Reason, State},
     store::Store,
 };
 
+const NOT_CONNECTED: &str = "the callout has not been connected yet";
+
 pub(super) struct Authorizer {
     pub store: Store,
+    pub records: Arc<Records>,
     pub master_keys: Arc<MasterKeyProvider>,
     pub bans: Arc<Bans>,
 }
@@ -44,17 +49,12 @@ impl Authorizer {
         }
 
         // A server checks neither a lock-out nor an expiry for a user that the callout has approved.
-        let destination = self.destination(cluster, key)?;
+        let destination = self.destination(cluster, key, &identity.access.role)?;
         if destination.expires_at.is_some_and(|time| time <= latest) {
             return Err(Reason::AccountExpired.because(format!("account {key} has expired")));
         }
-        if !callout_may_place(&self.store, cluster, key)? {
-            return Err(Reason::NotAllowed.because(format!("the callout account's allowed_accounts lack {key}")));
-        }
-        if let Source::Login { nkey: Some(user) } = identity.source
-            && active_account(&self.store, &cluster.name, key)?.served_claims()?.revoked_until(user) > Some(now)
-        {
-            return Err(Reason::Revoked.because(format!("the account revokes the nkey of login {}", identity.name)));
+        if let Some(key) = key.key().filter(|_| cluster.has_operator()) {
+            self.check_jwts(cluster, key, identity, now)?;
         }
         let (privileges, inbox) = (destination.privileges(identity, &attempt.client)?, Inbox::of(&identity.name));
         let inbox_prefix = privileges.inbox_prefix(&inbox);
@@ -63,31 +63,76 @@ impl Authorizer {
         }
         let is_leaf_node = attempt.client.connection_type == Some(ConnectionType::Leafnode);
         let allows_all = is_leaf_node && destination.inherits_from_sentinel(privileges);
-        let permissions = identity.access.permissions(&inbox).map_err(Failure::from)?;
+        let permissions = destination.signer.permissions(identity, privileges)?;
         let permissions = if allows_all { permissions.allowing_all() } else { permissions };
         Ok(Terms { destination, permissions, expires_at, inbox_prefix, allows_all })
     }
 
     pub fn sign(&self, identity: &Identity, terms: &Terms, user: UserKey) -> Result<String, Denial> {
         let (Identity { account, name, access, .. }, Terms { permissions, expires_at, .. }) = (identity, terms);
-        let signing_key = terms.destination.signing_key(&access.role, &self.master_keys.opener()?)?;
-        Ok(NewUser { key: user, account: *account, name, permissions, expires_at: *expires_at }
-            .sign(signing_key, clock::now()))
+        let user = NewUser { key: user, account: *account, name, permissions, expires_at: *expires_at };
+        terms.destination.signer.sign(&user, &access.role, &self.master_keys)
     }
 
-    pub fn destination(&self, cluster: &Cluster, key: AccountKey) -> Result<Arc<Destination>, Denial> {
+    /// What the JWTs of the account and of the callout account have against it.
+    fn check_jwts(&self, cluster: &Cluster, key: AccountKey, identity: &Identity, now: UnixTime) -> Result<(), Denial> {
+        if !callout_may_place(&self.store, cluster, key)? {
+            return Err(Reason::NotAllowed.because(format!("the callout account's allowed_accounts lack {key}")));
+        }
+        if let Source::Login { nkey: Some(user) } = identity.source
+            && active_account(&self.store, &cluster.name, key)?.served_claims()?.revoked_until(user) > Some(now)
+        {
+            return Err(Reason::Revoked.because(format!("the account revokes the nkey of login {}", identity.name)));
+        }
+        Ok(())
+    }
+
+    pub fn destination(
+        &self,
+        cluster: &Cluster,
+        account: AccountRef,
+        role: &Option<String>,
+    ) -> Result<Arc<Destination>, Denial> {
         // Protection depends on the configuration, which changes without a commit, so it is not cached.
-        if cluster.is_protected(key) {
+        if cluster.is_protected(account) {
             return Err(
-                Reason::UnknownAccount.because(format!("account {key} is protected, so no login leads into it"))
+                Reason::UnknownAccount.because(format!("account {account} is protected, so no login leads into it"))
             );
         }
+        if let Some(servers) = ConfigMode::of(cluster) {
+            return self.named_destination(cluster, servers, account, role).map(Arc::new);
+        }
+        let key =
+            account.key().ok_or_else(|| Reason::UnknownAccount.because(format!("there is no account {account}")))?;
         let derive = || {
             let account = active_account(&self.store, &cluster.name, key)?;
             let pending = self.store.pending_delivery(&cluster.name, key).map_err(Failure::from)?;
             Ok(Destination::of(account, pending.is_none())?)
         };
         self.store.derived(key, |known: &Destination| known.cluster == cluster.name, derive)
+    }
+
+    fn named_destination(
+        &self,
+        cluster: &Cluster,
+        servers: ConfigMode,
+        account: AccountRef,
+        role: &Option<String>,
+    ) -> Result<Destination, Denial> {
+        let (config, mut roles) = (cluster.settings().config.clone(), BTreeMap::new());
+        let (callout, own) = config
+            .callout
+            .as_ref()
+            .zip(servers.own_accounts())
+            .ok_or_else(|| Reason::CalloutUnsafe.because(NOT_CONNECTED))?;
+        if let Some(problem) = servers.exposes_requests_to(account) {
+            return Err(Reason::CalloutUnsafe.because(problem));
+        }
+        if let Some(name) = role {
+            roles.extend(self.records.named_role(&cluster.name, account, name)?.map(|role| (name.clone(), role)));
+        }
+        let signer = Signer::Issuer { seed: callout.issuer.clone(), is_for_callout_account: account == own.callout };
+        Ok(Destination::named(&cluster.name, account, roles, signer))
     }
 }
 

@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::records::Records;
 use crate::{
-    claims::{AccountKey, ConnectionType, UserKey},
+    claims::{AccountRef, ConnectionType, UserKey},
     delivery::Cluster,
     model::{Failure, IssuedUser, Login, OpenConnection, check_auth_name, rfc3339, split_issuer_identity},
     nats::{Cursor, Filter, NatsError, Session},
@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub struct ConnectionQuery {
-    pub account: Option<AccountKey>,
+    pub account: Option<AccountRef>,
     /// An identity, or the key of a user with credentials.
     pub identity: Option<String>,
     pub after: Option<Position>,
@@ -46,7 +46,7 @@ struct ConnectionView {
     #[schema(value_type = Option<String>)]
     key: Option<UserKey>,
     #[schema(value_type = String)]
-    account: AccountKey,
+    account: AccountRef,
     cluster: String,
     server: String,
     /// The server's `cid`.
@@ -127,14 +127,14 @@ impl Connections {
         let after = query.after.as_ref().filter(|after| after.0 == server.id).map(|after| after.1).unwrap_or_default();
         let (mut listing, mut found) =
             (session.list(&server.id, Filter { account: query.account, shown_as: None }).after(after), Vec::new());
-        let callout = cluster.settings().config.callout.as_ref().map(|callout| callout.credentials.user.clone());
+        let callout = cluster.settings().config.callout.as_ref().and_then(|callout| callout.user.jwt().cloned());
         while found.len() <= query.limit
             && let Some(page) = listing.next_page().await?
         {
             for (cursor, one) in page {
                 // The others in the callout account are still logging in.
                 if found.len() > query.limit
-                    || callout.as_ref().is_some_and(|own| own.account == one.account && Some(own.key) != one.key)
+                    || callout.as_ref().is_some_and(|own| one.account == own.account && Some(own.key) != one.key)
                 {
                     continue;
                 }
@@ -153,10 +153,13 @@ impl Connections {
     /// A server shows whatever a bearer has typed as its user name, which may be a secret or another's name.
     fn identity_of(&self, connection: &OpenConnection) -> Result<Option<String>, Failure> {
         let OpenConnection { account, shown_as, .. } = connection;
-        if let Some(key) = connection.key {
+        // The server has found this name in its nats.conf.
+        if connection.is_static {
+            return Ok(Some(shown_as.to_string()));
+        } else if let Some((key, account)) = connection.key.zip(account.key()) {
             let issued = || {
                 Ok::<_, Failure>(
-                    self.store.record::<IssuedUser>(&IssuedUser::id(*account, key))?.map(|user| user.value.name),
+                    self.store.record::<IssuedUser>(&IssuedUser::id(account, key))?.map(|user| user.value.name),
                 )
             };
             let name = connection.name.clone().map_or_else(issued, |name| Ok(Some(name)))?;

@@ -185,8 +185,10 @@ impl Denials {
                 (denial.of(&approval.holder.identity, Some(approval.account)), self.examinations.try_wait().is_ok())
             });
         }
-        let callout = cluster.settings().config.callout.as_ref().map(|callout| callout.account());
-        let is_from_callout = refusal.account.is_some() && (refusal.account == callout || refusal.jwt.is_empty());
+        let callout = cluster.settings().config.callout_account();
+        // Without an operator, a server's own refusal looks like one that the callout has given.
+        let is_from_callout = !cluster.has_operator()
+            || refusal.account.is_some() && (refusal.account == callout.map(Into::into) || refusal.jwt.is_empty());
         if is_from_callout || !(refusal.is_account_full || cluster.log.leads()) {
             return None;
         } else if self.examinations.try_wait().is_err() {
@@ -210,7 +212,7 @@ impl Denials {
             Err(denial) if denial.reason != Reason::NoCredential => denial,
             _ => unknown("its JWT is in order, so it may have signed with the wrong seed"),
         };
-        Some((denial.of(&user.shown_name(), Some(user.account)), true))
+        Some((denial.of(&user.shown_name(), Some(user.account.into())), true))
     }
 
     fn keep(&self, refused: RefusedLogin) {

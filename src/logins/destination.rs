@@ -1,57 +1,44 @@
 //! What a login needs of its account, and whether a client fits the limits that servers leave to the callout.
 
-use std::{collections::BTreeMap, sync::OnceLock};
+use std::collections::BTreeMap;
 
-use super::identity::{ClientFacts, Identity, Source};
+use super::{
+    identity::{ClientFacts, Identity, Source},
+    signer::Signer,
+};
 use crate::{
-    claims::{AccountKey, AccountSeed, ConnectionType, Member, Privileges, UnixTime},
-    model::{Account, Denial, Failure, Reason, Sealed},
-    store::Vault,
+    claims::{AccountRef, ConnectionType, Member, Privileges, UnixTime},
+    model::{Account, Denial, Failure, Reason},
 };
 
-/// It is cached, since opening a seed costs as much as the signatures do.
 pub(super) struct Destination {
     pub cluster: String,
     pub expires_at: Option<UnixTime>,
     pub has_default_permissions: bool,
+    pub signer: Signer,
     has_jetstream: bool,
-    key: AccountKey,
-    seal_context: String,
+    account: AccountRef,
     roles: BTreeMap<String, Privileges>,
-    /// By role.
-    seeds: BTreeMap<Option<String>, (Sealed, OnceLock<AccountSeed>)>,
 }
 
 impl Destination {
-    /// Until the account `is_delivered`, a server may lack the key that a rotation has just made.
     pub fn of(account: Account, is_delivered: bool) -> Result<Self, Failure> {
-        let seed_of = |role: Option<&String>| {
-            let name = role.map(String::as_str);
-            let sealed = account.own_seed(name).filter(|_| is_delivered).or_else(|| account.oldest_seed(name))?;
-            Some((role.cloned(), (sealed.clone(), OnceLock::new())))
-        };
         let claims = account.served_claims()?;
         Ok(Self {
             has_jetstream: claims.uses_jetstream(),
-            seeds: account.overlay.roles.keys().map(Some).chain([None]).filter_map(seed_of).collect(),
+            signer: Signer::of(&account, is_delivered),
             has_default_permissions: !claims.default_permissions().is_unrestricted(),
-            seal_context: account.seal_context(),
             expires_at: account.served.expires_at,
-            key: account.key,
+            account: account.key.into(),
             cluster: account.cluster,
             roles: account.overlay.roles,
         })
     }
 
-    pub fn signing_key(&self, role: &Option<String>, vault: &Vault) -> Result<&AccountSeed, Denial> {
-        let (sealed, opened) = self.seeds.get(role).ok_or_else(|| {
-            Reason::Internal.because(format!("account {} has lost its seed; put one of its logins again", self.key))
-        })?;
-        if let Some(seed) = opened.get() {
-            return Ok(seed);
-        }
-        let seed = AccountSeed::read(&vault.open(&self.seal_context, sealed)?).map_err(Failure::from)?;
-        Ok(opened.get_or_init(|| seed))
+    /// An account of nats.conf. What that file says of JetStream and default permissions is left to the server.
+    pub fn named(cluster: &str, account: AccountRef, roles: BTreeMap<String, Privileges>, signer: Signer) -> Self {
+        let cluster = cluster.to_owned();
+        Self { cluster, expires_at: None, has_default_permissions: true, signer, has_jetstream: true, account, roles }
     }
 
     /// The client's privileges, unless they keep it out.
@@ -60,7 +47,7 @@ impl Destination {
         let member = if matches!(source, Source::Issuer { .. }) { Member::Rule } else { Member::Login(name) };
         let mut privileges = &access.privileges;
         if let Some(role) = &access.role {
-            let missing = || Reason::NoRole.because(format!("account {} has no role {role}", self.key));
+            let missing = || Reason::NoRole.because(format!("account {} has no role {role}", self.account));
             privileges = self.roles.get(role).ok_or_else(missing)?;
             access.check_against(privileges, member).map_err(|error| Reason::UnsafeClaim.because(error))?;
         }
@@ -73,7 +60,9 @@ impl Destination {
         } else if is(ConnectionType::Leafnode) && access.role.is_some() && self.inherits_from_sentinel(privileges) {
             "a leaf node would carry nothing, as the role has no permissions; allow \">\" in it"
         } else if is(ConnectionType::Mqtt) && !self.has_jetstream {
-            return Err(Reason::NoJetStream.because(format!("MQTT needs JetStream, which account {} lacks", self.key)));
+            return Err(
+                Reason::NoJetStream.because(format!("MQTT needs JetStream, which account {} lacks", self.account))
+            );
         } else {
             return Ok(privileges);
         };

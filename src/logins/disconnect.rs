@@ -14,23 +14,20 @@ use tracing::info;
 use super::{
     admitted::Admitted,
     approvals::{Approval, Approvals},
+    list_search::ListSearch,
     oidc::Oidc,
     records::Records,
 };
 use crate::{
-    claims::AccountKey,
-    delivery::{Cluster, Replicas, absence},
-    model::{
-        BanTarget, Code, Failure, Issuer, OpenConnection, Outcome, Question, Receipt, Search, Selector, ServerOutcome,
-        issuer_identity, split_issuer_identity,
-    },
-    nats::{Filter, LOOKUP_WINDOW, NatsError, Session},
+    claims::{AccountKey, AccountRef},
+    delivery::{Cluster, ConfigMode, Replicas, absence},
+    model::{Code, Failure, Outcome, Question, Receipt, Search, Selector, ServerOutcome},
+    nats::{LOOKUP_WINDOW, NatsError, Session},
     protocol::Member,
 };
 
 const PEERS_HEAD_START: Duration = Duration::from_millis(250);
 const KICKS_IN_A_PART: usize = 256;
-const ACCOUNTS_AT_ONCE: usize = 16;
 
 /// One try to close connections.
 struct Ending<'a> {
@@ -57,7 +54,7 @@ pub struct Disconnector {
 impl Disconnector {
     /// To be called once the account's lock-out is committed.
     pub async fn end_account(&self, cluster: &Cluster, account: AccountKey) -> Result<(), Failure> {
-        let selector = Selector::in_account(account, Search::All);
+        let selector = Selector::in_account(account.into(), Search::All);
         self.end(cluster, &selector, Duration::ZERO, &Mutex::default(), &mut Receipt::default()).await
     }
 
@@ -69,7 +66,7 @@ impl Disconnector {
         role: &str,
         min_age: Duration,
     ) -> Result<(), Failure> {
-        let selector = Selector::in_account(account, Search::Role(role.to_owned()));
+        let selector = Selector::in_account(account.into(), Search::Role(role.to_owned()));
         self.end(cluster, &selector, min_age, &Mutex::default(), &mut Receipt::default()).await
     }
 
@@ -97,7 +94,12 @@ impl Disconnector {
             if outcome.is_err() || servers.iter().all(|server| finished_on.lock().contains(&server.id)) {
                 receipt.servers.extend(servers);
                 receipt.absent.extend(absent);
-                return outcome;
+                outcome?;
+                // Or whoever was closed could come back round the callout.
+                if let Some(servers) = ConfigMode::of(cluster) {
+                    receipt.warnings.extend(servers.await_wiring(ending.deadline).await?);
+                }
+                return Ok(());
             }
         }
     }
@@ -124,9 +126,23 @@ impl Disconnector {
         cluster: &Cluster,
         issuer: &str,
         server: &str,
-        clients: &[(AccountKey, u64)],
+        clients: &[(AccountRef, u64)],
     ) -> Result<Vec<u64>, Failure> {
-        self.oidc.select(&cluster.name, issuer, self.admitted.tokens_of(&cluster.name, server, clients), true).await
+        let holders = self.admitted.holders_of(&cluster.name, server, clients).into_iter();
+        let tokens = holders.filter_map(|(id, holder)| Some((id, holder.token.clone()?))).collect();
+        self.oidc.select(&cluster.name, issuer, tokens, true).await
+    }
+
+    /// Those of a server's connections that this replica remembers to have admitted without this role.
+    pub(super) fn without_role(
+        &self,
+        cluster: &Cluster,
+        role: &str,
+        server: &str,
+        clients: &[(AccountRef, u64)],
+    ) -> Vec<u64> {
+        let holders = self.admitted.holders_of(&cluster.name, server, clients).into_iter();
+        holders.filter(|(_, holder)| holder.role.as_deref() != Some(role)).map(|(id, _)| id).collect()
     }
 
     async fn begin<'a>(
@@ -160,6 +176,16 @@ impl Disconnector {
             sleep_until(restarted_at + LOOKUP_WINDOW).await;
         }
         Ok(())
+    }
+
+    /// Says how many connections it has found in the server's lists.
+    async fn end_on(&self, ending: &Ending<'_>, session: &Session, server: &str) -> Result<usize, Failure> {
+        if server.is_empty() {
+            return Err(NatsError::NoResponders.into());
+        }
+        self.close_approved(ending, session, server).await?;
+        let &Ending { cluster, selector, min_age, deadline, .. } = ending;
+        ListSearch { disconnector: self, cluster, selector, min_age, deadline, session, server }.close_all().await
     }
 
     /// Returns each present server's outcome, and the absent ones. Only where it `is_final` is a server finished.
@@ -235,84 +261,6 @@ impl Disconnector {
             let ended = if is_complete { Ok(()) } else { Err(Failure::new(Code::Undelivered, detail)) };
             return (outcomes.collect(), absent, ended);
         }
-    }
-
-    /// Says how many connections it has found in the server's lists.
-    async fn end_on(&self, ending: &Ending<'_>, session: &Session, server: &str) -> Result<usize, Failure> {
-        if server.is_empty() {
-            return Err(NatsError::NoResponders.into());
-        }
-        self.close_approved(ending, session, server).await?;
-        let names = match &ending.selector.search {
-            Search::Role(_) => return Ok(0),
-            Search::Login(name) => vec![Some(name.clone())],
-            // A connection that has been open since an upgrade may be anybody's.
-            Search::Banned(BanTarget::Subject { issuer, subject, .. }) => {
-                vec![Some(issuer_identity(issuer, subject)), Some(format!("issuer/{issuer}"))]
-            }
-            Search::All | Search::Issuer(_) | Search::Banned(BanTarget::Certificate(_)) => vec![None],
-        };
-        // A request for each of very many accounts would outlast the deadline.
-        let accounts = match &ending.selector.accounts {
-            Some(accounts) if accounts.len() <= ACCOUNTS_AT_ONCE => accounts.iter().copied().map(Some).collect(),
-            _ => vec![None],
-        };
-        let filters =
-            names.iter().flat_map(|name| accounts.iter().map(|&account| Filter { account, shown_as: name.as_deref() }));
-        let closed = filters.map(|filter| self.close_listed(ending, session, server, filter));
-        Ok(try_join_all(closed.collect::<Vec<_>>()).await?.into_iter().sum())
-    }
-
-    async fn close_listed(
-        &self,
-        ending: &Ending<'_>,
-        session: &Session,
-        server: &str,
-        filter: Filter<'_>,
-    ) -> Result<usize, Failure> {
-        let (&Ending { cluster, selector, min_age, deadline, .. }, mut closed) = (ending, 0);
-        let mut listing = session.list(server, filter);
-        while let Some(page) = listing.next_page().await? {
-            let is_meant = |one: &OpenConnection| {
-                // claimward's own connections are in the protected accounts, and no login leads there.
-                selector.covers(one.account) && !cluster.is_protected(one.account) && is_found_by(&selector.search, one)
-            };
-            let meant = page
-                .into_iter()
-                .map(|(_, one)| one)
-                .filter(|one| is_meant(one) && one.age.is_none_or(|age| age >= min_age));
-            let mut clients: Vec<(AccountKey, u64)> = meant.map(|one| (one.account, one.id)).collect();
-            if let Search::Issuer(issuer) = &selector.search
-                && !clients.is_empty()
-                && self.records.record::<Issuer>(issuer)?.is_some_and(|record| record.value.policy.is_some())
-            {
-                // A connection that nobody remembers may have had any claims, and is closed.
-                let mut spared = BTreeSet::from_iter(self.up_to_date(cluster, issuer, server, &clients).await?);
-                let question = || Question::UpToDate {
-                    issuer: issuer.clone(),
-                    server: server.to_owned(),
-                    clients: clients.clone(),
-                };
-                for reply in Replicas::of(cluster).ask(deadline, question).await?.into_values() {
-                    spared.extend(reply.read::<Vec<u64>>()?);
-                }
-                clients.retain(|(_, id)| !spared.contains(id));
-            }
-            closed += clients.len();
-            session.kick_each(server, clients.into_iter().map(|(_, id)| id).collect()).await?;
-        }
-        Ok(closed)
-    }
-}
-
-/// For what a filter by name has not settled.
-fn is_found_by(search: &Search, connection: &OpenConnection) -> bool {
-    match search {
-        Search::Issuer(name) => split_issuer_identity(&connection.shown_as).is_some_and(|(issuer, _)| issuer == name),
-        Search::Banned(BanTarget::Certificate(sha256)) => {
-            connection.may_be_from_callout() && connection.certificate_sha256.as_ref() == Some(sha256)
-        }
-        Search::All | Search::Login(_) | Search::Role(_) | Search::Banned(BanTarget::Subject { .. }) => true,
     }
 }
 

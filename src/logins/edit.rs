@@ -19,8 +19,7 @@ use crate::{
     delivery::Clusters,
     log::Log,
     model::{
-        AuditEntry, AuthPolicy, AuthRecord, Ban, Caller, Code, Credential, Failure, Issuer, Login, Versioned,
-        check_auth_name,
+        AuditEntry, AuthPolicy, AuthRecord, Ban, Caller, Code, Credential, Failure, Issuer, Login, NamedRole, Versioned,
     },
     store::{Store, StoreError},
 };
@@ -163,6 +162,17 @@ impl Editor {
         self.set::<Ban>(caller, name, entry, |_| Ok(None)).await.map(drop)
     }
 
+    /// `None` deletes it.
+    pub async fn set_role(
+        &self,
+        caller: &Caller,
+        id: &str,
+        role: Option<NamedRole>,
+        entry: AuditEntry,
+    ) -> Result<(), Failure> {
+        self.set(caller, id, entry, |_| Ok(role.clone())).await.map(drop)
+    }
+
     /// Removes a deleted account's logins and rules. Ending the account's connections is the caller's job.
     pub async fn erase_account(&self, account: AccountKey, entry: &AuditEntry) -> Result<(), Failure> {
         loop {
@@ -201,7 +211,7 @@ impl Editor {
                 .policy
                 .iter()
                 .flat_map(|issuer| &issuer.rules)
-                .any(|rule| rule.account.key() == Some(account) && !rule.erased)
+                .any(|rule| rule.account.named() == Some(account.into()) && !rule.erased)
             {
                 let without = |stored: Option<AuthRecord<Issuer>>| {
                     let mut record = stored.unwrap_or_else(|| record.value.clone());
@@ -209,7 +219,7 @@ impl Editor {
                         .policy
                         .iter_mut()
                         .flat_map(|issuer| &mut issuer.rules)
-                        .filter(|rule| rule.account.key() == Some(account))
+                        .filter(|rule| rule.account.named() == Some(account.into()))
                     {
                         (rule.erased, rule.access) = (true, Default::default());
                     }
@@ -229,7 +239,6 @@ impl Editor {
         entry: AuditEntry,
         edit: impl Fn(Option<&T>) -> Result<Option<T>, Failure>,
     ) -> Result<(Option<T>, Option<T>), Failure> {
-        check_auth_name(name)?;
         if self.records.is_lost::<T>(name) {
             let policy = edit(None)?;
             if self.replace_damaged(caller, name, policy.clone(), entry.clone()).await? {

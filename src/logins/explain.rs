@@ -18,12 +18,12 @@ use super::{
 };
 use crate::{
     claims::{
-        AccountClaims, AccountKey, Client, ConnectionType, Dialect, EffectiveUser, Presented, Release, User, UserKey,
-        UserSeed, looks_like_token, text::Secret,
+        AccountClaims, AccountKey, AccountRef, Client, ConnectionType, Dialect, EffectiveUser, Presented, Release,
+        User, UserKey, UserSeed, looks_like_token, text::Secret,
     },
     clock,
-    delivery::Cluster,
-    model::{Denial, Failure, IssuedUser, Method, Reason, rfc3339},
+    delivery::{Cluster, ConfigMode},
+    model::{Code, Denial, Failure, IssuedUser, Method, Reason, rfc3339},
     nats::Facts,
     store::Store,
 };
@@ -49,7 +49,7 @@ pub struct Explanation {
     pub remedy: Option<&'static str>,
     pub cluster: String,
     #[schema(value_type = Option<String>)]
-    pub account: Option<AccountKey>,
+    pub account: Option<AccountRef>,
     pub identity: Option<String>,
     /// Of a user with credentials.
     #[schema(value_type = Option<String>)]
@@ -120,8 +120,9 @@ impl Explainer {
         answer: &mut Explanation,
     ) -> Result<EffectiveUser, Denial> {
         let deadline = cluster.deadline();
-        let user = inquiry.jwt.as_ref().map(|jwt| User::read(jwt)).transpose()?;
-        let callout = cluster.settings().config.callout.as_ref().map(|callout| callout.account());
+        // A server without an operator ignores it.
+        let user = inquiry.jwt.as_ref().filter(|_| cluster.has_operator()).map(|jwt| User::read(jwt)).transpose()?;
+        let callout = cluster.settings().config.callout_account();
         if let Some(user) = user {
             // A sentinel only leads to the callout.
             match self.log_in_as(cluster, &user, &inquiry.client, answer) {
@@ -136,9 +137,12 @@ impl Explainer {
             }
         }
 
-        if let Some(problem) = callout_problems(&self.store, cluster)?
-            .pop()
-            .or(callout.is_none().then(|| "the cluster has no auth callout".into()))
+        if let Some(problem) = callout_problems(&self.store, cluster)?.pop().or(cluster
+            .settings()
+            .config
+            .callout
+            .is_none()
+            .then(|| "the cluster has no auth callout".into()))
         {
             return Err(Reason::CalloutUnsafe.because(problem));
         }
@@ -174,8 +178,12 @@ impl Explainer {
         }
         // The JWT that a server would get, for a key that nobody has.
         let user = User::read(&self.authorizer.sign(&identity, &terms, UserSeed::generate().public())?)?;
-        let claims = active_account(&self.store, &cluster.name, identity.account)?.served_claims()?;
-        self.check_account(cluster, identity.account, &claims, inquiry, answer, deadline).await?;
+        if let Some(servers) = ConfigMode::of(cluster) {
+            check_named_account(servers, identity.account, &user, inquiry, answer, deadline).await?;
+            return Ok(EffectiveUser::in_named_account(&user, dialects(cluster)[0]));
+        }
+        let claims = active_account(&self.store, &cluster.name, user.account)?.served_claims()?;
+        self.check_account(cluster, user.account, &claims, inquiry, answer, deadline).await?;
         Ok(claims.effective_user(&user, dialects(cluster)[0])?)
     }
 
@@ -186,7 +194,8 @@ impl Explainer {
         client: &ClientFacts,
         answer: &mut Explanation,
     ) -> Result<(EffectiveUser, AccountClaims), Denial> {
-        (answer.identity, answer.key, answer.account) = (Some(user.shown_name()), Some(user.key), Some(user.account));
+        (answer.identity, answer.key, answer.account) =
+            (Some(user.shown_name()), Some(user.key), Some(user.account.into()));
         answer.expires_at = user.jwt.claims()["exp"].as_i64().filter(|&time| time > 0).and_then(rfc3339);
         if let Some(account) = self.store.account(&cluster.name, user.account).map_err(Failure::from)? {
             let claims = account.value.served_claims()?;
@@ -218,12 +227,40 @@ impl Explainer {
         let is_leaf = inquiry.client.connection_type.is_some_and(|it| it.alike().contains(&ConnectionType::Leafnode));
         let name = if is_leaf { "leaf" } else { "conn" };
         match claims.connection_limit(name) {
-            Some(limit) if count(cluster, key, None, |leaf| leaf == is_leaf, answer, deadline).await >= limit => {
+            Some(limit)
+                if count(cluster, key.into(), None, |leaf| leaf == is_leaf, answer, deadline).await >= limit =>
+            {
                 Err(Reason::TooManyConnections.because(format!("its account has reached its limits.{name} of {limit}")))
             }
             _ => Ok(()),
         }
     }
+}
+
+/// What servers tell of an account in nats.conf.
+async fn check_named_account(
+    servers: ConfigMode<'_>,
+    account: AccountRef,
+    user: &User,
+    inquiry: &Inquiry,
+    answer: &mut Explanation,
+    deadline: Instant,
+) -> Result<(), Denial> {
+    if !user.has_permissions() && inquiry.publish.len() + inquiry.subscribe.len() > 0 {
+        answer.warnings.push(
+            "it has no permissions, so the account's default_permissions in nats.conf apply, if it has any".into(),
+        );
+    }
+    let is_mqtt = inquiry.client.connection_type.is_some_and(|it| it.alike().contains(&ConnectionType::Mqtt));
+    match servers.check_account(account, deadline).await {
+        Ok(false) if is_mqtt => {
+            return Err(Reason::NoJetStream.because(format!("MQTT needs JetStream, which account {account} lacks")));
+        }
+        Ok(_) => {}
+        Err(failure) if failure.code == Code::NotFound => return Err(Reason::UnknownAccount.because(failure.detail)),
+        Err(failure) => answer.warnings.push(format!("its account is not checked: {failure}")),
+    }
+    Ok(())
 }
 
 /// What servers make of a user with credentials of its own.
@@ -244,7 +281,7 @@ pub(super) fn check_user(
     }
     let connection_types = client.connection_type.as_slice();
     let way = Client { connection_types, address: client.address.as_deref(), dialect: dialects(cluster)[0] };
-    let effective = claims.admit(user, cluster.settings().config.operator.is_strict(), way, now)?;
+    let effective = claims.admit(user, cluster.settings().config.is_strict(), way, now)?;
     if client.connection_type.is_some_and(|it| it.alike().contains(&ConnectionType::Mqtt)) && !claims.uses_jetstream() {
         return Err(Reason::NoJetStream.because(format!("MQTT needs JetStream, which account {key} lacks")));
     }
@@ -272,7 +309,7 @@ fn server_time(cluster: &Cluster) -> i64 {
 /// If the servers do not say, it is 0 and the answer gets a warning.
 async fn count(
     cluster: &Cluster,
-    account: AccountKey,
+    account: AccountRef,
     identity: Option<&str>,
     counts: impl Fn(bool) -> bool,
     answer: &mut Explanation,

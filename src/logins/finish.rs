@@ -1,4 +1,4 @@
-//! Finishes a change of a login, an issuer or a ban, by closing the connections that it has outdated.
+//! Finishes a change of a login, an issuer, a ban or a role of config mode, by closing the connections that it has outdated.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -19,13 +19,13 @@ use super::{
     records::{Records, not_found},
 };
 use crate::{
-    claims::{AccountKey, UserKey},
+    claims::{AccountKey, AccountRef, UserKey},
     clock,
     delivery::Clusters,
     log::Log,
     model::{
-        AuthPolicy, AuthRecord, Ban, CalloutPolicy, Code, Credential, CredentialIndex, Failure, Issuer, Login, Receipt,
-        Record, Search, Selector, Version, Versioned,
+        AuthPolicy, AuthRecord, Ban, CalloutPolicy, Code, Credential, CredentialIndex, Failure, Issuer, Login,
+        NamedRole, Receipt, Record, Search, Selector, Version, Versioned,
     },
     store::{Store, StoreError},
 };
@@ -95,7 +95,7 @@ impl Finisher {
         let min_age =
             if admits_anew { progress.first_try.elapsed().saturating_sub(COMMIT_MARGIN) } else { Duration::ZERO };
         let mut outcome = Ok(());
-        let mut by_cluster = BTreeMap::<&String, Option<Vec<AccountKey>>>::new();
+        let mut by_cluster = BTreeMap::<&String, Option<Vec<AccountRef>>>::new();
         for (cluster, account) in &record.ending {
             by_cluster.entry(cluster).or_default().get_or_insert_default().push(*account);
         }
@@ -219,10 +219,14 @@ impl Finisher {
             if !self.log.leads() {
                 continue;
             }
-            let (logins, issuers, bans) =
-                tokio::join!(self.finish_all::<Login>(), self.finish_all::<Issuer>(), self.finish_all::<Ban>());
-            if let Err(error) = logins.and(issuers).and(bans) {
-                warn!(%error, "connections of a ban, or of a changed login or issuer, may still be open; will try again");
+            let (logins, issuers, bans, roles) = tokio::join!(
+                self.finish_all::<Login>(),
+                self.finish_all::<Issuer>(),
+                self.finish_all::<Ban>(),
+                self.finish_all::<NamedRole>()
+            );
+            if let Err(error) = logins.and(issuers).and(bans).and(roles) {
+                warn!(%error, "connections of a ban, or of a changed login, issuer or role, may still be open; will try again");
             }
         }
     }
@@ -230,6 +234,7 @@ impl Finisher {
     fn is_idle(&self) -> Result<bool, StoreError> {
         Ok(!self.store.has_unfinished_records::<AuthRecord<Login>>()?
             && !self.store.has_unfinished_records::<AuthRecord<Issuer>>()?
+            && !self.store.has_unfinished_records::<AuthRecord<NamedRole>>()?
             && !self.store.has_unfinished_records::<AuthRecord<Ban>>()?)
     }
 

@@ -44,7 +44,7 @@ impl Identifier {
                 self.holder_of(cluster, &Credential::Nkey(key))?.ok_or_else(unknown)?
             }
             Presented::Nothing => {
-                let nothing = || Reason::NoCredential.because("the client sent only the sentinel");
+                let nothing = || Reason::NoCredential.because("the client sent no credential of its own");
                 let mut names = certificate.as_ref().ok_or_else(nothing)?.names.iter().cloned();
                 let holder = names.find_map(|name| self.holder_of(cluster, &Credential::Certificate(name)).transpose());
                 holder.transpose()?.ok_or_else(unknown)?

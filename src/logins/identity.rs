@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::token_login::TokenLogin;
 use crate::{
-    claims::{AccountKey, AuthRequest, ConnectionType, Presented, UnixTime, UserAccess, UserKey, looks_like_token},
+    claims::{AccountRef, AuthRequest, ConnectionType, Presented, UnixTime, UserAccess, UserKey, looks_like_token},
     model::Method,
 };
 
@@ -58,7 +58,7 @@ pub(super) struct Identity {
     pub source: Source,
     /// Of the login or the issuer.
     pub revision: i64,
-    pub account: AccountKey,
+    pub account: AccountRef,
     pub access: UserAccess,
     pub lifetime: Lifetime,
     pub max_connections: Option<NonZeroU32>,

@@ -20,12 +20,14 @@ mod identify;
 mod identity;
 mod jwks;
 mod jws;
+mod list_search;
 mod oidc;
 mod passwords;
 mod readiness;
 mod records;
 mod rules;
 mod second_connect;
+mod signer;
 mod slots;
 mod throttle;
 mod token_login;
@@ -57,6 +59,7 @@ pub use edit::NewCredential;
 pub use explain::{Explanation, Inquiry};
 pub use finish::COMMIT_MARGIN;
 pub use identity::{ClientFacts, method_of};
+pub use passwords::check_imported as check_password_hash;
 pub use readiness::{callout_account_problems, callout_problems};
 pub use records::Records;
 
@@ -98,7 +101,8 @@ impl Logins {
             oidc: oidc.clone(),
             bans: bans.clone(),
         });
-        let authorizer = Arc::new(Authorizer { store: store.clone(), master_keys, bans: bans.clone() });
+        let authorizer =
+            Arc::new(Authorizer { store: store.clone(), records: records.clone(), master_keys, bans: bans.clone() });
         let disconnector = Arc::new(Disconnector {
             approvals: approvals.clone(),
             admitted: admitted.clone(),
@@ -168,6 +172,9 @@ impl Logins {
             }
             Question::UpToDate { issuer, server, clients } => {
                 return self.disconnector.up_to_date(cluster, &issuer, &server, &clients).await.map(|ids| json!(ids));
+            }
+            Question::WithoutRole { role, server, clients } => {
+                return Ok(json!(self.disconnector.without_role(cluster, &role, &server, &clients)));
             }
             Question::Slot(request) => return self.slots.grant(cluster, &request, deadline).await.map(Value::Bool),
             Question::Denials(filter) => {

@@ -10,7 +10,7 @@ use crate::{
     store::Store,
 };
 
-/// While there is any problem, every login is denied. A cluster without a callout has none.
+/// While there is any problem, every login is denied. A cluster without a callout account's JWT has none.
 pub fn callout_problems(store: &Store, cluster: &Cluster) -> Result<Vec<String>, Failure> {
     Ok(examine(store, cluster)?.map(|examined| examined.problems.clone()).unwrap_or_default())
 }
@@ -23,18 +23,18 @@ pub(super) fn callout_may_place(store: &Store, cluster: &Cluster, account: Accou
 
 fn examine(store: &Store, cluster: &Cluster) -> Result<Option<Arc<Examined>>, Failure> {
     let config = cluster.settings().config.clone();
-    let Some(callout) = &config.callout else { return Ok(None) };
+    let (Some(callout), Some(account)) = (&config.callout, config.callout_account()) else { return Ok(None) };
     let examine = || {
-        let jwt = store.served_jwt(&cluster.name, callout.account())?;
+        let jwt = store.served_jwt(&cluster.name, account)?;
         let claims = jwt.as_deref().map(AccountClaims::of_stored).transpose()?;
         let problems = match &claims {
-            Some(claims) => callout_account_problems(claims, callout, config.operator.is_strict()),
+            Some(claims) => callout_account_problems(claims, callout, config.is_strict()),
             None => vec!["it is not stored; put its JWT in preload, or push it".into()],
         };
-        let problems = problems.iter().map(|problem| format!("the callout account {}: {problem}", callout.account()));
+        let problems = problems.iter().map(|problem| format!("the callout account {account}: {problem}"));
         Ok(Examined { under: config.clone(), problems: problems.collect(), claims })
     };
-    store.derived(callout.account(), |known: &Examined| Arc::ptr_eq(&known.under, &config), examine).map(Some)
+    store.derived(account, |known: &Examined| Arc::ptr_eq(&known.under, &config), examine).map(Some)
 }
 
 /// Cached, since every login needs it.
@@ -45,7 +45,8 @@ struct Examined {
 }
 
 pub fn callout_account_problems(claims: &AccountClaims, callout: &Callout, strict: bool) -> Vec<String> {
-    let (user, issuer, mut problems) = (&callout.credentials.user, callout.issuer.public(), Vec::new());
+    let Some(user) = callout.user.jwt() else { return Vec::new() };
+    let (issuer, mut problems) = (callout.issuer.public(), Vec::new());
     if !claims.has_callout() {
         problems
             .push("its authorization is gone, so servers ask nobody, and its sentinel is a login of its own".into());
@@ -55,7 +56,7 @@ pub fn callout_account_problems(claims: &AccountClaims, callout: &Callout, stric
     if let Some(reason) = claims.refusal_of(user, strict) {
         problems.push(format!("it does not admit claimward's user {}: {reason}", user.key));
     }
-    if issuer != callout.account() && !claims.has_signing_key(issuer) {
+    if issuer != user.account && !claims.has_signing_key(issuer) {
         problems.push(format!("{issuer}, of issuer_seed_file, is neither the account's key nor a signing key of it"));
     }
     if claims.exports_subject(crate::nats::AUTH_REQUESTS) {

@@ -1,9 +1,9 @@
-//! Reads logins, issuers, bans and shares.
+//! Reads logins, issuers, bans, shares, and the roles of config mode.
 
 use crate::{
-    claims::AccountKey,
+    claims::{AccountRef, Privileges},
     log::Log,
-    model::{AuthPolicy, AuthRecord, Caller, Code, Failure, Versioned, check_auth_name},
+    model::{AuthPolicy, AuthRecord, Caller, Code, Failure, NamedRole, Versioned, check_auth_name},
     store::{Store, StoreError},
 };
 
@@ -37,6 +37,11 @@ impl Records {
         require_clusters(caller, &record.value).map(|()| record.value.policy)
     }
 
+    pub fn named_role(&self, cluster: &str, account: AccountRef, name: &str) -> Result<Option<Privileges>, Failure> {
+        let record = self.record::<NamedRole>(&NamedRole::id(cluster, account, name))?;
+        Ok(record.and_then(|record| record.value.policy).map(|role| role.privileges))
+    }
+
     /// Whether the record is damaged, and only a write can mend it. A replica repairs it from the log.
     pub fn is_lost<T: AuthPolicy>(&self, name: &str) -> bool {
         !self.log.repairs_damage() && matches!(self.store.record::<AuthRecord<T>>(name), Err(StoreError::Damaged(_)))
@@ -46,7 +51,7 @@ impl Records {
     pub fn list<T: AuthPolicy>(
         &self,
         caller: &Caller,
-        account: Option<AccountKey>,
+        account: Option<AccountRef>,
         after: &str,
         limit: u32,
     ) -> Result<Page<T>, Failure> {

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{identity::ClientFacts, when::Expressions};
 use crate::{
-    claims::{AccountKey, ClaimError, UserAccess, text::quote},
+    claims::{AccountRef, ClaimError, UserAccess, text::quote},
     model::{Denial, ExternalId, Failure, Issuer, Reason, Rule, RuleAccount},
     store::Store,
 };
@@ -21,7 +21,7 @@ pub(super) struct Outcome<'a> {
     /// Among the rules that the API shows.
     pub index: usize,
     pub subject: String,
-    pub account: AccountKey,
+    pub account: AccountRef,
     pub access: UserAccess,
 }
 
@@ -74,13 +74,16 @@ impl Rules {
         Ok(())
     }
 
-    fn account_of(&self, rule: &Rule, claims: &Value) -> Result<AccountKey, Denial> {
+    fn account_of(&self, rule: &Rule, claims: &Value) -> Result<AccountRef, Denial> {
         let id = match &rule.account {
-            RuleAccount::Key(key) => return Ok(*key),
+            RuleAccount::Named(key) => return Ok(*key),
             RuleAccount::ExternalId(template) => template.filled(claims)?,
         };
         let found = self.store.record::<ExternalId>(&id).map_err(Failure::from)?.map(|found| found.value.creation);
         let missing = || Reason::UnknownAccount.because(format!("no account has the external_id {}", quote(&id)));
-        found.filter(|creation| creation.cluster == rule.cluster).map(|creation| creation.account).ok_or_else(missing)
+        found
+            .filter(|creation| creation.cluster == rule.cluster)
+            .map(|creation| creation.account.into())
+            .ok_or_else(missing)
     }
 }

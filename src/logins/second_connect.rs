@@ -14,7 +14,7 @@ use crate::{
     claims::{AccountKey, AuthRequest},
     delivery::Cluster,
     model::{Denial, Reason},
-    nats::{NatsError, Session},
+    nats::{Filter, NatsError, Session},
 };
 
 /// By server id. Logins that wait at the same time share one request, so a crowd costs the server little.
@@ -31,8 +31,7 @@ impl SecondConnects {
         let unknown = |cause: &dyn std::fmt::Display| {
             Reason::Internal.because(format!("its server did not say whether it has logged in before: {cause}"))
         };
-        let callout = cluster.settings().config.callout.as_ref().map(|callout| callout.account());
-        let callout = callout.ok_or_else(|| unknown(&"the callout is no longer configured"))?;
+        let callout = cluster.settings().config.callout_account();
         let session = cluster.link.wait(deadline, |link| link.session.clone().ok().filter(|open| !open.is_closed()));
         let session = session.await.ok_or_else(|| unknown(&"there is no system connection"))?;
         match timeout_at(deadline, self.is_fresh(&session, callout, request)).await.unwrap_or(Err(NatsError::Timeout)) {
@@ -42,7 +41,21 @@ impl SecondConnects {
         }
     }
 
-    async fn is_fresh(&self, session: &Session, callout: AccountKey, request: &AuthRequest) -> Result<bool, NatsError> {
+    async fn is_fresh(
+        &self,
+        session: &Session,
+        callout: Option<AccountKey>,
+        request: &AuthRequest,
+    ) -> Result<bool, NatsError> {
+        // Without an operator, a connection waits in the account that it is in.
+        let callout = match callout {
+            Some(account) => account,
+            None if request.is_leaf_node() => {
+                let open = session.list(&request.server, Filter::default()).all().await?;
+                return Ok(open.iter().all(|one| one.id != request.client));
+            }
+            None => return session.has_no_subscriptions(&request.server, request.client).await,
+        };
         let (needed_from, shared) = (Instant::now(), self.listing_of(&request.server));
         let mut latest = shared.lock().await;
         // An earlier listing may be from before this connection's CONNECT.

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
 use crate::{
-    claims::AccountKey,
+    claims::AccountRef,
     delivery::{Cluster, Replicas},
     model::{Code, ConnectionId, Denial, Failure, OpenConnection, Question, Reason, SlotRequest},
     nats::{Filter, LOOKUP_WINDOW, NatsError},
@@ -30,7 +30,7 @@ const TIDY_EVERY: Duration = Duration::from_secs(1);
 const HANDOVER: Duration = LOOKUP_WINDOW.saturating_add(Duration::from_secs(30));
 
 /// The cluster, the account and the identity.
-type Key = (String, AccountKey, String);
+type Key = (String, AccountRef, String);
 
 #[derive(Default)]
 pub(super) struct Slots(Mutex<HashMap<Key, Arc<tokio::sync::Mutex<Usage>>>>);
@@ -182,7 +182,7 @@ pub(super) fn servers_to_count<'a>(cluster: &Cluster, others: impl Iterator<Item
 pub(super) async fn connections_of(
     cluster: &Cluster,
     servers: &BTreeSet<String>,
-    account: AccountKey,
+    account: AccountRef,
     identity: Option<&str>,
 ) -> Result<Vec<(String, OpenConnection)>, Failure> {
     let session = &cluster.session(cluster.deadline()).await?;

@@ -2,14 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::claims::{AccountKey, UnixTime};
+use crate::claims::{AccountRef, UnixTime};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct AuditEntry {
     pub time: UnixTime,
     pub actor: String,
     pub action: String,
-    pub account: Option<AccountKey>,
+    pub account: Option<AccountRef>,
     pub cluster: Option<String>,
     pub outcome: String,
     pub detail: String,
@@ -89,7 +89,7 @@ impl AuditEntry {
         Self::new(time, Self::OWN_ACTOR, action)
     }
 
-    pub fn on(self, cluster: &str, account: Option<AccountKey>) -> Self {
+    pub fn on(self, cluster: &str, account: Option<AccountRef>) -> Self {
         Self { cluster: Some(cluster.to_owned()), account, ..self }
     }
 

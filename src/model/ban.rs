@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::{AuthPolicy, CalloutPolicy, Code, Failure, Location, Search};
-use crate::claims::{AccountKey, UnixTime};
+use crate::claims::{AccountRef, UnixTime};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Ban {
@@ -60,11 +60,11 @@ impl BanTarget {
 impl AuthPolicy for Ban {
     const KIND: &str = "ban";
 
-    fn accounts(&self) -> BTreeSet<(String, AccountKey)> {
+    fn accounts(&self) -> BTreeSet<(String, AccountRef)> {
         BTreeSet::new()
     }
 
-    fn owner(&self) -> Option<AccountKey> {
+    fn owner(&self) -> Option<AccountRef> {
         None
     }
 

@@ -12,7 +12,7 @@ use crate::claims::{AccountKey, Operator, OperatorKey};
 pub struct ClusterRecord {
     /// Where the accounts are delivered. It follows the configuration only by a confirmed move.
     pub url: ClusterUrl,
-    /// Kept so that it can be served after the cluster has left the configuration.
+    /// Kept so that it can be served after the cluster has left the configuration. Empty in config mode.
     pub operator_jwt: String,
     /// As a server confirmed it.
     pub system_account: Option<AccountKey>,

@@ -5,7 +5,7 @@ use time::OffsetDateTime;
 use utoipa::ToSchema;
 
 use super::Failure;
-use crate::claims::{AccountKey, ClaimError, UserRefusal};
+use crate::claims::{AccountRef, ClaimError, UserRefusal};
 
 /// Neither `detail` nor `identity` holds what a client has merely typed, since that may be a secret in the wrong field.
 #[derive(Debug, Clone, PartialEq)]
@@ -13,7 +13,7 @@ pub struct Denial {
     pub reason: Reason,
     pub detail: String,
     pub identity: Option<String>,
-    pub account: Option<AccountKey>,
+    pub account: Option<AccountRef>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -52,7 +52,7 @@ pub enum Reason {
 
 impl Denial {
     /// Adds who it was, unless that is known already.
-    pub fn of(self, identity: &str, account: Option<AccountKey>) -> Self {
+    pub fn of(self, identity: &str, account: Option<AccountRef>) -> Self {
         Self { identity: self.identity.or_else(|| Some(identity.into())), account: self.account.or(account), ..self }
     }
 }
@@ -154,7 +154,7 @@ pub struct RefusedLogin {
     pub server_name: Option<String>,
     pub address: Option<String>,
     pub identity: Option<String>,
-    pub account: Option<AccountKey>,
+    pub account: Option<AccountRef>,
     pub reason: Reason,
     pub detail: String,
     pub refused_by: RefusedBy,
@@ -169,7 +169,7 @@ pub enum RefusedBy {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct DenialFilter {
-    pub account: Option<AccountKey>,
+    pub account: Option<AccountRef>,
     pub identity: Option<String>,
     pub limit: usize,
 }

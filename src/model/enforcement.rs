@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 use super::Version;
-use crate::claims::{AccountClaims, AccountKey, ConnectionType, UnixTime, UserKey, text::Secret};
+use crate::claims::{AccountClaims, AccountKey, AccountRef, ConnectionType, UnixTime, UserKey, text::Secret};
 
 /// The work that is left after one or more changes. It is committed with them, and done after their delivery.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -41,7 +41,7 @@ pub struct Enforcement {
 #[derive(Clone)]
 pub struct OpenConnection {
     pub id: u64,
-    pub account: AccountKey,
+    pub account: AccountRef,
     pub connection_type: ConnectionType,
     pub address: String,
     /// The name that the callout gave it, or else whatever the client has typed, which may be a secret.
@@ -59,6 +59,8 @@ pub struct OpenConnection {
     /// Its user's key, as far as the server tells.
     pub key: Option<UserKey>,
     pub signing_key: Option<AccountKey>,
+    /// It is a user of nats.conf, which has not come through the callout.
+    pub is_static: bool,
 }
 
 impl OpenConnection {
@@ -67,7 +69,7 @@ impl OpenConnection {
     }
 
     pub fn may_be_from_callout(&self) -> bool {
-        self.has_permissions.is_none()
+        self.has_permissions.is_none() && !self.is_static
     }
 }
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{Account, AuditEntry, Idempotency, IssuedUser, Lease, Record, Version};
-use crate::claims::{AccountKey, UnixTime};
+use crate::claims::{AccountKey, AccountRef, UnixTime};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Entry {
@@ -47,7 +47,7 @@ pub enum Change {
 pub struct RawRecord {
     pub kind: String,
     pub id: String,
-    pub owner: Option<AccountKey>,
+    pub owner: Option<AccountRef>,
     pub expires_at: Option<UnixTime>,
     pub unfinished: bool,
     pub body: String,

@@ -18,6 +18,11 @@ pub struct Failure {
 }
 
 impl Failure {
+    pub fn needs_operator() -> Self {
+        let detail = "this needs an operator, and the cluster has mode = \"config\": its accounts are in nats.conf";
+        Self::new(Code::NeedsOperator, detail)
+    }
+
     pub fn new(code: Code, detail: impl Into<String>) -> Self {
         Self { code, detail: detail.into(), receipt: None, server: None }
     }
@@ -61,6 +66,7 @@ pub enum Code {
     CannotLockOut,
     ServerPresent,
     NoCallout,
+    NeedsOperator,
     CredentialInUse,
     NameTaken,
     RoleInUse,
@@ -83,6 +89,7 @@ pub enum Code {
     Undelivered,
     ClusterUnavailable,
     ResolverNotWired,
+    CalloutNotWired,
     SigningKeyUntrusted,
     RemovalBlocked,
     NoQuorum,
@@ -98,6 +105,7 @@ impl Code {
             Self::Undelivered
                 | Self::ClusterUnavailable
                 | Self::ResolverNotWired
+                | Self::CalloutNotWired
                 | Self::SigningKeyUntrusted
                 | Self::RemovalBlocked
                 | Self::NoQuorum

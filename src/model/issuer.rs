@@ -13,7 +13,7 @@ use super::{
     AuthPolicy, AuthRecord, CalloutPolicy, Code, Denial, Failure, Location, Reason, Record, Rule, RuleAccount, Search,
     rule::claim_text,
 };
-use crate::claims::{AccountKey, ClaimError, UnixTime, text::quote};
+use crate::claims::{AccountRef, ClaimError, UnixTime, text::quote};
 
 /// It becomes part of a connection's name.
 pub const MAX_SUBJECT_BYTES: usize = 1024;
@@ -45,8 +45,8 @@ impl CalloutPolicy for Issuer {
 impl AuthPolicy for Issuer {
     const KIND: &str = "issuer";
 
-    fn accounts(&self) -> BTreeSet<(String, AccountKey)> {
-        self.rules.iter().filter_map(|rule| Some((rule.cluster.clone(), rule.account.key()?))).collect()
+    fn accounts(&self) -> BTreeSet<(String, AccountRef)> {
+        self.rules.iter().filter_map(|rule| Some((rule.cluster.clone(), rule.account.named()?))).collect()
     }
 
     fn clusters(&self) -> BTreeSet<String> {
@@ -72,7 +72,7 @@ impl AuthPolicy for Issuer {
         outdated.map(|(_, rule)| rule.location()).collect()
     }
 
-    fn owner(&self) -> Option<AccountKey> {
+    fn owner(&self) -> Option<AccountRef> {
         None
     }
 }
@@ -97,7 +97,7 @@ impl Issuer {
     /// Whether it has only what releases without identities know. Those would ignore the rest, and admit more.
     pub fn has_only_plain_rules(&self) -> bool {
         let is_plain =
-            |rule: &Rule| rule.when.is_none() && rule.max_connections.is_none() && rule.account.key().is_some();
+            |rule: &Rule| rule.when.is_none() && rule.max_connections.is_none() && rule.account.named().is_some();
         self.subject_claim.is_none() && self.rules.iter().all(is_plain)
     }
 
@@ -251,7 +251,7 @@ mod tests {
         // A digit sets the rule's max_connections.
         let of = |names: &str| {
             let rule = |word: &str| Rule {
-                account: RuleAccount::Key(accounts[usize::from(word.as_bytes()[0] - b'a')]),
+                account: RuleAccount::Named(accounts[usize::from(word.as_bytes()[0] - b'a')].into()),
                 max_connections: word[1..].parse().ok(),
                 ..rule(json!({"team": word[..1]}), Value::Null)
             };
@@ -262,7 +262,7 @@ mod tests {
             "abcd"
                 .chars()
                 .zip(accounts)
-                .filter(|(_, key)| found.contains(&("main".into(), Some(*key))))
+                .filter(|(_, key)| found.contains(&("main".into(), Some((*key).into()))))
                 .map(|it| it.0)
                 .collect()
         };

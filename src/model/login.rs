@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Code, Failure, Record, Search, Version};
-use crate::claims::{AccountKey, UnixTime, UserAccess, UserKey, text::quote};
+use crate::claims::{AccountRef, UnixTime, UserAccess, UserKey, text::quote};
 
 /// For how long a deleted login or issuer is remembered, so that repeating the deletion is no 404.
 const TOMBSTONE_LIFETIME: UnixTime = 24 * 3600;
@@ -21,22 +21,22 @@ pub struct AuthRecord<T> {
     pub revision: i64,
     pub changed_at: UnixTime,
     /// The accounts, with their clusters, that may still have connections from an earlier policy.
-    pub ending: BTreeSet<(String, AccountKey)>,
+    pub ending: BTreeSet<(String, AccountRef)>,
     /// The clusters in which any account may have some.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub ending_anywhere: BTreeSet<String>,
 }
 
 /// A cluster, and one of its accounts or else any.
-pub type Location = (String, Option<AccountKey>);
+pub type Location = (String, Option<AccountRef>);
 
 pub trait AuthPolicy: Clone + PartialEq + Serialize + serde::de::DeserializeOwned + Send + Sync + 'static {
     const KIND: &'static str;
 
     /// The accounts that it leads to, with their clusters.
-    fn accounts(&self) -> BTreeSet<(String, AccountKey)>;
+    fn accounts(&self) -> BTreeSet<(String, AccountRef)>;
 
-    fn owner(&self) -> Option<AccountKey>;
+    fn owner(&self) -> Option<AccountRef>;
 
     fn clusters(&self) -> BTreeSet<String> {
         self.accounts().into_iter().map(|(cluster, _)| cluster).collect()
@@ -100,7 +100,7 @@ impl<T: AuthPolicy> AuthRecord<T> {
 impl<T: AuthPolicy> Record for AuthRecord<T> {
     const KIND: &str = T::KIND;
 
-    fn owner(&self) -> Option<AccountKey> {
+    fn owner(&self) -> Option<AccountRef> {
         self.policy.as_ref()?.owner()
     }
 
@@ -130,7 +130,7 @@ pub fn check_auth_name(name: &str) -> Result<(), Failure> {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Login {
     pub cluster: String,
-    pub account: AccountKey,
+    pub account: AccountRef,
     pub credential: Credential,
     #[serde(flatten)]
     pub access: UserAccess,
@@ -149,11 +149,11 @@ impl CalloutPolicy for Login {
 impl AuthPolicy for Login {
     const KIND: &str = "login";
 
-    fn accounts(&self) -> BTreeSet<(String, AccountKey)> {
+    fn accounts(&self) -> BTreeSet<(String, AccountRef)> {
         [(self.cluster.clone(), self.account)].into()
     }
 
-    fn owner(&self) -> Option<AccountKey> {
+    fn owner(&self) -> Option<AccountRef> {
         Some(self.account)
     }
 }

@@ -17,6 +17,7 @@ mod history;
 mod issuer;
 mod lease;
 mod login;
+mod named_role;
 mod own_keys;
 mod push;
 mod receipt;
@@ -58,7 +59,8 @@ pub use lease::{ConnectionId, Lease, LegacyMembers, LegacyRoster, Process, Store
 pub use login::{
     AuthPolicy, AuthRecord, CalloutPolicy, Credential, CredentialIndex, Location, Login, Method, check_auth_name,
 };
-pub use own_keys::check_role_name;
+pub use named_role::NamedRole;
+pub use own_keys::{MAX_ROLES, check_role_name};
 pub use push::{Push, PushOptions, check_validity};
 pub use receipt::{Need, Outcome, Receipt, ServerOutcome};
 pub use record::{PROVISIONAL, Record, Version, Versioned};

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use super::{Account, Code, Failure, IssuedUser, Sealed, account::OwnKey};
 use crate::claims::{AccountClaims, AccountKey, Inbox, Privileges, UnixTime, UserAccess, text::quote};
 
-const MAX_ROLES: usize = 256;
+pub const MAX_ROLES: usize = 256;
 
 /// Past this many, the oldest withdrawn keys are forgotten.
 const MAX_REMEMBERED: usize = 1024;

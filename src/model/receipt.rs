@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Account, State};
-use crate::claims::AccountKey;
+use crate::claims::AccountRef;
 
 /// Which servers have to confirm.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ impl Need {
 pub struct Receipt {
     /// Null if the request failed before it had an account.
     #[schema(value_type = Option<String>)]
-    pub account: Option<AccountKey>,
+    pub account: Option<AccountRef>,
     pub cluster: Option<String>,
     /// The generation of the served JWT. Null if nothing was stored.
     pub generation: Option<i64>,
@@ -50,7 +50,7 @@ pub struct Receipt {
 impl Receipt {
     pub fn stored(account: &Account) -> Self {
         Self {
-            account: Some(account.key),
+            account: Some(account.key.into()),
             cluster: Some(account.cluster.clone()),
             generation: Some(account.generation),
             stored: true,

@@ -2,7 +2,7 @@
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::claims::{AccountKey, UnixTime};
+use crate::claims::{AccountRef, UnixTime};
 
 /// The position of a commit in the log. It rises across all records, so a version never comes back.
 pub type Version = i64;
@@ -21,7 +21,7 @@ pub trait Record: Serialize + DeserializeOwned {
     const KIND: &'static str;
 
     /// The account whose deletion has to find this record.
-    fn owner(&self) -> Option<AccountKey> {
+    fn owner(&self) -> Option<AccountRef> {
         None
     }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{
     Account, ConnectionId, DenialFilter, Failure, HistoryVersion, LogPosition, Need, Receipt, Selector, Version,
 };
-use crate::claims::{AccountKey, OperatorKey};
+use crate::claims::{AccountKey, AccountRef, OperatorKey};
 
 /// A replica's word on itself, twice a second.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -84,7 +84,7 @@ pub enum Question {
     },
     /// The same, from a release without the lease.
     EndApprovals {
-        accounts: Vec<AccountKey>,
+        accounts: Vec<AccountRef>,
         name: Option<String>,
         min_age: Duration,
         servers: Vec<String>,
@@ -93,7 +93,13 @@ pub enum Question {
     UpToDate {
         issuer: String,
         server: String,
-        clients: Vec<(AccountKey, u64)>,
+        clients: Vec<(AccountRef, u64)>,
+    },
+    /// Which of these connections have you admitted by a token, under another role or none?
+    WithoutRole {
+        role: String,
+        server: String,
+        clients: Vec<(AccountRef, u64)>,
     },
     /// For the lease holder: is there room for this connection under its `max_connections`?
     Slot(SlotRequest),
@@ -108,7 +114,7 @@ pub enum Question {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SlotRequest {
-    pub account: AccountKey,
+    pub account: AccountRef,
     pub identity: String,
     pub max_connections: NonZeroU32,
     pub connection: ConnectionId,
@@ -166,7 +172,13 @@ impl Order {
     /// Stored, and not delivered.
     pub fn receipt(&self, cluster: &str) -> Receipt {
         let (account, generation) = (Some(self.account), Some(self.generation));
-        Receipt { account, cluster: Some(cluster.to_owned()), generation, stored: true, ..Receipt::default() }
+        Receipt {
+            account: account.map(Into::into),
+            cluster: Some(cluster.to_owned()),
+            generation,
+            stored: true,
+            ..Receipt::default()
+        }
     }
 }
 

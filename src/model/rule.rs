@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{Denial, Location, Reason};
-use crate::claims::{AccountKey, ClaimError, UserAccess, is_plain_token, text::quote};
+use crate::claims::{AccountRef, ClaimError, UserAccess, is_plain_token, text::quote};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Rule {
@@ -30,15 +30,15 @@ pub struct Rule {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum RuleAccount {
     #[serde(rename = "account")]
-    Key(AccountKey),
+    Named(AccountRef),
     #[serde(rename = "account_external_id")]
     ExternalId(ExternalIdTemplate),
 }
 
 impl RuleAccount {
-    pub fn key(&self) -> Option<AccountKey> {
+    pub fn named(&self) -> Option<AccountRef> {
         match self {
-            Self::Key(key) => Some(*key),
+            Self::Named(account) => Some(*account),
             Self::ExternalId(_) => None,
         }
     }
@@ -128,7 +128,7 @@ impl Rule {
     }
 
     pub fn location(&self) -> Location {
-        (self.cluster.clone(), self.account.key())
+        (self.cluster.clone(), self.account.named())
     }
 
     /// Rules with the same test match the same logins.
@@ -257,7 +257,7 @@ pub(super) mod tests {
         let conditions = conditions.as_object().unwrap().clone();
         let access = serde_json::from_value(json!({"permissions": template})).unwrap();
         Rule::check(&conditions, &access).unwrap();
-        let account = RuleAccount::Key(AccountSeed::generate().public());
+        let account = RuleAccount::Named(AccountSeed::generate().public().into());
         Rule { conditions, when: None, cluster: "main".into(), account, access, max_connections: None, erased: false }
     }
 

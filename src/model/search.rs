@@ -3,12 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::BanTarget;
-use crate::claims::AccountKey;
+use crate::claims::AccountRef;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Selector {
     /// `None` is every account.
-    pub accounts: Option<Vec<AccountKey>>,
+    pub accounts: Option<Vec<AccountRef>>,
     pub search: Search,
 }
 
@@ -24,11 +24,11 @@ pub enum Search {
 }
 
 impl Selector {
-    pub fn in_account(account: AccountKey, search: Search) -> Self {
+    pub fn in_account(account: AccountRef, search: Search) -> Self {
         Self { accounts: Some(vec![account]), search }
     }
 
-    pub fn covers(&self, account: AccountKey) -> bool {
+    pub fn covers(&self, account: AccountRef) -> bool {
         self.accounts.as_ref().is_none_or(|accounts| accounts.contains(&account))
     }
 }

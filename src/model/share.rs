@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Account, AuthPolicy, Code, Failure, Version};
-use crate::claims::{AccountClaims, AccountKey, ClaimError, ShareHalf, ShareHalves, ShareTerms};
+use crate::claims::{AccountClaims, AccountKey, AccountRef, ClaimError, ShareHalf, ShareHalves, ShareTerms};
 
 const MAX_SHARES: usize = 1000;
 
@@ -31,11 +31,11 @@ impl Share {
 impl AuthPolicy for Share {
     const KIND: &str = "share";
 
-    fn accounts(&self) -> BTreeSet<(String, AccountKey)> {
-        [self.terms.from, self.terms.to].map(|key| (self.cluster.clone(), key)).into()
+    fn accounts(&self) -> BTreeSet<(String, AccountRef)> {
+        [self.terms.from, self.terms.to].map(|key| (self.cluster.clone(), key.into())).into()
     }
 
-    fn owner(&self) -> Option<AccountKey> {
+    fn owner(&self) -> Option<AccountRef> {
         None
     }
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{Account, Code, Failure, Lifecycle, Record, Sealed, TokenDigest};
-use crate::claims::{AccountKey, UnixTime, text::quote};
+use crate::claims::{AccountKey, AccountRef, UnixTime, text::quote};
 
 /// For the name of a new or renamed account. nsc stores an account as `accounts/NAME/NAME.jwt`, and trims the name.
 pub fn check_account_name(name: &str) -> Result<(), Failure> {
@@ -74,8 +74,8 @@ impl Idempotency {
 impl Record for Idempotency {
     const KIND: &str = "idempotency";
 
-    fn owner(&self) -> Option<AccountKey> {
-        Some(self.creation.account)
+    fn owner(&self) -> Option<AccountRef> {
+        Some(self.creation.account.into())
     }
 
     fn expires_at(&self) -> Option<UnixTime> {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Record;
-use crate::claims::{AccountClaims, AccountKey, UnixTime, UserAccess, UserKey};
+use crate::claims::{AccountClaims, AccountKey, AccountRef, UnixTime, UserAccess, UserKey};
 
 /// A user that was issued here, with the facts of its latest JWT. Neither its seed nor a JWT is kept.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -110,8 +110,8 @@ impl IssuedUser {
 impl Record for IssuedUser {
     const KIND: &str = "user";
 
-    fn owner(&self) -> Option<AccountKey> {
-        Some(self.account)
+    fn owner(&self) -> Option<AccountRef> {
+        Some(self.account.into())
     }
 
     /// It is kept for `audit_retention` after that.

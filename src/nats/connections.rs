@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{CONNECTS, Filter, Loaded, NatsError, Session, replies};
 use crate::{
-    claims::{AccountKey, FAR_FUTURE, ShareTerms, ShownUser, UserKey},
+    claims::{AccountKey, AccountRef, FAR_FUTURE, ShareTerms, ShownUser, UserKey},
     model::OpenConnection,
 };
 
@@ -29,8 +29,12 @@ impl Session {
     }
 
     /// An account's clients and leaf nodes, oldest first. It lacks none that is open all the while.
-    pub async fn connections(&self, server: &str, account: AccountKey) -> Result<Vec<OpenConnection>, NatsError> {
-        self.list(server, Filter { account: Some(account), shown_as: None }).all().await
+    pub async fn connections(
+        &self,
+        server: &str,
+        account: impl Into<AccountRef>,
+    ) -> Result<Vec<OpenConnection>, NatsError> {
+        self.list(server, Filter { account: Some(account.into()), shown_as: None }).all().await
     }
 
     /// Whether the server has loaded the account without all of its imports, or cannot tell.

@@ -6,6 +6,9 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::time::sleep;
 
 use super::{DialTarget, Endpoint, NatsError, Session};
+use crate::model::ClusterUrl;
+
+const MAX_ADVERTISED: usize = 16;
 
 /// The next server is tried after this long while earlier attempts go on, so that a frozen server delays little.
 const STAGGER: Duration = Duration::from_millis(200);
@@ -32,7 +35,13 @@ pub async fn connect_to_any<F: Future<Output = bool>>(
             Err(error) => errors.push(error),
         }
     }
-    let reported =
-        errors.into_iter().min_by_key(|(index, error)| (!matches!(error, NatsError::LoginRefused(_)), *index));
+    let reported = errors.into_iter().min_by_key(|(index, error)| (!error.is_refusal(), *index));
     Err(reported.map_or(NatsError::Closed, |(_, error)| error))
+}
+
+/// The addresses that the session's server tells of, beyond those in the URL.
+pub fn advertised_by(session: &Session, url: &ClusterUrl) -> Vec<String> {
+    let scheme = if url.servers().any(|server| server.starts_with("tls:")) { "tls" } else { "nats" };
+    let addresses = session.server().connect_urls.into_iter().map(|address| format!("{scheme}://{address}"));
+    addresses.filter(|address| url.servers().all(|own| own != address)).take(MAX_ADVERTISED).collect()
 }

@@ -6,6 +6,8 @@ use crate::model::{Code, Failure};
 pub enum NatsError {
     #[error("{0} refused the credentials; check that it trusts the operator and can load their account")]
     LoginRefused(String),
+    #[error("{0} refused claimward's user; check its credential, and that nats.conf has it among the auth_users")]
+    UserRefused(String),
     #[error("cannot connect to {0}: {1}")]
     Unreachable(String, String),
     #[error("the connection to NATS was lost")]
@@ -23,6 +25,12 @@ pub enum NatsError {
     NoSuchAccount(String),
     #[error("the server answered: {0}")]
     BadReply(String),
+}
+
+impl NatsError {
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::LoginRefused(_) | Self::UserRefused(_))
+    }
 }
 
 impl From<NatsError> for Failure {

@@ -1,23 +1,26 @@
 //! Lists a server's connections page by page, while they come and go.
 
+use std::time::Duration;
+
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use time::OffsetDateTime;
 
 use super::{NatsError, Session, is_at_least, replies};
 use crate::{
-    claims::{AccountKey, ConnectionType, ShownUser},
+    claims::{AccountRef, ConnectionType, ShownUser},
     model::{OpenConnection, parse_rfc3339},
 };
 
 /// A server goes through all of its connections for each page, so pages are large.
 const PAGE: usize = 2048;
+const LONGEST_LOGIN: Duration = Duration::from_secs(60);
 const OVERLAP: usize = 32;
 const ACCOUNTS_AT_ONCE: usize = 16;
 
 #[derive(Clone, Copy, Default)]
 pub struct Filter<'a> {
-    pub account: Option<AccountKey>,
+    pub account: Option<AccountRef>,
     pub shown_as: Option<&'a str>,
 }
 
@@ -87,7 +90,7 @@ impl Listing<'_> {
             }
             Ok::<_, NatsError>(all)
         };
-        let lists = stream::iter(session.loaded_accounts(server).await?).map(of).buffer_unordered(ACCOUNTS_AT_ONCE);
+        let lists = stream::iter(session.accounts_on(server).await?).map(of).buffer_unordered(ACCOUNTS_AT_ONCE);
         let mut all: Page = lists.try_concat().await?;
         all.sort_by_key(|(cursor, _)| cursor.id);
         self.is_done = true;
@@ -115,8 +118,11 @@ impl Listing<'_> {
                 continue;
             }
             (self.last.id, left) = (id, left.saturating_sub(1));
-            if let Some(account) = account.or_else(|| one["account"].as_str()?.parse().ok()) {
-                page.push((self.last, connection(id, account, one, now)?));
+            if let Some(account) = account.or_else(|| self.session.account_named(one["account"].as_str())) {
+                let connection = connection(id, account, one, now, self.session.has_operator())?;
+                let listed =
+                    if self.session.has_operator() { Some(connection) } else { in_config_mode(connection, one) };
+                page.extend(listed.map(|connection| (self.last, connection)));
             }
             // Ids rise, so clients that reconnect meanwhile come last, and must not keep this going.
             self.is_done = left == 0 && time(&one["start"])? > began_at;
@@ -127,9 +133,16 @@ impl Listing<'_> {
     }
 }
 
-fn connection(id: u64, account: AccountKey, listed: &Value, now: OffsetDateTime) -> Result<OpenConnection, NatsError> {
+fn connection(
+    id: u64,
+    account: AccountRef,
+    listed: &Value,
+    now: OffsetDateTime,
+    has_operator: bool,
+) -> Result<OpenConnection, NatsError> {
     let text = |name: &str| listed[name].as_str().unwrap_or_default();
-    let (user, started) = (ShownUser::read(text("jwt")), time(&listed["start"])?);
+    // Without an operator, a JWT is whatever the client has sent.
+    let (user, started) = (ShownUser::read(text("jwt")).filter(|_| has_operator), time(&listed["start"])?);
     Ok(OpenConnection {
         id,
         account,
@@ -144,7 +157,18 @@ fn connection(id: u64, account: AccountKey, listed: &Value, now: OffsetDateTime)
         key: user.as_ref().map(|user| user.key).or_else(|| text("authorized_user").parse().ok()),
         name: user.map(|user| user.name),
         signing_key: text("issuer_key").parse().ok(),
+        is_static: false,
     })
+}
+
+/// `None` while it may still be logging in: a server then lists it under whatever name it has typed.
+fn in_config_mode(connection: OpenConnection, listed: &Value) -> Option<OpenConnection> {
+    // Only users with an nkey and those from the callout have this. The callout gives no name that is a key.
+    let has_issuer = listed["issuer_key"].is_string();
+    let is_active = ["subscriptions", "in_msgs"].iter().any(|count| listed[count] != 0);
+    let is_static = !has_issuer || connection.key.is_some();
+    let connection = OpenConnection { is_static, ..connection };
+    (!is_static || is_active || connection.age > Some(LONGEST_LOGIN)).then_some(connection)
 }
 
 fn total(reply: &Value) -> Result<usize, NatsError> {

@@ -1,5 +1,6 @@
 //! Connections to servers, the system requests, and what the replies mean.
 
+mod callout_probe;
 mod connections;
 mod dial;
 mod dial_target;
@@ -8,6 +9,7 @@ mod jetstream;
 mod listing;
 mod loaded;
 mod log_throttle;
+mod named_accounts;
 mod refusals;
 mod replies;
 mod requests;
@@ -17,7 +19,8 @@ mod session;
 #[cfg(test)]
 mod tests;
 
-pub use dial::connect_to_any;
+pub use callout_probe::{CalloutFault, CalloutWiring, PROBE_NAME, probe_callout};
+pub use dial::{advertised_by, connect_to_any};
 pub use dial_target::DialTarget;
 pub use error::NatsError;
 pub use jetstream::{JetStreamError, StoredMessage, Stream, StreamInfo};
@@ -27,8 +30,8 @@ pub use log_throttle::LogThrottle;
 pub use refusals::ServerRefusal;
 pub use replies::{Ack, Facts, PingReply, StandaloneStorage, is_at_least, unsupported};
 pub use requests::{
-    AUTH_ERRORS, AUTH_REQUESTS, Announcement, CONNECTS, DISCONNECTS, LOOKUP_WINDOW, NSC_PUSHES, REPLIES_TO_SERVERS,
-    SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE,
+    AUTH_ERRORS, AUTH_REQUESTS, Announcement, CONFIG_MODE_PUBLISH, CONFIG_MODE_SUBSCRIBE, CONNECTS, DISCONNECTS,
+    LOOKUP_WINDOW, NSC_PUSHES, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE, sender_xkey,
 };
 pub use roll_call::RollCall;
 pub use session::{Endpoint, Replies, Role, Session, is_from_claimward, log_in};

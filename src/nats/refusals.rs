@@ -4,7 +4,7 @@ use futures_util::{Stream, StreamExt, stream::select};
 use serde::Deserialize;
 
 use super::{AUTH_ERRORS, DISCONNECTS, NatsError, Session};
-use crate::claims::{AccountKey, text::Secret};
+use crate::claims::{AccountRef, text::Secret};
 
 const ACCOUNT_IS_FULL: &str = "Maximum Account Connections Exceeded";
 
@@ -17,7 +17,7 @@ pub struct ServerRefusal {
     pub kind: String,
     pub client_type: String,
     /// The account that the connection was in by then.
-    pub account: Option<AccountKey>,
+    pub account: Option<AccountRef>,
     pub jwt: Secret,
     /// Only one replica is told of these.
     pub is_account_full: bool,
@@ -31,11 +31,14 @@ impl Session {
             std::future::ready(str::from_utf8(&event.payload).is_ok_and(|text| text.contains(ACCOUNT_IS_FULL)))
         });
         let events = select(self.listen(AUTH_ERRORS).await?, full);
-        Ok(events.filter_map(|event| std::future::ready(read(&event.payload, event.subject.ends_with(".DISCONNECT")))))
+        let session = self.clone();
+        Ok(events.filter_map(move |event| {
+            std::future::ready(read(&session, &event.payload, event.subject.ends_with(".DISCONNECT")))
+        }))
     }
 }
 
-fn read(event: &[u8], is_disconnect: bool) -> Option<ServerRefusal> {
+fn read(session: &Session, event: &[u8], is_disconnect: bool) -> Option<ServerRefusal> {
     #[derive(Deserialize)]
     struct Event {
         server: Server,
@@ -65,7 +68,7 @@ fn read(event: &[u8], is_disconnect: bool) -> Option<ServerRefusal> {
         address: client.host,
         kind: client.kind,
         client_type: client.client_type,
-        account: client.acc.parse().ok(),
+        account: session.account_named(Some(&client.acc)),
         jwt: client.jwt.into(),
         is_account_full: is_disconnect,
     })

@@ -93,6 +93,9 @@ pub struct Facts {
     pub syncs_always: bool,
     /// Set if it has JetStream and no peers. Only such a server reserves storage for accounts.
     pub standalone: Option<StandaloneStorage>,
+    /// It has answered a cluster in config mode, and so needs no operator.
+    #[serde(default)]
+    pub is_in_config_mode: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -125,6 +128,7 @@ impl Facts {
             max_payload: max_payload as usize,
             max_control_line: varz["max_control_line"].as_u64().unwrap_or(4096) as usize,
             jetstream: config.is_object(),
+            is_in_config_mode: false,
             takes_leaf_nodes: varz["leaf"]["port"].as_i64().is_some_and(|port| port != 0),
             syncs_always: config["sync_always"] == true,
             standalone: (config.is_object() && !clustered).then(|| StandaloneStorage {
@@ -134,9 +138,9 @@ impl Facts {
         })
     }
 
-    /// One without an operator, such as a leaf node that links its system account for monitoring, holds no JWTs.
-    pub fn has_operator(&self) -> bool {
-        !self.trusted.is_empty() || self.system_account.is_some()
+    /// Beside servers with an operator, one without holds no JWTs. A leaf node that is linked for monitoring is such a one.
+    pub fn takes_part(&self) -> bool {
+        self.is_in_config_mode || !self.trusted.is_empty() || self.system_account.is_some()
     }
 
     pub fn release(&self) -> Release {

@@ -11,7 +11,7 @@ use serde_json::json;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{Facts, Loaded, NatsError, PingReply, Replies, RollCall, Session, replies};
-use crate::claims::{AccountKey, AccountSeed};
+use crate::claims::{AccountKey, AccountRef, AccountSeed};
 
 /// All that the system user has to be allowed.
 pub const SYSTEM_PUBLISH: &[&str] = &[
@@ -43,6 +43,17 @@ pub const SYSTEM_SUBSCRIBE: &[&str] = &[
     DISCONNECTS,
     AUTH_ERRORS,
 ];
+
+/// The same without an operator.
+pub const CONFIG_MODE_PUBLISH: &[&str] = &[
+    "$SYS.REQ.SERVER.*.STATSZ",
+    "$SYS.REQ.SERVER.*.VARZ",
+    "$SYS.REQ.SERVER.*.ACCOUNTZ",
+    "$SYS.REQ.SERVER.*.CONNZ",
+    "$SYS.REQ.SERVER.*.KICK",
+];
+pub const CONFIG_MODE_SUBSCRIBE: &[&str] =
+    &["_INBOX.claimward.>", STATISTICS, SHUTDOWNS, LAME_DUCKS, DISCONNECTS, AUTH_ERRORS];
 
 /// claimward can do without these three. Clients and leaf nodes are both announced here.
 pub const CONNECTS: &str = "$SYS.ACCOUNT.*.CONNECT";
@@ -212,7 +223,8 @@ impl Session {
     }
 
     pub async fn facts(&self, server: &str) -> Result<Facts, NatsError> {
-        Facts::read(&self.request_server(server, "VARZ", String::new()).await?)
+        let facts = Facts::read(&self.request_server(server, "VARZ", String::new()).await?)?;
+        Ok(Facts { is_in_config_mode: !self.has_operator(), ..facts })
     }
 
     /// Makes the server ask its resolver for the account, unless it has loaded it.
@@ -222,16 +234,19 @@ impl Session {
     }
 
     /// Does not make the server load the account.
-    pub async fn read_back(&self, server: &str, account: AccountKey) -> Result<Option<Loaded>, NatsError> {
-        Loaded::read(&self.request_server(server, "ACCOUNTZ", json!({"account": account}).to_string()).await?)
+    pub async fn read_back(&self, server: &str, account: impl Into<AccountRef>) -> Result<Option<Loaded>, NatsError> {
+        Loaded::read(&self.request_server(server, "ACCOUNTZ", json!({"account": account.into()}).to_string()).await?)
     }
 
     pub async fn loaded_accounts(&self, server: &str) -> Result<Vec<AccountKey>, NatsError> {
+        Ok(self.accounts_on(server).await?.iter().filter_map(AccountRef::key).collect())
+    }
+
+    pub(super) async fn accounts_on(&self, server: &str) -> Result<Vec<AccountRef>, NatsError> {
         let data = replies::data(&self.request_server(server, "ACCOUNTZ", String::new()).await?)?;
         let accounts =
             data["accounts"].as_array().ok_or_else(|| NatsError::BadReply("an ACCOUNTZ without accounts".into()))?;
-        // The global account, `$G`, has no key.
-        Ok(accounts.iter().filter_map(|key| key.as_str()?.parse().ok()).collect())
+        Ok(accounts.iter().filter_map(|name| self.account_named(name.as_str())).collect())
     }
 
     /// The answer says "initiated" whatever comes of it, so check with [`Self::stream_count`].
@@ -258,6 +273,11 @@ impl Session {
     ) -> Result<bytes::Bytes, NatsError> {
         self.request(format!("$SYS.REQ.SERVER.{server}.{endpoint}"), body, REQUEST_TIMEOUT).await
     }
+}
+
+/// The curve key of the server that has sealed a callout request.
+pub fn sender_xkey(request: &Message) -> Option<&str> {
+    Some(request.headers.as_ref()?.get("Nats-Server-Xkey")?.as_str())
 }
 
 fn announcer(message: &Message) -> String {

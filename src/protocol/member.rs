@@ -53,13 +53,19 @@ pub struct Member {
     pub(super) clock: Option<(UnixTime, Instant)>,
 }
 
-/// How a server was seen to ask for accounts.
+/// How a server was seen to ask for accounts or, without an operator, about logins.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Wiring {
     Unknown,
     Url,
     /// A `full` or `cache` resolver, which keeps JWTs on disk.
     Directory,
+    /// In config mode: it sends its clients to our callout.
+    Callout {
+        has_nonce: bool,
+    },
+    /// In config mode: no known address leads to it, so its callout cannot be tried.
+    Unreached,
     Broken(String),
 }
 
@@ -127,7 +133,7 @@ impl Member {
     }
 
     pub fn is_wired(&self) -> bool {
-        matches!(self.wiring, Wiring::Url | Wiring::Directory)
+        matches!(self.wiring, Wiring::Url | Wiring::Directory | Wiring::Callout { .. })
     }
 
     /// Whether its acknowledgement of a push that is sent now can count.

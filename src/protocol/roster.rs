@@ -70,7 +70,7 @@ impl Roster {
             is_saved: true,
             ..Member::new(answer.id.clone(), answer.name.clone(), now)
         };
-        let all = servers.filter(|(_, facts)| facts.has_operator()).map(member).collect();
+        let all = servers.filter(|(_, facts)| facts.takes_part()).map(member).collect();
         Self { all, ..Self::restore(&Lease::default(), Duration::from_secs(u32::MAX.into()), now) }
     }
 
@@ -289,7 +289,7 @@ impl Roster {
         if member.facts.as_ref().is_none_or(|known| known.config_load_time != facts.config_load_time) {
             (member.wiring, member.inspected) = (Wiring::Unknown, false);
         }
-        if !facts.has_operator() {
+        if !facts.takes_part() {
             (member.no_operator, member.left) = (true, true);
         }
         if member.name == member.id {

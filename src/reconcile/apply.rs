@@ -109,7 +109,13 @@ impl Reconciler {
     async fn short_path(&self, config: &Config, blocked: &BTreeMap<String, i64>) -> Result<Option<String>, Failure> {
         let stored = self.services.store.record::<Routing>(Routing::ID)?.map(|routing| routing.value.short_path);
         let kept = stored.filter(|name| config.clusters.contains_key(name) || blocked.contains_key(name));
-        let Some(short_path) = kept.or_else(|| config.default_cluster.clone()) else { return Ok(None) };
+        let with_operator: Vec<&String> =
+            config.clusters.iter().filter(|(_, it)| it.operator.is_some()).map(|it| it.0).collect();
+        let default = match with_operator[..] {
+            [only] => Some(only.clone()),
+            _ => config.default_cluster.clone().filter(|name| with_operator.contains(&name)),
+        };
+        let Some(short_path) = kept.or(default) else { return Ok(None) };
         self.services
             .log
             .provisional()

@@ -13,7 +13,7 @@ use crate::{
     config::ClusterConfig,
     delivery::{Cluster, Deliverer, Replicas, Settings},
     log::Log,
-    model::{AuditEntry, ClusterRecord, ClusterUrl, Failure},
+    model::{AuditEntry, ClusterRecord, ClusterUrl, Code, Failure},
     store::StoreError,
 };
 
@@ -181,8 +181,8 @@ fn follow(stored: Option<ClusterRecord>, config: &ClusterConfig, agreed: bool) -
     let agreed = agreed || stored.is_none();
     let mut record = stored.unwrap_or_else(|| ClusterRecord::new(config.url.clone(), String::new()));
     if agreed {
-        record.operator_jwt = config.operator.jwt.token().to_owned();
-        record.callout_account = config.callout.as_ref().map(|callout| callout.account());
+        record.operator_jwt = config.operator.as_ref().map(|it| it.jwt.token().to_owned()).unwrap_or_default();
+        record.callout_account = config.callout_account();
     }
     if let Some(key) =
         config.seed.as_ref().map(|seed| seed.public()).filter(|&key| agreed || record.is_step_forward(key))
@@ -198,8 +198,15 @@ async fn follow_provisionally(
     name: &str,
     config: &ClusterConfig,
 ) -> Result<Option<ClusterRecord>, Failure> {
-    if matches!(services.store.record::<ClusterRecord>(name), Err(StoreError::Damaged(_))) {
-        return Ok(None);
+    match services.store.record::<ClusterRecord>(name) {
+        Err(StoreError::Damaged(_)) => return Ok(None),
+        Ok(Some(stored)) if stored.value.operator_jwt.is_empty() == config.operator.is_some() => {
+            let detail = format!(
+                "cluster {name} is stored with the other mode, and its logins belong to that; give it a new name"
+            );
+            return Err(Failure::new(Code::Malformed, detail));
+        }
+        _ => {}
     }
     let is_alone = !services.log.is_replicated();
     services.log.provisional().update(name, None, |stored| Ok(follow(stored, config, is_alone))).await.map(Some)

@@ -34,7 +34,11 @@ pub(super) async fn reconcile(controller: Arc<Controller>) {
     let duties = async {
         tokio::join!(
             // Boxed, as together they would not fit on a thread's stack.
-            Box::pin(controller.services.accounts.background.run(&controller.deliverer)),
+            Box::pin(async {
+                if cluster.has_operator() {
+                    controller.services.accounts.background.run(&controller.deliverer).await;
+                }
+            }),
             Box::pin(controller.services.logins.watch(cluster)),
             async {
                 loop {

@@ -55,7 +55,7 @@ impl Controller {
             return Err(failure(format!("{servers} of its {expected} servers answer")));
         }
         // A `full` resolver would acknowledge a JWT that it does not trust, and go on with the one it has loaded.
-        let signer = cluster.signing(&cluster.settings()).seed.map(|seed| seed.public());
+        let signer = cluster.signing(&cluster.settings())?.seed.map(|seed| seed.public());
         if !signer.is_some_and(|key| old.roster.distrusting(key).is_empty()) {
             return Err(failure("not all of its servers trust the operator signing key".into()));
         }
@@ -82,7 +82,7 @@ impl Controller {
     async fn lock_out_one(&self, old: &OldServers, key: AccountKey) -> Result<(), Failure> {
         let (cluster, settings) = (self.cluster(), self.cluster().settings());
         let deliver = async {
-            let locked = cluster.current(key)?.locked_out(&cluster.signing(&settings))?;
+            let locked = cluster.current(key)?.locked_out(&cluster.signing(&settings)?)?;
             old.deliver(&locked, cluster.deadline()).await
         };
         deliver.await.map_err(|failure| Failure::new(failure.code, format!("account {key}: {failure}")))

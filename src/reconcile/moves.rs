@@ -142,6 +142,7 @@ impl Controller {
         let cluster = self.cluster();
         let cannot =
             |reason: &str| Err(Failure::new(Code::CannotLockOut, format!("{reason}; mend that, or choose \"leave\"")));
+        settings.config.operator()?;
         cluster.link.wait(Instant::now() + settings.config.deadline / 2, |link| link.writable().ok()).await;
         let evidence = self.compare_urls(settings).await;
         if evidence == Evidence::SameCluster {

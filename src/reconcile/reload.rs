@@ -93,8 +93,8 @@ impl Reconciler {
             }
         }
         for (name, cluster) in &new.clusters {
-            if let Err(reason) = &cluster.credentials
-                && old.clusters.get(name).is_some_and(|old| old.credentials.is_ok())
+            if let Err(reason) = &cluster.system_user
+                && old.clusters.get(name).is_some_and(|old| old.system_user.is_ok())
             {
                 return Err(reason.clone());
             }

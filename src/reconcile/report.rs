@@ -4,7 +4,8 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::{
-    claims::{AccountKey, OperatorKey},
+    claims::{AccountRef, OperatorKey},
+    config::Mode,
     metrics::Levels,
 };
 
@@ -12,6 +13,7 @@ use crate::{
 #[schema(as = Cluster)]
 pub struct ClusterStatus {
     pub name: String,
+    pub mode: Mode,
     /// Where accounts are delivered. During a pending move it is still the old URL.
     pub url: String,
     pub writable: bool,
@@ -21,7 +23,7 @@ pub struct ClusterStatus {
     #[schema(value_type = Option<String>)]
     pub signing_key: Option<OperatorKey>,
     #[schema(value_type = Option<String>)]
-    pub system_account: Option<AccountKey>,
+    pub system_account: Option<AccountRef>,
     /// In every state, the system account included.
     pub accounts: i64,
     pub undelivered_accounts: i64,
@@ -59,7 +61,7 @@ pub struct ServerStatus {
     pub id: String,
     pub name: String,
     pub version: Option<String>,
-    /// It has been seen to ask this claimward for an account.
+    /// It has been seen to ask this claimward for an account or, in config mode, about a login.
     pub wired: bool,
     /// About the configured key. False while that is not known, or without one.
     pub trusts_signing_key: bool,
@@ -91,8 +93,9 @@ pub struct MoveStatus {
 #[derive(Serialize, ToSchema)]
 #[schema(as = Callout)]
 pub struct CalloutStatus {
-    #[schema(value_type = String)]
-    pub account: AccountKey,
+    /// In config mode it is null until the servers have told it.
+    #[schema(value_type = Option<String>)]
+    pub account: Option<AccountRef>,
     pub connected: bool,
     /// Why the callout account cannot work or is unsafe. While there is any, every login is denied.
     pub problems: Vec<String>,

@@ -134,7 +134,7 @@ impl Controller {
             let mut account =
                 stored.ok_or_else(|| Failure::new(Code::StoreUnavailable, format!("the record of {key} is gone")))?;
             let settings = cluster.settings();
-            let signing = cluster.signing(&settings);
+            let signing = cluster.signing(&settings)?;
             if signing.seed.as_ref().is_none_or(|seed| seed.public() != to) {
                 return Err(Failure::new(Code::SigningKeyUntrusted, "the signing key has changed meanwhile"));
             }

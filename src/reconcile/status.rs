@@ -17,7 +17,8 @@ use crate::{
         text::{quote, scrub},
     },
     clock,
-    delivery::{Replicas, Settings},
+    config::Mode,
+    delivery::{ConfigMode, Replicas, Settings},
     metrics::{Levels, ReplicaLevels},
     model::{ClusterRecord, Code, Failure, Hello, Phase, State, rfc3339},
     store::AccountCounts,
@@ -36,7 +37,8 @@ impl Reconciler {
         cluster.link.read(|link| link.writable())?;
         replicas.has_pusher()?;
         // Servers with a directory answer nsc's pulls themselves.
-        if !cluster.link.read(|link| link.has_directories()) && !cluster.listening.borrow().for_packs {
+        let needs_packs = cluster.has_operator() && !cluster.link.read(|link| link.has_directories());
+        if needs_packs && !cluster.listening.borrow().for_packs {
             return Err(Failure::new(Code::ClusterUnavailable, "the servers do not pass on nsc's requests yet"));
         }
         Ok(())
@@ -73,6 +75,7 @@ impl Reconciler {
         let (counts, writable) = (store.account_counts(name)?, self.writable(name));
         let mut status = ClusterStatus {
             name: name.to_owned(),
+            mode: if record.operator_jwt.is_empty() { Mode::Config } else { Mode::Operator },
             url: record.url.to_string(),
             writable: writable.is_ok(),
             levels: Levels {
@@ -86,7 +89,7 @@ impl Reconciler {
             reason: writable.err().map(|failure| failure.detail),
             state: ClusterState::RemovalBlocked,
             signing_key: record.signing_key,
-            system_account: record.known_system_account(),
+            system_account: record.known_system_account().map(Into::into),
             accounts: counts.total(),
             undelivered_accounts: backlog.accounts,
             servers: Vec::new(),
@@ -100,8 +103,9 @@ impl Reconciler {
         };
         if let Some(controller) = controller {
             let settings = controller.cluster().settings();
-            let nearly_full_from = controller.cluster().signing(&settings).nearly_full_from();
-            status.levels.nearly_full = store.at_least_of_size(name, nearly_full_from).await?;
+            if let Ok(signing) = controller.cluster().signing(&settings) {
+                status.levels.nearly_full = store.at_least_of_size(name, signing.nearly_full_from()).await?;
+            }
             status.levels.bans = self.services.logins.bans.count_in_force(now)? as i64;
             controller.describe_servers(&mut status, &settings);
             controller.describe_changes(&mut status, &settings, &record, &counts);
@@ -220,7 +224,13 @@ impl Controller {
         status
             .warnings
             .extend(responder.clone().err().map(|reason| format!("the callout is not being answered: {reason}")));
-        status.callout = Some(CalloutStatus { account: callout.account(), connected: responder.is_ok(), problems });
+        let mut account = callout.account().map(Into::into);
+        if let Some(servers) = ConfigMode::of(self.cluster()) {
+            let own = servers.own_accounts();
+            (account, status.system_account) = (own.map(|own| own.callout), own.map(|own| own.system));
+            status.warnings.extend(servers.warnings());
+        }
+        status.callout = Some(CalloutStatus { account, connected: responder.is_ok(), problems });
     }
 
     fn describe_replicas(&self, status: &mut ClusterStatus) {
@@ -261,7 +271,7 @@ impl Controller {
             }
         }
         replicas.sort_by(|a, b| a.name.cmp(&b.name));
-        if cluster.settings().config.seed.is_none() {
+        if cluster.has_operator() && cluster.settings().config.seed.is_none() {
             status.warnings.push(
                 "there is no operator seed, so after a cold start each server needs a second start for its streams"
                     .into(),
@@ -288,7 +298,8 @@ impl Controller {
     }
 
     fn warn(&self, status: &mut ClusterStatus, settings: &Settings, counts: &AccountCounts, now: UnixTime) {
-        let (operator, warnings, levels) = (&settings.config.operator, &mut status.warnings, &mut status.levels);
+        let Some(operator) = &settings.config.operator else { return };
+        let (warnings, levels) = (&mut status.warnings, &mut status.levels);
         warnings.extend(self.preload_errors.lock().clone());
         levels.operator_expires_at = operator.expires_at();
         if let Some(time) = operator.expires_at().filter(|&time| time <= now + EXPIRY_NOTICE) {

@@ -7,13 +7,13 @@ use super::{
     sql::{execute, rows},
 };
 use crate::{
-    claims::{AccountKey, UnixTime},
+    claims::{AccountRef, UnixTime},
     model::{AuditEntry, Version},
 };
 
 #[derive(Debug, Clone, Default)]
 pub struct AuditFilter {
-    pub account: Option<AccountKey>,
+    pub account: Option<AccountRef>,
     pub actor: Option<String>,
     /// `None` is every cluster, and the entries that have none.
     pub clusters: Option<Vec<String>>,

@@ -10,7 +10,7 @@ use super::{
     sql::{execute, next_version, row, rows},
 };
 use crate::{
-    claims::{AccountKey, UnixTime},
+    claims::{AccountKey, AccountRef, UnixTime},
     model::{AuditEntry, AuthRecord, Ban, IssuedUser, RawRecord, Record, Version, Versioned},
 };
 
@@ -65,7 +65,7 @@ impl Store {
     /// An account's records of one kind, in order of id.
     pub fn owned_by<R: Record>(
         &self,
-        owner: AccountKey,
+        owner: impl Into<AccountRef>,
         after: &str,
         limit: u32,
     ) -> Result<Vec<(String, Versioned<R>)>, StoreError> {
@@ -73,7 +73,7 @@ impl Store {
             "SELECT {RECORD} FROM records INDEXED BY records_by_owner
                    WHERE kind = ? AND owner = ? AND id > ? ORDER BY id"
         );
-        self.intact(sql, (R::KIND, owner.as_str(), after), limit)
+        self.intact(sql, (R::KIND, owner.into().as_str(), after), limit)
     }
 
     /// Fails if [`Self::owned_by`] leaves one out as damaged.
@@ -154,7 +154,7 @@ pub(super) fn write_record<R: Record>(db: &Connection, id: &str, record: &R) -> 
 
 pub(super) fn write_raw(db: &Connection, record: &RawRecord, version: Version) -> Result<(), StoreError> {
     let RawRecord { kind, id, owner, expires_at, unfinished, body } = record;
-    let columns = (kind, id, version, owner.as_ref().map(AccountKey::as_str), expires_at, unfinished, body);
+    let columns = (kind, id, version, owner.as_ref().map(AccountRef::as_str), expires_at, unfinished, body);
     execute(
         db,
         "INSERT OR REPLACE INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, digest(?1, ?2, ?4, ?5, ?6, ?7) + ?3)",

@@ -11,7 +11,7 @@ use crate::rig::*;
 on!(init_writes_files_that_work_together_for_everything: one_url);
 async fn init_writes_files_that_work_together_for_everything(setup: Setup) {
     let mut rig = Rig::prepare(setup);
-    Finished::run(init(&rig).arg(rig.folder.path("site"))).await.succeeded();
+    Finished::run(rig.set_up("init").arg(rig.folder.path("site"))).await.succeeded();
     let mut serve = Ward::command();
     serve.args(["serve", "--config"]).arg(rig.folder.path("site/claimward.toml"));
     rig.ward.start_as(&mut serve).await;
@@ -48,7 +48,7 @@ async fn init_writes_files_that_work_together_for_everything(setup: Setup) {
 async fn init_keeps_secrets_private_and_identities_apart() {
     let rig = Rig::prepare(Setup::plain());
 
-    let said = Finished::run(init(&rig).arg(rig.folder.path("site"))).await.succeeded();
+    let said = Finished::run(rig.set_up("init").arg(rig.folder.path("site"))).await.succeeded();
 
     let offline = ["offline/operator-identity.nk", "offline/system-account.nk"];
     for name in ["operator.nk", "sys.creds", "master.key", "admin.token"].iter().chain(&offline) {
@@ -69,7 +69,7 @@ async fn init_never_overwrites() {
     let rig = Rig::prepare(Setup::plain());
     rig.folder.write("site/master.key", "precious");
 
-    let said = Finished::run(init(&rig).arg(rig.folder.path("site"))).await.failed();
+    let said = Finished::run(rig.set_up("init").arg(rig.folder.path("site"))).await.failed();
 
     assert!(said.contains("master.key"), "{said}");
     assert_eq!(rig.folder.read("site/master.key"), "precious");
@@ -113,27 +113,8 @@ async fn assert_server_is_gone(rig: &Rig) {
     eventually("the server has ended", async || std::net::TcpListener::bind(&address).is_ok()).await;
 }
 
-fn init(rig: &Rig) -> Command {
-    with_ports("init", rig)
-}
-
 fn dev(rig: &Rig) -> Command {
-    let mut command = with_ports("dev", rig);
+    let mut command = rig.set_up("dev");
     command.arg("--dir").arg(rig.folder.path("site"));
-    command.arg("--nats-server").arg(rig.nats.setup.version.binary());
-    command
-}
-
-fn with_ports(subcommand: &str, rig: &Rig) -> Command {
-    let mut command = Ward::command();
-    command.arg(subcommand);
-    for (flag, port) in [
-        ("--nats-port", &rig.nats[0].port),
-        ("--resolver-port", &rig.ward.resolver_port),
-        ("--api-port", &rig.ward.api_port),
-        ("--ops-port", &rig.ward.ops_port),
-    ] {
-        command.arg(flag).arg(port.to_string());
-    }
     command
 }

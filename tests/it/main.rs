@@ -15,6 +15,7 @@ mod callout;
 mod claims;
 mod clusters;
 mod compaction;
+mod config_mode;
 mod configuration;
 mod delivery;
 mod drift;

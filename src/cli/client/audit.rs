@@ -5,7 +5,7 @@ use clap::Args;
 use super::{
     Error,
     api::{Api, Route},
-    names::account_key,
+    names::account_ref,
     output::Output,
     usage::checked,
 };
@@ -31,7 +31,7 @@ pub async fn run(filter: Filter, api: &Api, output: Output) -> Result<(), Error>
     let since = checked("--since", filter.since.as_deref().map(parse_time).transpose())?;
     let mut route = Route::to("audit").with("actor", filter.actor).with("since", since).with("after", filter.after);
     if let Some(account) = filter.account {
-        route = route.with("account", Some(account_key(api, &account, None).await?));
+        route = route.with("account", Some(account_ref(api, &account, None).await?));
     }
     let columns = ["id", "time", "actor", "action", "outcome", "cluster", "account", "detail"];
     output.list(api, route, "entries", &columns).await

@@ -7,7 +7,7 @@ use super::{
     Error,
     api::{Api, Route},
     cells::{cell, items},
-    names::optional_account_key,
+    names::optional_account_ref,
     output::{self, Output},
 };
 
@@ -26,7 +26,7 @@ pub struct Filter {
 
 impl Filter {
     async fn route(self, api: &Api, collection: &str) -> Result<Route, Error> {
-        let account = optional_account_key(api, self.account).await?;
+        let account = optional_account_ref(api, self.account, self.cluster.as_deref()).await?;
         Ok(Route::to(collection).with("account", account).with("identity", self.identity).with("cluster", self.cluster))
     }
 }

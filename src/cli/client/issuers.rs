@@ -11,7 +11,7 @@ use super::{
     api::{Api, Route},
     cells::{cell, items},
     input::{self, Consent},
-    names::account_key,
+    names::account_ref,
     output::{self, Output},
     say,
 };
@@ -87,8 +87,9 @@ async fn definition(api: &Api, file: &Path) -> Result<Value, Error> {
         fields.retain(|field, _| !matches!(field.as_str(), "name" | "state" | "problems"));
     }
     for rule in definition.get_mut("rules").and_then(Value::as_array_mut).into_iter().flatten() {
+        let cluster = rule["cluster"].as_str().map(str::to_owned);
         if let Some(Value::String(account)) = rule.get_mut("account") {
-            *account = account_key(api, account, None).await?.to_string();
+            *account = account_ref(api, account, cluster.as_deref()).await?.to_string();
         }
     }
     Ok(definition)

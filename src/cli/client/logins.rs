@@ -12,7 +12,8 @@ use super::{
     api::{Api, Route},
     credentials::Destination,
     input::{self, Consent},
-    names::{account_key, optional_account_key},
+    logins_import::Import,
+    names::{ClusterArg, account_ref, optional_account_ref},
     output::{self, Output, receipt_line},
     usage::checked,
 };
@@ -33,6 +34,8 @@ pub enum Command {
     Get { name: String },
     /// Create a login, or change what is named and keep the rest. A change ends its connections
     Set(Box<Login>),
+    /// Take over the users of a nats.conf, for a cluster in config mode
+    Import(Import),
     /// Delete a login and end its connections
     Delete {
         name: String,
@@ -48,6 +51,8 @@ pub struct Login {
     /// The account that clients enter, by name or public key. A new login needs it, and a credential
     #[arg(long)]
     account: Option<String>,
+    #[command(flatten)]
+    cluster: ClusterArg,
     /// Log in with the password in this file
     #[arg(long, value_name = "FILE", group = "credential")]
     password_file: Option<PathBuf>,
@@ -89,7 +94,7 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
     let logins = Route::to("logins");
     match command {
         Command::List { account } => {
-            let key = optional_account_key(api, account).await?;
+            let key = optional_account_ref(api, account, None).await?;
             let columns = ["name", "state", "method", "account", "cluster", "session"];
             output.list(api, logins.with("account", key), "logins", &columns).await
         }
@@ -111,6 +116,7 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
             output::fields(login, &[&own[..], &Privileges::FIELDS].concat())
         }),
         Command::Set(login) => login.set(api, output).await,
+        Command::Import(import) => import.run(Some(api), output).await,
         Command::Delete { name, consent } => {
             consent.ask(&format!("Delete login {} and end its connections?", quote(&name)))?;
             let receipt = api.call(Method::DELETE, logins.join(&name)).await?;
@@ -147,7 +153,8 @@ impl Login {
             body["max_connections"] = json!(limit);
         }
         if let Some(account) = &self.account {
-            body["account"] = json!(account_key(api, account, None).await?);
+            body["account"] = json!(account_ref(api, account, self.cluster.name.as_deref()).await?);
+            self.cluster.name.iter().for_each(|name| body["cluster"] = json!(name));
         }
         let destination = self.out.as_deref().map(Destination::reserve).transpose()?;
 

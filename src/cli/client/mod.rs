@@ -14,7 +14,9 @@ mod input;
 mod issuers;
 mod limits;
 mod logins;
+mod logins_import;
 mod names;
+mod nats_conf;
 mod output;
 mod replication;
 mod roles;
@@ -113,7 +115,10 @@ pub async fn run(command: Command) -> Result<(), Error> {
         Command::Users(Call { command, options }) => options.run(*command, users::run).await,
         Command::Roles(Call { command, options }) => options.run(*command, roles::run).await,
         Command::Shares(Call { command, options }) => options.run(*command, shares::run).await,
-        Command::Logins(Call { command, options }) => options.run(*command, logins::run).await,
+        Command::Logins(Call { command, options }) => match *command {
+            logins::Command::Import(import) if import.dry_run => import.run(None, Output { json: options.json }).await,
+            command => options.run(command, logins::run).await,
+        },
         Command::Issuers(Call { command, options }) => options.run(*command, issuers::run).await,
         Command::Bans(Call { command, options }) => options.run(*command, bans::run).await,
         Command::Connections { filter, options } => options.run(filter, connections::list).await,

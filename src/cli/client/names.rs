@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 use super::{
     Error,
     api::{Api, Refusal, Route},
-    cells::cell,
+    cells::{cell, items},
     usage::wrong_call,
 };
 use crate::claims::{
-    AccountKey,
+    AccountKey, AccountRef,
     text::{self, quote},
 };
 
@@ -40,6 +40,11 @@ impl AccountArg {
         let key = account_key(api, &self.account, self.cluster.name.as_deref()).await?;
         Ok(self.cluster.route("accounts").join(key))
     }
+
+    pub async fn roles(&self, api: &Api) -> Result<Route, Error> {
+        let account = account_ref(api, &self.account, self.cluster.name.as_deref()).await?;
+        Ok(self.cluster.route("accounts").join(account).join("roles"))
+    }
 }
 
 /// When a name may mean a deleted account.
@@ -57,6 +62,35 @@ pub async fn optional_account_key(api: &Api, name: Option<String>) -> Result<Opt
     let Some(name) = name else { return Ok(None) };
     account_key(api, &name, None).await.map(Some)
 }
+
+/// The same where the account may be one of nats.conf, whose name is all that it has.
+pub async fn account_ref(api: &Api, name: &str, cluster: Option<&str>) -> Result<AccountRef, Error> {
+    let error = match account_key(api, name, cluster).await {
+        Ok(key) => return Ok(key.into()),
+        Err(error) => error,
+    };
+    let is_in_config_mode = match error.downcast_ref() {
+        Some(Refusal(problem)) => problem["code"] == "needs_operator",
+        None if error.is::<NoSuchAccount>() && cluster.is_none() => {
+            items(&api.get(Route::to("clusters")).await?["clusters"]).iter().any(|cluster| cluster["mode"] == "config")
+        }
+        None => false,
+    };
+    if is_in_config_mode { Ok(name.trim().parse()?) } else { Err(error) }
+}
+
+pub async fn optional_account_ref(
+    api: &Api,
+    name: Option<String>,
+    cluster: Option<&str>,
+) -> Result<Option<AccountRef>, Error> {
+    let Some(name) = name else { return Ok(None) };
+    account_ref(api, &name, cluster).await.map(Some)
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("no account has the name or key {0}")]
+struct NoSuchAccount(String);
 
 /// A key needs no request, so a token without scope `read` can use it.
 pub async fn find(api: &Api, name: &str, cluster: Option<&str>, deleted: Deleted) -> Result<AccountKey, Error> {
@@ -89,7 +123,7 @@ pub async fn find(api: &Api, name: &str, cluster: Option<&str>, deleted: Deleted
     if deleted == Deleted::IfNoOtherHasIt && matches.iter().any(|account| account["state"] != "deleted") {
         matches.retain(|account| account["state"] != "deleted");
     }
-    let first = matches.first().ok_or_else(|| format!("no account has the name or key {}", quote(name)))?;
+    let first = matches.first().ok_or_else(|| NoSuchAccount(quote(name)))?;
     // One system account can be in several clusters.
     if matches.iter().all(|other| other["account"] == first["account"]) {
         return Ok(first["account"].as_str().unwrap_or_default().parse()?);

@@ -54,15 +54,13 @@ pub enum Command {
 
 pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Error> {
     match command {
-        Command::List(account) => output.show(&api.get(account.route(api).await?.join("roles")).await?, |answer| {
+        Command::List(account) => output.show(&api.get(account.roles(api).await?).await?, |answer| {
             output::table(items(&answer["roles"]), &["name", "bearer", "connection_types", "grants"])
         }),
-        Command::Get { account, role } => {
-            output.show(&api.get(account.route(api).await?.join("roles").join(role)).await?, |role| {
-                output::fields(role, &[&["name", "account"], &Privileges::FIELDS[..]].concat())?;
-                output::subjects(&role["effective_permissions"])
-            })
-        }
+        Command::Get { account, role } => output.show(&api.get(account.roles(api).await?.join(role)).await?, |role| {
+            output::fields(role, &[&["name", "account"], &Privileges::FIELDS[..]].concat())?;
+            output::subjects(&role["effective_permissions"])
+        }),
         Command::Set { account, role, file, privileges } => {
             let mut body = file
                 .as_deref()
@@ -78,12 +76,11 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
             if let Value::Object(fields) = &mut body {
                 fields.retain(|field, _| !matches!(field.as_str(), "name" | "account" | "effective_permissions"));
             }
-            let receipt =
-                api.call_with(Method::PUT, account.route(api).await?.join("roles").join(&role), &body).await?;
+            let receipt = api.call_with(Method::PUT, account.roles(api).await?.join(&role), &body).await?;
             output.receipt(&format!("Set role {}", quote(&role)), &receipt)
         }
         Command::Delete { account, role, force, consent } => {
-            let route = account.route(api).await?.join("roles").join(&role).flag("force", force);
+            let route = account.roles(api).await?.join(&role).flag("force", force);
             if force {
                 consent.ask(&format!("Delete role {} and shut out all who have it?", quote(&role)))?;
             }

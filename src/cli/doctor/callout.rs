@@ -5,7 +5,7 @@ use super::{
     keys, permissions,
 };
 use crate::{
-    claims::{AccountClaims, Operator, UnixTime},
+    claims::{AccountClaims, Operator, UnixTime, User},
     config::Callout,
     logins::callout_account_problems,
 };
@@ -13,13 +13,14 @@ use crate::{
 /// `served` is what the running claimward has, or why it could not be asked.
 pub fn examine(
     callout: &Callout,
+    user: &User,
     operator: &Operator,
     served: Result<Option<AccountClaims>, String>,
     preloaded: Option<AccountClaims>,
     now: UnixTime,
 ) -> [Finding; 3] {
     const PROVIDE: &str = "put its JWT in preload, or start claimward and push it";
-    let (key, user) = (callout.account(), callout.credentials.user.jwt.claims());
+    let (key, user) = (user.account, user.jwt.claims());
     let judge = |claims, source| (account(&claims, source, callout, operator, now), Some(claims));
     let (verdict, claims) = match (served, preloaded) {
         (Ok(Some(claims)), _) => judge(claims, "as claimward serves it"),
@@ -41,7 +42,7 @@ fn account(claims: &AccountClaims, source: &str, callout: &Callout, operator: &O
     if claims.expires_at().is_some_and(|time| time <= now) {
         problems.push("it has expired".into());
     }
-    let account = format!("{}, {source}", callout.account());
+    let account = format!("{}, {source}", callout.subject());
     if problems.is_empty() {
         return Verdict::ok(format!("{account}, matches the callout's keys"));
     }

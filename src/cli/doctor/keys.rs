@@ -5,8 +5,8 @@ use url::Url;
 
 use super::finding::{Finding, Verdict};
 use crate::{
-    claims::UnixTime,
-    config::{ClusterConfig, ConfigError, MasterKey},
+    claims::{Operator, UnixTime},
+    config::{ClusterConfig, ConfigError, MasterKey, OwnUser},
     model::rfc3339,
 };
 
@@ -23,8 +23,7 @@ pub fn master_key(key: Option<&Result<MasterKey, ConfigError>>) -> Verdict {
     }
 }
 
-pub fn examine(cluster: &ClusterConfig, now: UnixTime) -> Vec<Finding> {
-    let operator = &cluster.operator;
+pub fn examine(cluster: &ClusterConfig, operator: &Operator, now: UnixTime) -> Vec<Finding> {
     let renewal = "issue it again, give it to claimward and to every server, and restart the servers";
     let mut findings = vec![
         signing_key(cluster).of("signing_key"),
@@ -59,9 +58,9 @@ fn signing_key(cluster: &ClusterConfig) -> Verdict {
 
 fn system_credentials(cluster: &ClusterConfig, now: UnixTime) -> Verdict {
     const REMEDY: &str = "give claimward new credentials of a user of the system account";
-    match &cluster.credentials {
-        Ok(credentials) => {
-            let user = &credentials.user;
+    match cluster.system_user.as_ref().map(OwnUser::jwt) {
+        Ok(None) => Verdict::ok("they are those of a user in nats.conf"),
+        Ok(Some(user)) => {
             let what = format!("the user of account {}", user.account);
             expiry(&what, user_expiry(user.jwt.claims()), now, REMEDY)
         }

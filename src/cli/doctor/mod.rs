@@ -1,9 +1,10 @@
 //! `claimward doctor`: checks a deployment, and changes nothing.
 //!
 //! `service` and `survey` gather facts, each within a deadline. The modules that judge them do no I/O, but for
-//! `modes`, which looks at files.
+//! `modes`, which looks at files, and `config_mode`, which tries logins.
 
 mod callout;
+mod config_mode;
 mod finding;
 mod keys;
 mod modes;
@@ -30,7 +31,7 @@ use super::{ConfigArg, Error, say};
 use crate::{
     claims::{AccountClaims, AccountKey},
     clock,
-    config::{ClusterConfig, Config, ConfigSource},
+    config::{ClusterConfig, Config, ConfigSource, OwnUser},
 };
 
 /// A file may be a pipe that nobody writes to, or on a mount that hangs.
@@ -85,10 +86,11 @@ async fn examine(source: ConfigSource) -> Result<Vec<Finding>, Error> {
     };
 
     let service = Service::find(&config.listen).await?;
-    let mut findings = vec![
-        Verdict::ok("it loads").of("configuration"),
-        keys::master_key(config.master_key.as_ref()).of("master_key"),
-    ];
+    let mut findings = vec![Verdict::ok("it loads").of("configuration")];
+    // Only an operator's accounts have seeds to seal.
+    if config.master_key.is_some() || config.clusters.values().any(|cluster| cluster.operator.is_some()) {
+        findings.push(keys::master_key(config.master_key.as_ref()).of("master_key"));
+    }
     findings.extend(modes);
     findings.push(service.verdict().of("service"));
     let clusters = config.clusters.iter().map(|(name, cluster)| examine_cluster(&config, name, cluster, &service));
@@ -97,13 +99,22 @@ async fn examine(source: ConfigSource) -> Result<Vec<Finding>, Error> {
 }
 
 async fn examine_cluster(config: &Config, name: &str, cluster: &ClusterConfig, service: &Service) -> Vec<Finding> {
-    let (survey, writes) = tokio::join!(survey::take(cluster), service.writes(name, cluster.operator.key));
-    let mut findings = keys::examine(cluster, clock::now());
+    let operator = cluster.operator.as_ref();
+    let (survey, writes) = tokio::join!(survey::take(cluster), service.writes(name, operator.map(|it| it.key)));
+    let Some(operator) = operator else {
+        let findings =
+            servers::examine(cluster, &survey).into_iter().chain(config_mode::examine(cluster, &survey).await);
+        return findings
+            .chain([wiring::writability(&writes).of("writes")])
+            .map(|finding| finding.in_cluster(name))
+            .collect();
+    };
+    let mut findings = keys::examine(cluster, operator, clock::now());
     findings.extend(servers::examine(cluster, &survey));
 
-    let permissions = match &cluster.credentials {
-        Ok(credentials) => {
-            let (user, key) = (&credentials.user, credentials.user.account);
+    let permissions = match cluster.system_user.as_ref().ok().and_then(OwnUser::jwt) {
+        Some(user) => {
+            let key = user.account;
             // The servers enforce their own copy of the account, so claimward's or a preloaded one is only a fallback.
             let account = match survey.system_account.clone() {
                 Some(account) => Some(account),
@@ -111,7 +122,7 @@ async fn examine_cluster(config: &Config, name: &str, cluster: &ClusterConfig, s
             };
             permissions::judge(user.jwt.claims(), account.as_ref().map(AccountClaims::json), &permissions::SYSTEM)
         }
-        Err(_) => Verdict::unchecked("there are no usable system credentials", "mend system_credentials first"),
+        None => Verdict::unchecked("there are no usable system credentials", "mend system_credentials first"),
     };
     let permissions = permissions::with_server_denial(permissions, survey.denial.as_deref());
     findings.push(permissions.of("system_permissions"));
@@ -120,10 +131,10 @@ async fn examine_cluster(config: &Config, name: &str, cluster: &ClusterConfig, s
     let path = wiring::ResolverPath { listener: service.resolver, cluster: name, is_default };
     findings.extend(wiring::examine(&path, &survey.servers, &writes));
 
-    if let Some(settings) = &cluster.callout {
-        let key = settings.account();
+    if let Some((settings, user)) = cluster.callout.as_ref().and_then(|it| Some((it, it.user.jwt()?))) {
+        let key = user.account;
         let served = service.account(name, key).await;
-        findings.extend(callout::examine(settings, &cluster.operator, served, preloaded(cluster, key), clock::now()));
+        findings.extend(callout::examine(settings, user, operator, served, preloaded(cluster, key), clock::now()));
     }
     findings.into_iter().map(|finding| finding.in_cluster(name)).collect()
 }

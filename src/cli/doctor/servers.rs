@@ -38,15 +38,21 @@ pub fn examine(cluster: &ClusterConfig, survey: &Survey) -> Vec<Finding> {
     findings
 }
 
-fn examine_one(cluster: &ClusterConfig, server: &Server) -> [Finding; 5] {
+fn examine_one(cluster: &ClusterConfig, server: &Server) -> Vec<Finding> {
+    let common = [
+        version(&server.version, cluster.callout_account().is_some()).of("version"),
+        name(&server.presence.name, &server.presence.id).of("server_name"),
+        clock(server.offset).of("clock"),
+    ];
+    let Some(operator) = &cluster.operator else { return common.into() };
     let (trust, system_account) = match &server.facts {
         Ok(facts) => {
             let (current, previous) = (&cluster.seed, &cluster.previous_seed);
             let trust = match current {
                 Some(seed) => trust(&facts.trusted, seed.public(), previous.as_ref().map(|seed| seed.public())),
-                None => trust_without_seed(&facts.trusted, &trusted_keys(cluster.operator.jwt.claims())),
+                None => trust_without_seed(&facts.trusted, &trusted_keys(operator.jwt.claims())),
             };
-            let ours = cluster.credentials.as_ref().ok().map(|credentials| credentials.user.account);
+            let ours = cluster.system_account();
             (trust, system_account(facts.system_account, ours))
         }
         Err(error) => {
@@ -54,13 +60,7 @@ fn examine_one(cluster: &ClusterConfig, server: &Server) -> [Finding; 5] {
             (unchecked(), unchecked())
         }
     };
-    [
-        trust.of("trust"),
-        system_account.of("system_account"),
-        version(&server.version, cluster.callout.is_some()).of("version"),
-        name(&server.presence.name, &server.presence.id).of("server_name"),
-        clock(server.offset).of("clock"),
-    ]
+    [trust.of("trust"), system_account.of("system_account")].into_iter().chain(common).collect()
 }
 
 /// One server that is down is no fault of the setup, as long as another can be reached.
@@ -71,6 +71,10 @@ pub fn login(url: &str, outcome: &Result<(), NatsError>, any_connected: bool) ->
         Err(error @ NatsError::LoginRefused(_)) => Verdict::fail(
             error.to_string(),
             "use credentials of this server's system account that are neither revoked nor expired",
+        ),
+        Err(error @ NatsError::UserRefused(_)) => Verdict::fail(
+            error.to_string(),
+            "list the user under the system account's `users` and under `auth_users` in nats.conf, and restart the server",
         ),
         Err(error) if any_connected => Verdict::warn(error.to_string(), REACH),
         Err(error) => Verdict::fail(error.to_string(), REACH),

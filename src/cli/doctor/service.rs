@@ -68,7 +68,7 @@ impl Service {
         }
     }
 
-    pub async fn writes(&self, cluster: &str, operator: OperatorKey) -> Writes {
+    pub async fn writes(&self, cluster: &str, operator: Option<OperatorKey>) -> Writes {
         let Ok(readiness) = &self.readiness else { return Writes::Unknown("claimward is not running".into()) };
         if let Some(reason) = readiness.reasons.get(cluster).cloned() {
             return match readiness.unwired.get(cluster).cloned() {
@@ -78,7 +78,8 @@ impl Service {
         }
         // claimward lists no reason for a cluster that it has not loaded either, so check that it serves this one.
         match self.resolve(cluster, "operator").await {
-            Ok(Some(jwt)) if Operator::read(&jwt).is_ok_and(|served| served.key == operator) => Writes::Possible,
+            // A cluster in config mode serves an empty one.
+            Ok(Some(jwt)) if Operator::read(&jwt).ok().map(|served| served.key) == operator => Writes::Possible,
             Ok(_) => Writes::Unknown("the running claimward has not loaded this cluster and operator".into()),
             Err(reason) => Writes::Unknown(reason),
         }

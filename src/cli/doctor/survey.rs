@@ -25,6 +25,7 @@ const LOOKUP_GRACE: Duration = Duration::from_millis(250);
 pub struct Survey {
     /// How the login at each configured URL went. Empty without credentials.
     pub logins: Vec<(String, Result<(), NatsError>)>,
+    pub session: Option<(Session, Endpoint)>,
     pub roll_call_error: Option<NatsError>,
     /// A permission that a server denied.
     pub denial: Option<String>,
@@ -59,8 +60,8 @@ struct Answer {
 
 pub async fn take(cluster: &ClusterConfig) -> Survey {
     let mut survey = Survey::default();
-    let Ok(credentials) = &cluster.credentials else { return survey };
-    let endpoint = Endpoint { credentials: credentials.clone(), tls: cluster.tls.clone(), role: Role::System };
+    let Ok(user) = &cluster.system_user else { return survey };
+    let endpoint = Endpoint { user: user.clone(), tls: cluster.tls.clone(), role: Role::System };
     let attempts = join_all(cluster.url.servers().map(|url| Session::connect(url, &endpoint))).await;
     let mut sessions = Vec::new();
     for (url, attempt) in cluster.url.servers().zip(attempts) {
@@ -74,12 +75,15 @@ pub async fn take(cluster: &ClusterConfig) -> Survey {
             let unheard = |id: &str| answers.iter().all(|answer| answer.presence.id != id);
             let reached = sessions.iter().map(Session::server);
             survey.silent.extend(reached.filter(|info| unheard(&info.server_id)).map(|info| info.server_name));
-            survey.system_account = loaded(session, credentials.user.account).await;
+            if let Some(account) = cluster.system_account() {
+                survey.system_account = loaded(session, account).await;
+            }
             survey.servers = inspect(session, answers).await;
         }
         Err(error) => survey.roll_call_error = Some(error),
     }
     survey.denial = session.permission_violation();
+    survey.session = Some((session.clone(), endpoint));
     survey
 }
 
@@ -118,11 +122,12 @@ async fn inspect(session: &Session, answers: Vec<Answer>) -> Vec<Server> {
     let peers = answers.len().saturating_sub(1);
     let inspections = answers.into_iter().map(|Answer { presence, version, offset }| async move {
         let facts = session.facts(&presence.id).await;
-        let looks_up_over_nats = probe(session, &presence.id, peers).await;
+        let looks_up_over_nats =
+            if session.has_operator() { probe(session, &presence.id, peers).await } else { Ok(false) };
         Server { presence, version, offset, facts, looks_up_over_nats }
     });
     let mut servers = join_all(inspections).await;
-    servers.retain(|server| server.facts.as_ref().map_or(true, Facts::has_operator));
+    servers.retain(|server| server.facts.as_ref().map_or(true, Facts::takes_part));
     servers
 }
 

@@ -90,7 +90,7 @@ pub fn resolver_url(path: &ResolverPath, all_wired: bool) -> Verdict {
     }
 }
 
-fn writability(writes: &Writes) -> Verdict {
+pub fn writability(writes: &Writes) -> Verdict {
     match writes {
         Writes::Possible => Verdict::ok("the running claimward can write to this cluster"),
         Writes::NotWired { reason, .. } | Writes::Refused(reason) => Verdict::fail(

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{NewFile, SENTINEL, TOKEN};
+use super::{NewFile, SENTINEL, Setup, TOKEN, config_mode};
 use crate::{
     claims::{
         AccountClaims, AccountKey, AccountSeed, Credentials, CurveSeed, NewUser, Operator, OperatorSeed, Permissions,
@@ -10,6 +10,7 @@ use crate::{
     },
     cli::{Error, files},
     clock,
+    config::Mode,
     nats::{AUTH_REQUESTS, REPLIES_TO_SERVERS, SYSTEM_PUBLISH, SYSTEM_SUBSCRIBE},
 };
 
@@ -18,15 +19,28 @@ pub struct Keys {
     pub offline: Vec<NewFile>,
     /// What claimward's configuration names.
     pub named: Vec<NewFile>,
-    /// The sentinel's creds, which clients need.
-    pub for_clients: NewFile,
     pub admin_token: Secret,
+    /// `None` in config mode.
+    pub operator: Option<OperatorFacts>,
+}
+
+/// What servers and clients need to know of an operator.
+pub struct OperatorFacts {
+    /// The sentinel's creds.
+    pub for_clients: NewFile,
     pub system_account: AccountKey,
     pub sentinel_jwt: String,
 }
 
 impl Keys {
-    pub fn generate(replicated: bool) -> Result<Self, Error> {
+    pub fn generate(setup: &Setup) -> Result<Self, Error> {
+        match setup.mode {
+            Mode::Operator => Self::of_an_operator(setup.replicas > 1),
+            Mode::Config => config_mode::keys(setup.replicas > 1),
+        }
+    }
+
+    fn of_an_operator(replicated: bool) -> Result<Self, Error> {
         let (identity, operator, now) = (OperatorSeed::generate(), OperatorSeed::generate(), clock::now());
         let (system, callout) = (Account::generate(now), Account::generate(now));
         let operator_jwt = Operator::issue(&identity, "claimward", operator.public(), system.key(), now);
@@ -73,7 +87,8 @@ impl Keys {
             ]);
         }
         let for_clients = NewFile::private(SENTINEL, Credentials::file(&sentinel_jwt, &sentinel));
-        Ok(Self { offline, named, for_clients, admin_token, system_account: system.key(), sentinel_jwt })
+        let operator = Some(OperatorFacts { for_clients, system_account: system.key(), sentinel_jwt });
+        Ok(Self { offline, named, admin_token, operator })
     }
 }
 
@@ -106,6 +121,6 @@ impl Account {
     }
 
     fn user<'a>(&self, seed: &UserSeed, name: &'a str, permissions: &'a Permissions) -> NewUser<'a> {
-        NewUser { key: seed.public(), account: self.key(), name, permissions, expires_at: None }
+        NewUser { key: seed.public(), account: self.key().into(), name, permissions, expires_at: None }
     }
 }

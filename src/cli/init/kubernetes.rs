@@ -1,12 +1,13 @@
 //! The Secret and the ConfigMap that the manifests in k8s/ mount. Names, paths and ports here must agree with those.
 
 use super::{
-    CONFIG, Keys, NewFile, TOKEN, certificate,
+    CONFIG, Keys, NewFile, Setup, TOKEN, certificate,
     templates::{SidecarConfig, fill, routes, server_name},
 };
 use crate::{
     claims::text::Secret,
     cli::{Error, files::PRIVATE},
+    config::Mode,
 };
 
 const SECRET: &str = "secret.yaml";
@@ -17,8 +18,9 @@ const CERTIFICATE: &str = "api.crt";
 const HEADLESS_SERVICE: &str = "nats-headless";
 const RESOLVER: &str = "127.0.0.1:4290";
 
-pub(super) fn files(keys: Keys, replicas: usize, namespace: &str) -> Result<Vec<NewFile>, Error> {
+pub(super) fn files(keys: Keys, &Setup { mode, replicas, .. }: &Setup, namespace: &str) -> Result<Vec<NewFile>, Error> {
     let sidecar = SidecarConfig {
+        mode,
         keys: "",
         data_dir: "/var/lib/claimward/data",
         resolver: RESOLVER.into(),
@@ -29,11 +31,11 @@ pub(super) fn files(keys: Keys, replicas: usize, namespace: &str) -> Result<Vec<
         replicas,
         server_name: None,
     };
-    let trust = fill(
-        include_str!("../templates/operator.conf"),
-        &[("system_account", &keys.system_account.to_string()), ("sentinel", &keys.sentinel_jwt)],
-    );
-    let mut mounted = vec![NewFile::public(CONFIG, sidecar.text()), NewFile::public("operator.conf", trust)];
+    let mut mounted = vec![NewFile::public(CONFIG, sidecar.text())];
+    if let Some(operator) = &keys.operator {
+        let values = [("system_account", operator.system_account.as_str()), ("sentinel", &operator.sentinel_jwt)];
+        mounted.push(NewFile::public("operator.conf", fill(include_str!("../templates/operator.conf"), &values)));
+    }
     mounted.extend(keys.named);
     let (certificate, key) = certificate::generate(api_names(namespace))?;
     mounted.extend([NewFile::public(CERTIFICATE, certificate.clone()), NewFile::private("api.key", key)]);
@@ -46,9 +48,8 @@ pub(super) fn files(keys: Keys, replicas: usize, namespace: &str) -> Result<Vec<
         NewFile::public(CONFIG_MAP, manifest("ConfigMap", "data", &public)),
         NewFile::private(TOKEN, keys.admin_token),
         NewFile::public(CERTIFICATE, certificate),
-        keys.for_clients,
     ];
-    Ok(files.into_iter().chain(keys.offline).collect())
+    Ok(files.into_iter().chain(keys.operator.map(|it| it.for_clients)).chain(keys.offline).collect())
 }
 
 /// The Service's names, and loopback for `kubectl port-forward` and for commands in the pod.
@@ -69,11 +70,19 @@ fn manifest(kind: &str, field: &str, files: &[NewFile]) -> Secret {
     yaml
 }
 
-pub(super) fn next_steps(dir: &str, replicas: usize) -> String {
-    let base = if replicas > 1 { "k8s/replicated" } else { "k8s/single" };
+pub(super) fn next_steps(dir: &str, &Setup { mode, replicas, .. }: &Setup) -> String {
+    let (base, secrets) = match mode {
+        Mode::Operator => (
+            if replicas > 1 { "k8s/replicated" } else { "k8s/single" },
+            "the master key and the operator's signing key",
+        ),
+        Mode::Config => {
+            (if replicas > 1 { "k8s/config-mode" } else { "k8s/config-mode-single" }, "the key that admits clients")
+        }
+    };
     let count = if replicas > 3 { format!(", with its StatefulSet at {replicas} replicas") } else { String::new() };
     format!(
-        "{dir}/{SECRET} holds the master key and the operator's signing key. Back it up apart from the volumes, and keep
+        "{dir}/{SECRET} holds {secrets}. Back it up apart from the volumes, and keep
 it out of version control. The API speaks TLS, and its clients need {dir}/{CERTIFICATE}.
 
 Apply it and {dir}/{CONFIG_MAP} together with {base}{count}.

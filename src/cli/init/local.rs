@@ -6,11 +6,14 @@ use std::{
 };
 
 use super::{
-    CONFIG, Keys, NewFile, SERVER_CONFIG, Setup,
+    CONFIG, Keys, NewFile, SERVER_CONFIG, Setup, TOKEN,
+    config_mode::AUTH_CONFIG,
+    keys::OperatorFacts,
     templates::{SidecarConfig, fill, routes, server_name},
 };
 use crate::{
     cli::{Error, files::shell_word},
+    config::Mode,
     nats::is_at_least,
 };
 
@@ -28,9 +31,16 @@ pub(super) fn files(keys: Keys, setup: &Setup) -> Result<Vec<NewFile>, Error> {
     let address = |port: u16| format!("127.0.0.1:{port}");
     let urls: Vec<_> = pods.iter().map(|ports| format!("nats://{}", address(ports.nats))).collect();
     let way_to_keys = if replicated { "../" } else { "" };
-    let default_sentinel = match knows_default_sentinel(&setup.nats_server) {
-        true => format!("default_sentinel: \"{}\"", keys.sentinel_jwt),
-        false => format!("# From nats-server 2.11.2 on:\n# default_sentinel: \"{}\"", keys.sentinel_jwt),
+    let accounts = match &keys.operator {
+        Some(OperatorFacts { system_account, sentinel_jwt, .. }) => {
+            let mut default_sentinel = format!("default_sentinel: \"{sentinel_jwt}\"");
+            if !knows_default_sentinel(&setup.nats_server) {
+                default_sentinel.insert_str(0, "# From nats-server 2.11.2 on:\n# ");
+            }
+            let values = [("system_account", system_account.as_str()), ("default_sentinel", &default_sentinel)];
+            fill(include_str!("../templates/resolver.conf"), &values)
+        }
+        None => format!("include \"{way_to_keys}{AUTH_CONFIG}\"\n"),
     };
     let storage = match replicated {
         true => include_str!("../templates/replicated.conf"),
@@ -38,7 +48,8 @@ pub(super) fn files(keys: Keys, setup: &Setup) -> Result<Vec<NewFile>, Error> {
     };
     let server_template = [include_str!("../templates/nats-server.conf"), storage].join("\n");
 
-    let mut files: Vec<_> = keys.named.into_iter().chain([keys.for_clients]).chain(keys.offline).collect();
+    let mut files: Vec<_> =
+        keys.named.into_iter().chain(keys.operator.map(|it| it.for_clients)).chain(keys.offline).collect();
     if replicated {
         files.push(routes(pods.iter().filter_map(|ports| ports.route).map(address))?);
     }
@@ -47,16 +58,16 @@ pub(super) fn files(keys: Keys, setup: &Setup) -> Result<Vec<NewFile>, Error> {
         let server = fill(
             &server_template,
             &[
+                ("accounts", &accounts),
                 ("server_name", &name),
                 ("listen", &address(ports.nats)),
                 ("keys", way_to_keys),
-                ("system_account", &keys.system_account.to_string()),
                 ("resolver", &address(ports.resolver)),
-                ("default_sentinel", &default_sentinel),
                 ("route", &ports.route.map(address).unwrap_or_default()),
             ],
         );
         let sidecar = SidecarConfig {
+            mode: setup.mode,
             keys: way_to_keys,
             data_dir: "data",
             resolver: address(ports.resolver),
@@ -73,17 +84,24 @@ pub(super) fn files(keys: Keys, setup: &Setup) -> Result<Vec<NewFile>, Error> {
     Ok(files)
 }
 
-pub(super) fn next_steps(dir: &Path, replicas: usize) -> String {
-    let order = match replicas {
+pub(super) fn next_steps(dir: &Path, setup: &Setup) -> String {
+    let order = match setup.replicas {
+        _ if setup.mode == Mode::Config => "Start both, in any order:",
         1 => "Start claimward first, since nats-server exits if its resolver does not answer:",
         _ => "Start each claimward, and its nats-server once /readyz on its ops port answers 200:",
     };
-    let commands = pod_folders(dir, replicas).into_iter().map(|pod| {
+    let commands = pod_folders(dir, setup.replicas).into_iter().map(|pod| {
         let pod = shell_word(&pod);
         format!("\n\n  claimward serve --config {pod}/{CONFIG}\n  (cd {pod} && nats-server -c {SERVER_CONFIG})")
     });
-    format!("Back up {}/master.key apart from the data folder.\n\n{order}", shell_word(dir))
-        + &commands.collect::<String>()
+    let (commands, dir): (String, _) = (commands.collect(), shell_word(dir));
+    match setup.mode {
+        Mode::Operator => format!("Back up {dir}/master.key apart from the data folder.\n\n{order}{commands}"),
+        Mode::Config => format!(
+            "\n{order}{commands}\n\nThen make a login:\n\n  \
+             claimward logins set robot --account APP --generate-token --out robot.token --token-file {dir}/{TOKEN}"
+        ),
+    }
 }
 
 /// A server before 2.11.2 refuses to start with `default_sentinel`. One that cannot be run here is taken to be as old.

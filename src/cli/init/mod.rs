@@ -1,6 +1,7 @@
 //! `claimward init`: keys and configuration that work together.
 
 mod certificate;
+mod config_mode;
 mod keys;
 mod kubernetes;
 mod local;
@@ -17,17 +18,19 @@ use std::{
 
 use clap::Args;
 
-use self::{keys::Keys, new_file::NewFile};
 pub use self::{
+    config_mode::AUTH_CONFIG,
     local::pod_folders,
     new_file::{CONFIG, SENTINEL, SERVER_CONFIG, TOKEN},
     setup::{REPLICAS, Setup},
 };
+use self::{keys::Keys, new_file::NewFile};
 use super::{
     Error,
     files::{self, shell_word},
     say,
 };
+use crate::config::Mode;
 
 #[derive(Args)]
 #[group(skip)]
@@ -49,26 +52,27 @@ fn namespace(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn run(dir: &Path, options: &Options) -> Result<(), Error> {
-    let (shown, replicas) = (shell_word(dir), options.setup.replicas);
+    let shown = shell_word(dir);
     let next = if options.kubernetes {
-        create(dir, &kubernetes::files(Keys::generate(replicas > 1)?, replicas, &options.namespace)?, &[])?;
-        kubernetes::next_steps(&shown, replicas)
+        create(dir, &kubernetes::files(Keys::generate(&options.setup)?, &options.setup, &options.namespace)?, &[])?;
+        kubernetes::next_steps(&shown, &options.setup)
     } else {
         write(dir, &options.setup)?;
-        local::next_steps(dir, replicas)
+        local::next_steps(dir, &options.setup)
     };
-    say(format!(
-        "Wrote keys and configuration to {shown}.
-
-Move {shown}/offline to a safe place. Nothing that runs needs it, and you will need it to change a signing key.
-{next}"
-    ))
+    let first = match options.setup.mode {
+        Mode::Operator => format!(
+            "Move {shown}/offline to a safe place. Nothing that runs needs it, and you will need it to change a signing key."
+        ),
+        Mode::Config => format!("{} is the block for nats.conf. It has an account APP for your clients.", AUTH_CONFIG),
+    };
+    say(format!("Wrote keys and configuration to {shown}.\n\n{first}\n{next}"))
 }
 
 /// Sets a folder up for this machine.
 pub fn write(dir: &Path, setup: &Setup) -> Result<(), Error> {
     let stores: Vec<_> = pod_folders(dir, setup.replicas).iter().map(|pod| pod.join("data")).collect();
-    create(dir, &local::files(Keys::generate(setup.replicas > 1)?, setup)?, &stores)
+    create(dir, &local::files(Keys::generate(setup)?, setup)?, &stores)
 }
 
 /// Writes nothing if any of the files exists, or a store that other keys have filled.
@@ -77,8 +81,10 @@ fn create(dir: &Path, new: &[NewFile], stores: &[PathBuf]) -> Result<(), Error> 
     if let Some(path) = paths.find(|path| path.symlink_metadata().is_ok()) {
         return Err(format!("{} exists, and init never overwrites; nothing was written", path.display()).into());
     }
-    let others = new.iter().filter_map(|file| Some((dir.join(file.name.parent()?), 0o755)));
-    for (folder, mode) in [(dir.to_owned(), 0o755), (dir.join("offline"), 0o700)].into_iter().chain(others) {
+    let folder_of = |name: &Path| (dir.join(name), if name == Path::new("offline") { 0o700 } else { 0o755 });
+    for (folder, mode) in
+        [(dir.to_owned(), 0o755)].into_iter().chain(new.iter().filter_map(|it| it.name.parent()).map(folder_of))
+    {
         DirBuilder::new()
             .recursive(true)
             .mode(mode)

@@ -5,12 +5,16 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::ports::PortOptions;
+use crate::config::Mode;
 
 pub const REPLICAS: [usize; 3] = [1, 3, 5];
 
 #[derive(Args)]
 #[group(skip)]
 pub struct Setup {
+    /// Where the accounts are
+    #[arg(long, value_enum, default_value_t)]
+    pub mode: Mode,
     /// How many servers there are, each with a claimward beside it: 1, 3 or 5
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = replicas)]
     pub replicas: usize,

@@ -1,10 +1,14 @@
 //! The configuration that is the same on this machine and in Kubernetes.
 
 use super::NewFile;
-use crate::cli::{Error, files};
+use crate::{
+    cli::{Error, files},
+    config::Mode,
+};
 
 /// claimward.toml for one pod.
 pub(super) struct SidecarConfig<'a> {
+    pub(super) mode: Mode,
     /// The way from the file's folder to the keys: empty, or ending in a slash.
     pub(super) keys: &'a str,
     pub(super) data_dir: &'a str,
@@ -21,8 +25,18 @@ pub(super) struct SidecarConfig<'a> {
 
 impl SidecarConfig<'_> {
     pub(super) fn text(&self) -> String {
+        let (cluster, master_key, log_user) = match self.mode {
+            Mode::Operator => (
+                include_str!("../templates/operator.toml"),
+                "master_key_file = \"{keys}master.key\"\n",
+                "creds_file = \"{keys}replication.creds\"",
+            ),
+            Mode::Config => {
+                (include_str!("../templates/config-mode.toml"), "", "nkey_seed_file = \"{keys}replication.nk\"")
+            }
+        };
         let (mut template, mut preload) =
-            (include_str!("../templates/claimward.toml").to_owned(), vec!["sys", "callout"]);
+            (include_str!("../templates/claimward.toml").to_owned() + cluster, vec!["sys", "callout"]);
         if self.replicas > 1 {
             template += include_str!("../templates/replication.toml");
             preload.push("replication");
@@ -35,6 +49,8 @@ impl SidecarConfig<'_> {
         fill(
             &template,
             &[
+                ("master_key", master_key),
+                ("log_user", log_user),
                 ("keys", self.keys),
                 ("data_dir", self.data_dir),
                 ("resolver", &self.resolver),

@@ -41,7 +41,8 @@ pub fn run(Options { dir, config, cluster }: Options) -> Result<(), Error> {
     let name = cluster.or(config.default_cluster).ok_or("there are several clusters; name one with --cluster")?;
     let cluster = config.clusters.get(&name).ok_or_else(|| format!("there is no cluster {}", quote(&name)))?;
     let snapshot = Snapshot::open(&config.data_dir)?;
-    let write = |folder: &Path| write_all(&snapshot, &name, &cluster.operator, folder);
+    let operator = cluster.operator()?;
+    let write = |folder: &Path| write_all(&snapshot, &name, operator, folder);
     let unwritable = |error| format!("cannot write {}: {error}", shown::path(&dir));
 
     let written = match dir.read_dir().map(|mut entries| entries.next().is_none()) {

@@ -79,7 +79,7 @@ impl ToStore {
 fn settings(store: &Store, name: &str, config: &Arc<ClusterConfig>) -> Result<Settings, Error> {
     let stored = store.record::<ClusterRecord>(name)?.map(|record| record.value);
     let mut record = stored.unwrap_or_else(|| ClusterRecord::new(config.url.clone(), String::new()));
-    record.callout_account = config.callout.as_ref().map(|callout| callout.account());
+    record.callout_account = config.callout_account();
     if let Some(seed) = &config.seed {
         record.aim_at(seed.public());
     }

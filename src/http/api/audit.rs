@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use super::{call::Call, problem::malformed};
 use crate::{
-    claims::AccountKey,
+    claims::AccountRef,
     model::{AuditEntry, Failure, parse_time, rfc3339},
     store::AuditFilter,
 };
@@ -27,7 +27,7 @@ struct Entry {
     actor: String,
     action: String,
     #[schema(value_type = Option<String>)]
-    account: Option<AccountKey>,
+    account: Option<AccountRef>,
     cluster: Option<String>,
     /// `stored` when a change is committed; then `delivered` or the failure's code when its request ends.
     outcome: String,
@@ -57,7 +57,7 @@ pub async fn list(call: Call) -> Result<Json<AuditPage>, Failure> {
         .transpose();
     let limit = call.limit()?;
     let filter = AuditFilter {
-        account: call.parsed("account")?,
+        account: call.account_filter()?,
         actor: call.parameter("actor").map(str::to_owned),
         clusters: call.caller.clusters.clone(),
         since: since.map_err(|problem| malformed(format!("?since: {problem}")))?.unwrap_or(0),

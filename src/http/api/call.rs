@@ -23,10 +23,10 @@ use super::{Api, body::Reservation, problem::malformed};
 use crate::{
     accounts::Write,
     claims::{
-        AccountKey,
+        AccountKey, AccountRef,
         text::{Secret, quote, scrub},
     },
-    delivery::Clusters,
+    delivery::{Clusters, Deliverer},
     model::{Action, Caller, Code, Failure, Scope, TokenDigest},
 };
 
@@ -37,6 +37,8 @@ pub struct Call {
     pub api: Arc<Api>,
     pub caller: Caller,
     pub peer: IpAddr,
+    /// Whether the route is about JWTs.
+    needs_operator: bool,
     headers: HeaderMap,
     path: HashMap<String, String>,
     query: Vec<(String, String)>,
@@ -84,6 +86,7 @@ impl Call {
             api: api.clone(),
             caller,
             peer: parts.extensions.get().copied().unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
+            needs_operator: needs_operator(parts.uri.path()),
             headers: parts.headers,
             path,
             query,
@@ -99,6 +102,8 @@ impl Call {
 
     /// The same for a read that another scope allows too.
     pub fn read_with(&self, scope: Scope, parameters: &[&str]) -> Result<(), Failure> {
+        // First, so that the CLI learns that a name needs no lookup, whatever its token's scopes.
+        self.check_mode()?;
         if !self.caller.has(scope) {
             self.caller.require(Scope::Read, "reading")?;
         }
@@ -125,7 +130,7 @@ impl Call {
         let task = api.writes.spawn(async move {
             let outcome = async {
                 self.caller.require(scope, "this route")?;
-                self.check_query(parameters)?;
+                self.check_query(parameters).and(self.check_mode())?;
                 // Read the body before taking a permit, or callers who send slowly would hold every permit.
                 self.text().await?;
                 let _permit = self.api.write_permit(scope)?;
@@ -148,7 +153,24 @@ impl Call {
     }
 
     pub fn account(&self) -> Result<AccountKey, Failure> {
-        self.segment("key").parse().map_err(|error| malformed(format!("the path: {error}")))
+        self.segment("key").parse().map_err(|error| match self.named_account() {
+            Ok(Some(_)) => Failure::needs_operator(),
+            _ => malformed(format!("the path: {error}")),
+        })
+    }
+
+    /// The path's account with its cluster, if that is in config mode.
+    pub fn named_account(&self) -> Result<Option<(Arc<Deliverer>, AccountRef)>, Failure> {
+        let account = self.segment("key").parse().map_err(|error| malformed(format!("the path: {error}")))?;
+        Ok(self.api.clusters.of_name(&self.caller, account, self.parameter("cluster"))?.map(|found| (found, account)))
+    }
+
+    /// `?account`. Where no cluster is in config mode a name would match nothing, so it is refused.
+    pub fn account_filter(&self) -> Result<Option<AccountRef>, Failure> {
+        match self.api.reconciler.config().clusters.values().any(|cluster| cluster.operator.is_none()) {
+            true => self.parsed("account"),
+            false => Ok(self.parsed::<AccountKey>("account")?.map(Into::into)),
+        }
     }
 
     pub fn segment(&self, name: &str) -> &str {
@@ -228,6 +250,18 @@ impl Call {
             }
         }
         Ok(())
+    }
+
+    fn check_mode(&self) -> Result<(), Failure> {
+        if self.needs_operator { self.api.clusters.require_operator(self.parameter("cluster")) } else { Ok(()) }
+    }
+}
+
+fn needs_operator(path: &str) -> bool {
+    match path.split('/').skip(1).collect::<Vec<_>>()[..] {
+        ["v1", "accounts", _, "roles", ..] => false,
+        ["jwt", ..] | ["v1", "accounts" | "shares" | "revocations", ..] => true,
+        _ => false,
     }
 }
 

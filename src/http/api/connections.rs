@@ -8,8 +8,8 @@ use utoipa::ToSchema;
 
 use super::call::Call;
 use crate::{
-    claims::AccountKey,
-    delivery::Deliverer,
+    claims::AccountRef,
+    delivery::{Cluster, Deliverer},
     logins::{ConnectionPage, ConnectionQuery, Gathered},
     model::{Code, DenialFilter, Failure, Reason, RefusedBy, RefusedLogin, rfc3339},
 };
@@ -30,12 +30,14 @@ use crate::{
 )]
 pub async fn list(call: Call) -> Result<Json<ConnectionPage>, Failure> {
     call.read(&["account", "identity", "cluster", "after", "limit"])?;
-    let (account, identity) = (call.parsed("account")?, call.parsed("identity")?);
+    let (account, identity) = (call.account_filter()?, call.parsed("identity")?);
     let query = ConnectionQuery { account, identity, after: call.parsed("after")?, limit: call.limit()? as usize };
     let mut deliverers = deliverers(&call)?;
-    if let Some(key) = account {
-        let bound = call.api.store.clusters_of(key)?;
-        deliverers.retain(|deliverer| bound.contains(&deliverer.cluster.name));
+    if let Some(key) = query.account {
+        let bound = key.key().map(|key| call.api.store.clusters_of(key)).transpose()?.unwrap_or_default();
+        let may_have_it =
+            |cluster: &Cluster| bound.contains(&cluster.name) || (bound.is_empty() && !cluster.has_operator());
+        deliverers.retain(|deliverer| may_have_it(&deliverer.cluster));
         if deliverers.is_empty() {
             return Err(Failure::new(Code::NotFound, format!("there is no account {key}")));
         }
@@ -60,7 +62,7 @@ struct DenialView {
     /// Null unless the client has shown who it is, or has named a login.
     identity: Option<String>,
     #[schema(value_type = Option<String>)]
-    account: Option<AccountKey>,
+    account: Option<AccountRef>,
     address: Option<String>,
     cluster: String,
     server: Option<String>,
@@ -86,7 +88,7 @@ struct DenialView {
 pub async fn denials(call: Call) -> Result<Json<DenialList>, Failure> {
     call.read(&["account", "identity", "cluster", "limit"])?;
     let filter = DenialFilter {
-        account: call.parsed("account")?,
+        account: call.account_filter()?,
         identity: call.parsed("identity")?,
         limit: call.limit()? as usize,
     };

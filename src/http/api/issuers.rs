@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::{call::Call, fields::AccessFields, problem::malformed};
 use crate::{
     accounts::{IssuerRequest, RuleRequest},
-    claims::{AccountKey, UserAccess},
+    claims::{AccountRef, UserAccess},
     model::{Action, AuthRecord, ExternalIdTemplate, Failure, Issuer, Provider, Receipt, Rule, RuleAccount, Scope},
 };
 
@@ -49,14 +49,14 @@ struct IssuerRule {
     /// A CEL expression over `claims` and `client`, which has to hold too.
     #[serde(skip_serializing_if = "Option::is_none")]
     when: Option<String>,
-    /// A rule has this or `account_external_id`.
+    /// Its public key or, in config mode, its name in nats.conf. A rule has this or `account_external_id`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
-    account: Option<AccountKey>,
+    account: Option<AccountRef>,
     /// The account's `external_id`, in which one `{{claim}}` stands for a claim's value.
     #[serde(skip_serializing_if = "Option::is_none")]
     account_external_id: Option<String>,
-    /// Where `account_external_id` is looked for, if not in the default cluster.
+    /// Where `account_external_id` or a name is looked for, if not in the default cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     cluster: Option<String>,
     /// How many connections each identity may have at once in the account, on all servers together.
@@ -72,13 +72,13 @@ struct IssuerRule {
 impl IssuerRule {
     fn of(Rule { conditions, when, cluster, account, access, max_connections, .. }: Rule) -> Self {
         let (account_external_id, cluster) = match &account {
-            RuleAccount::Key(_) => (None, None),
+            RuleAccount::Named(account) => (None, account.key().is_none().then_some(cluster)),
             RuleAccount::ExternalId(template) => (Some(template.as_str().to_owned()), Some(cluster)),
         };
         Self {
             conditions,
             when,
-            account: account.key(),
+            account: account.named(),
             account_external_id,
             cluster,
             max_connections,
@@ -91,7 +91,7 @@ impl IssuerRule {
         let access =
             access.access(&["match", "when", "account", "account_external_id", "cluster", "max_connections"])?;
         let account = match (account, account_external_id) {
-            (Some(key), None) => RuleAccount::Key(key),
+            (Some(key), None) => RuleAccount::Named(key),
             (None, Some(id)) => RuleAccount::ExternalId(ExternalIdTemplate::new(id)?),
             _ => return Err(malformed("a rule needs exactly one of account and account_external_id")),
         };

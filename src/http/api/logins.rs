@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::{call::Call, fields::AccessFields, problem::malformed};
 use crate::{
     accounts::{LoginRequest, SetLogin, Write},
-    claims::{AccountKey, UserAccess, UserKey},
+    claims::{AccountRef, UserAccess, UserKey},
     logins::{AccessChange, NewCredential},
     model::{Action, AuthRecord, Credential, Failure, Login, Method, Receipt, Scope, parse_duration},
 };
@@ -21,8 +21,11 @@ const ONE_CREDENTIAL: &str =
 /// A new login needs `account`, and exactly one of `password`, `password_hash`, `token`, `nkey` and `certificate`.
 #[derive(Deserialize, ToSchema)]
 struct LoginFields {
+    /// Its public key or, in config mode, its name in nats.conf.
     #[schema(value_type = Option<String>)]
-    account: Option<AccountKey>,
+    account: Option<AccountRef>,
+    /// Needed only if several clusters are in config mode.
+    cluster: Option<String>,
     /// A duration after which a connection ends.
     #[serde(default, deserialize_with = "present")]
     #[schema(value_type = Option<String>)]
@@ -66,11 +69,21 @@ impl LoginFields {
 
     fn patch(mut self, may_create: bool) -> Result<LoginRequest, Failure> {
         let (credential, session) = (self.take_credential()?, self.session()?);
-        let own =
-            ["account", "session", "max_connections", "password", "password_hash", "token", "nkey", "certificate"];
+        let own = [
+            "account",
+            "cluster",
+            "session",
+            "max_connections",
+            "password",
+            "password_hash",
+            "token",
+            "nkey",
+            "certificate",
+        ];
         let access = AccessChange { replaces: false, access: self.access.checked(&own)?, session };
         Ok(LoginRequest {
             account: self.account,
+            cluster: self.cluster,
             credential,
             access,
             max_connections: self.max_connections,
@@ -169,7 +182,7 @@ pub struct LoginView {
     /// `active`, or `deleting` while a deleted login may have connections. Then the other fields are null.
     state: &'static str,
     #[schema(value_type = Option<String>)]
-    account: Option<AccountKey>,
+    account: Option<AccountRef>,
     cluster: Option<String>,
     method: Option<Method>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -248,7 +261,7 @@ pub struct LoginPage {
 pub async fn list(call: Call) -> Result<Json<LoginPage>, Failure> {
     call.read(&["account", "after", "limit"])?;
     let (logins, next) =
-        call.api.logins.records.list(&call.caller, call.parsed("account")?, &call.after_name(), call.limit()?)?;
+        call.api.logins.records.list(&call.caller, call.account_filter()?, &call.after_name(), call.limit()?)?;
     let logins =
         logins.into_iter().map(|(name, record)| LoginView::of(&call, name, record)).collect::<Result<_, _>>()?;
     Ok(Json(LoginPage { logins, next }))

@@ -67,6 +67,7 @@ fn status(code: Code) -> StatusCode {
         | CannotLockOut
         | ServerPresent
         | NoCallout
+        | NeedsOperator
         | NameTaken
         | RoleInUse
         | ShareConflict
@@ -80,8 +81,8 @@ fn status(code: Code) -> StatusCode {
         TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         BadSignature | UntrustedIssuer | WrongSubject | WrongType | Expired | NotYetValid | InvalidClaims
         | IdempotencyMismatch => StatusCode::UNPROCESSABLE_ENTITY,
-        Undelivered | ClusterUnavailable | ResolverNotWired | SigningKeyUntrusted | RemovalBlocked | NoQuorum
-        | StoreUnavailable | Overloaded => StatusCode::SERVICE_UNAVAILABLE,
+        Undelivered | ClusterUnavailable | ResolverNotWired | CalloutNotWired | SigningKeyUntrusted
+        | RemovalBlocked | NoQuorum | StoreUnavailable | Overloaded => StatusCode::SERVICE_UNAVAILABLE,
     }
 }
 

@@ -26,7 +26,13 @@ pub async fn put(call: Call) -> Response {
             return Err(malformed("the body is empty"));
         }
         let role = call.json::<AccessFields>().await?.privileges()?;
-        call.api.accounts.roles.put(&write, call.account()?, call.segment("role"), role).await.map(Json)
+        let (accounts, name) = (&call.api.accounts, call.segment("role"));
+        Ok(Json(match call.named_account()? {
+            Some((found, account)) => {
+                accounts.named_roles.put(&write, &found.cluster.name, account, name, role).await?
+            }
+            None => accounts.roles.put(&write, call.account()?, name, role).await?,
+        }))
     })
     .await
 }
@@ -41,12 +47,11 @@ pub async fn put(call: Call) -> Response {
 )]
 pub async fn delete(call: Call) -> Response {
     call.write(Action::DeleteRole, Scope::Revoke, &["cluster", "force"], |call, write| async move {
-        call.api
-            .accounts
-            .roles
-            .delete(&write, call.account()?, call.segment("role"), call.flag("force")?)
-            .await
-            .map(Json)
+        let (accounts, name, force) = (&call.api.accounts, call.segment("role"), call.flag("force")?);
+        Ok(Json(match call.named_account()? {
+            Some((found, account)) => accounts.named_roles.delete(&write, &found, account, name, force).await?,
+            None => accounts.roles.delete(&write, call.account()?, name, force).await?,
+        }))
     })
     .await
 }
@@ -60,11 +65,11 @@ pub async fn delete(call: Call) -> Response {
 )]
 pub async fn get(call: Call) -> Result<Json<RoleView>, Failure> {
     call.read(&["cluster"])?;
-    call.api
-        .accounts
-        .roles
-        .get(&call.caller, call.account()?, call.parameter("cluster"), call.segment("role"))
-        .map(Json)
+    let (accounts, name) = (&call.api.accounts, call.segment("role"));
+    Ok(Json(match call.named_account()? {
+        Some((found, account)) => accounts.named_roles.get(&found.cluster.name, account, name)?,
+        None => accounts.roles.get(&call.caller, call.account()?, call.parameter("cluster"), name)?,
+    }))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -81,7 +86,9 @@ pub struct RoleList {
 )]
 pub async fn list(call: Call) -> Result<Json<RoleList>, Failure> {
     call.read(&["cluster"])?;
-    Ok(Json(RoleList {
-        roles: call.api.accounts.roles.list(&call.caller, call.account()?, call.parameter("cluster"))?,
-    }))
+    let roles = match call.named_account()? {
+        Some((found, account)) => call.api.accounts.named_roles.list(&found.cluster.name, account)?,
+        None => call.api.accounts.roles.list(&call.caller, call.account()?, call.parameter("cluster"))?,
+    };
+    Ok(Json(RoleList { roles }))
 }

@@ -3,6 +3,7 @@
 //! A session never reconnects. The client would send queued commands after a reconnect, and a late push of an old
 //! JWT undoes a newer one.
 
+mod dial;
 mod handshake;
 mod pending;
 
@@ -10,17 +11,14 @@ use std::{
     collections::HashMap,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicU64, Ordering},
     },
     time::Duration,
 };
 
-use async_nats::{
-    Auth, AuthError, Client, ConnectOptions, Event, HeaderMap, Message, ServerInfo, StatusCode, Subscriber,
-    subject::ToSubject,
-};
+use async_nats::{Client, HeaderMap, Message, ServerInfo, StatusCode, Subscriber, subject::ToSubject};
 use bytes::Bytes;
-use futures_util::{StreamExt, TryFutureExt};
+use futures_util::StreamExt;
 use hashlink::LruCache;
 use parking_lot::Mutex;
 use tokio::{
@@ -30,30 +28,23 @@ use tokio::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
+use self::dial::Dialled;
+pub use self::dial::log_in;
 use super::{DialTarget, NatsError};
-use crate::{
-    claims::{Credentials, text},
-    config::NatsTls,
-};
+use crate::config::{NatsTls, OwnUser};
 
 /// Whoever shares claimward's credentials has to use `_INBOX.claimward` too. The last token tells our requests from theirs.
 const INBOX: &str = "_INBOX.claimward.sent-by-claimward";
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const SEND_TIMEOUT: Duration = Duration::from_secs(1);
-
-const MAX_VIOLATIONS: usize = 16;
 
 /// Replies that one request may have waiting. More are dropped, and count as silence.
 const REPLY_QUEUE: usize = 1024;
 
-/// Messages that one subscription may have waiting. More are dropped, and logged.
-const SUBSCRIPTION_QUEUE: usize = 16_384;
-
 /// How to log in to a cluster's servers.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Endpoint {
-    pub credentials: Credentials,
+    pub user: OwnUser,
     pub tls: NatsTls,
     pub role: Role,
 }
@@ -66,18 +57,14 @@ pub enum Role {
     Replica,
 }
 
-impl PartialEq for Endpoint {
-    fn eq(&self, other: &Self) -> bool {
-        self.credentials.user.jwt.token() == other.credentials.user.jwt.token() && self.tls == other.tls
-    }
-}
-
 #[derive(Clone)]
 pub struct Session(Arc<Shared>);
 
 struct Shared {
     client: Client,
     target: DialTarget,
+    has_operator: bool,
+    has_nonce: bool,
     opened_at: Instant,
     inbox: String,
     next_request: AtomicU64,
@@ -97,35 +84,9 @@ impl Session {
         Self::connect_by(DialTarget::to(server), endpoint).await
     }
 
-    pub(super) async fn connect_by(target: DialTarget, endpoint: &Endpoint) -> Result<Self, NatsError> {
-        let (server, (url, name), got_info) = (&target.server, target.url_and_tls_name(), Arc::<AtomicBool>::default());
-        let attempt = |handshake_first: bool| {
-            let (closed, violation) = (CancellationToken::new(), Arc::new(Mutex::new(LruCache::new(MAX_VIOLATIONS))));
-            let mut options = options(endpoint, closed.clone(), Arc::clone(&violation), got_info.clone());
-            if let Some(name) = name.as_ref().filter(|_| endpoint.tls.server_name.is_none()) {
-                options = options.tls_server_name(name);
-            }
-            if handshake_first {
-                options = options.tls_first();
-            }
-            Box::pin(options.connect(url.clone()).map_ok(|client| (client, closed, violation)))
-        };
-        let connecting = timeout(2 * CONNECT_TIMEOUT, async {
-            match url.starts_with("tls:") || endpoint.tls.is_configured() {
-                true => handshake::in_either_order(&endpoint.tls, attempt, || got_info.load(Ordering::SeqCst)).await,
-                false => attempt(false).await,
-            }
-        });
-        let unreachable =
-            |cause: &dyn ToString| NatsError::Unreachable(server.to_owned(), text::scrub(&cause.to_string()));
-        let (client, closed, violation) = match connecting.await.map_err(|error| unreachable(&error))? {
-            Ok(connected) => connected,
-            Err(error) if handshake::is_login_refused(&error) => {
-                return Err(NatsError::LoginRefused(server.to_owned()));
-            }
-            Err(error) => return Err(unreachable(&error)),
-        };
-
+    pub(in crate::nats) async fn connect_by(target: DialTarget, endpoint: &Endpoint) -> Result<Self, NatsError> {
+        let Dialled { client, closed, violation, has_nonce } =
+            dial::connect(&target, &endpoint.tls, Some(&endpoint.user), "claimward").await?;
         let (inbox, waiting) = (client.new_inbox(), PendingRequests::default());
         if endpoint.role != Role::Callout {
             let replies = client.subscribe(format!("{inbox}.*")).await.map_err(|_| NatsError::Closed)?;
@@ -135,6 +96,8 @@ impl Session {
         Ok(Self(Arc::new(Shared {
             client,
             target,
+            has_operator: endpoint.user.jwt().is_some(),
+            has_nonce,
             opened_at: Instant::now(),
             inbox,
             next_request: 0.into(),
@@ -143,6 +106,19 @@ impl Session {
             closed,
             _close_on_drop: guard,
         })))
+    }
+
+    /// Whether a client with this name gets in without any credential.
+    pub(super) async fn admits_anybody(target: DialTarget, tls: &NatsTls, name: &str) -> Result<bool, NatsError> {
+        match dial::connect(&target, tls, None, name).await {
+            Err(error) if error.is_refusal() => Ok(false),
+            outcome => outcome.map(|_| true),
+        }
+    }
+
+    /// Whether the server gives its clients a nonce to sign.
+    pub(super) fn has_nonce(&self) -> bool {
+        self.0.has_nonce
     }
 
     pub fn server(&self) -> ServerInfo {
@@ -157,6 +133,10 @@ impl Session {
 
     pub fn dial_target(&self) -> DialTarget {
         self.0.target.clone()
+    }
+
+    pub fn has_operator(&self) -> bool {
+        self.0.has_operator
     }
 
     pub fn opened_at(&self) -> Instant {
@@ -321,69 +301,4 @@ async fn dispatch_replies(mut replies: Subscriber, waiting: PendingRequests, clo
 /// Whether a request comes from a claimward process.
 pub fn is_from_claimward(request: &Message) -> bool {
     request.reply.as_ref().and_then(|reply| reply.strip_prefix(INBOX)).is_some_and(|rest| rest.starts_with('.'))
-}
-
-/// Sends only `jwt` and `sig`, because on a reload nats-server 2.10 closes clients that also sent `nkey`.
-pub fn log_in(credentials: &Credentials, nonce: &[u8]) -> Auth {
-    let mut auth = Auth::new();
-    auth.jwt = Some(credentials.user.jwt.token().to_owned());
-    auth.signature = Some(credentials.seed.sign(nonce));
-    auth
-}
-
-fn options(
-    endpoint: &Endpoint,
-    closed: CancellationToken,
-    violation: Violations,
-    got_info: Arc<AtomicBool>,
-) -> ConnectOptions {
-    let (credentials, used, lost) = (endpoint.credentials.clone(), AtomicBool::new(false), closed.clone());
-    let log_in_once = move |nonce: Vec<u8>| {
-        got_info.store(true, Ordering::SeqCst);
-        let again = used.swap(true, Ordering::SeqCst);
-        if again {
-            lost.cancel();
-        }
-        std::future::ready(if again {
-            Err(AuthError::new("a session does not reconnect"))
-        } else {
-            Ok(log_in(&credentials, &nonce))
-        })
-    };
-    let on_event = move |event| {
-        match event {
-            Event::Disconnected | Event::Closed => closed.cancel(),
-            Event::ServerError(error) => {
-                let error = text::scrub(&error.to_string());
-                if error.to_lowercase().contains("permissions violation")
-                    && violation.lock().insert(error.clone(), ()).is_some()
-                {
-                    return std::future::ready(());
-                }
-                warn!(error, "nats-server reported an error");
-            }
-            Event::SlowConsumer(_) => {
-                warn!("messages from NATS were dropped, because they came faster than they were read")
-            }
-            _ => {}
-        }
-        std::future::ready(())
-    };
-    let mut options = ConnectOptions::with_auth_callback(log_in_once)
-        .name("claimward")
-        .custom_inbox_prefix(INBOX)
-        .connection_timeout(CONNECT_TIMEOUT)
-        .ping_interval(Duration::from_secs(5))
-        .subscription_capacity(SUBSCRIPTION_QUEUE)
-        .max_reconnects(1)
-        .ignore_discovered_servers()
-        .no_echo()
-        .event_callback(on_event);
-    if let Some(client) = &endpoint.tls.client {
-        options = options.tls_client_config(client.clone()).require_tls(true);
-    }
-    if let Some(name) = &endpoint.tls.server_name {
-        options = options.tls_server_name(name).require_tls(true);
-    }
-    options
 }

@@ -15,7 +15,7 @@ fn of_alice() -> Value {
     json!({"issuer": "corp", "subject": "alice"})
 }
 
-on!(a_ban_outlasts_restarts_restores_and_edits_of_its_issuer: one_url);
+on!(a_ban_outlasts_restarts_restores_and_edits_of_its_issuer: one_url, one_config);
 async fn a_ban_outlasts_restarts_restores_and_edits_of_its_issuer(setup: Setup) {
     let (mut site, provider, account) = with_issuer(setup).await;
     let [alice, bob] = ["alice", "bob"]
@@ -49,15 +49,15 @@ async fn a_ban_outlasts_restarts_restores_and_edits_of_its_issuer(setup: Setup) 
     assert_eq!(site.identity(&site.enter(&alice).await).await[1], "issuer/corp/alice@acme");
 }
 
-on!(a_ban_is_a_503_beside_a_frozen_server_and_is_finished_when_that_wakes: three_url);
+on!(a_ban_is_a_503_beside_a_frozen_server_and_is_finished_when_that_wakes: three_url, three_config);
 async fn a_ban_is_a_503_beside_a_frozen_server_and_is_finished_when_that_wakes(setup: Setup) {
     let (mut site, provider) = (Site::prepare(setup.impatient()), Provider::start(None).await);
     let url = site.nats[0].url();
-    site.nats.hides_peers = true;
+    // Without an operator, each server is probed at its own address.
+    site.nats.hides_peers = setup.has_operator;
     site.set("url", &url);
     site.up().await;
-    let account = Account::named("orders");
-    eventually("the account is pushed", async || site.push(&account).await.status == 200).await;
+    let account = site.insist_on_account("orders").await;
     eventually("the issuer is put", async || {
         site.put_issuer("corp", provider.issuer_for_ops(&account.id)).await.status == 200
     })

@@ -4,7 +4,7 @@ use rcgen::SanType;
 
 use super::harness::*;
 
-on!(a_verified_certificate_logs_in_by_its_subject_or_an_alternative_name: one_url);
+on!(a_verified_certificate_logs_in_by_its_subject_or_an_alternative_name: one_url, one_config);
 async fn a_verified_certificate_logs_in_by_its_subject_or_an_alternative_name(setup: Setup) {
     let authority = Authority::generate();
     let site = Site::start_with_tls(setup, &authority).await;
@@ -25,7 +25,8 @@ async fn a_verified_certificate_logs_in_by_its_subject_or_an_alternative_name(se
         assert_eq!(site.put_login(name, &account, body).await.delivered()["method"], "certificate");
 
         // Stock clients sign with the sentinel's key, which must not hide the certificate.
-        let mut guest = site.enter(&holder(name, alternatives).signed_by(site.sentinel.key.as_ref().unwrap())).await;
+        let connector = authority.connector(&authority.leaf(name, alternatives));
+        let mut guest = site.enter(&site.signing_sentinel().over(connector)).await;
 
         assert_eq!(site.identity(&guest).await, [account.as_str(), name]);
         guest.assert_hears_itself(name).await;
@@ -48,7 +49,7 @@ async fn a_verified_certificate_logs_in_by_its_subject_or_an_alternative_name(se
     site.assert_denied(&app, "unknown_login").await;
 }
 
-on!(both a_certificates_ban_or_expiry_ends_its_connections_and_not_those_of_its_twin: one_url);
+on!(both a_certificates_ban_or_expiry_ends_its_connections_and_not_those_of_its_twin: one_url, one_config);
 async fn a_certificates_ban_or_expiry_ends_its_connections_and_not_those_of_its_twin(setup: Setup) {
     let authority = Authority::generate();
     let site = Site::start_with_tls(setup, &authority).await;

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 
 use super::harness::*;
 
-on!(deleting_a_login_closes_its_connections_everywhere_and_no_others: three_url, three_full, three_cache);
+on!(deleting_a_login_closes_its_connections_everywhere_and_no_others: three_url, three_full, three_cache, three_config);
 async fn deleting_a_login_closes_its_connections_everywhere_and_no_others(setup: Setup) {
     let mut site = Site::start(setup).await;
     let account = site.account("orders").await;
@@ -33,7 +33,7 @@ async fn deleting_a_login_closes_its_connections_everywhere_and_no_others(setup:
     site.api.delete("/v1/logins/never").await.problem(404, "not_found");
 }
 
-on!(changing_a_login_ends_its_connections_and_repeating_it_does_not: one_url);
+on!(changing_a_login_ends_its_connections_and_repeating_it_does_not: one_url, one_config);
 async fn changing_a_login_ends_its_connections_and_repeating_it_does_not(setup: Setup) {
     let site = Site::start(setup).await;
     let (first, second) = (site.account("first").await.id, site.account("second").await.id);
@@ -57,7 +57,7 @@ async fn changing_a_login_ends_its_connections_and_repeating_it_does_not(setup: 
     site.assert_denied(&old, "wrong_secret").await;
 }
 
-on!(a_patch_changes_what_it_names_and_keeps_the_rest: one_url);
+on!(a_patch_changes_what_it_names_and_keeps_the_rest: one_url, one_config);
 async fn a_patch_changes_what_it_names_and_keeps_the_rest(setup: Setup) {
     let site = Site::start(setup).await;
     let (first, second) = (site.account("first").await.id, site.account("second").await.id);
@@ -100,7 +100,7 @@ async fn a_patch_changes_what_it_names_and_keeps_the_rest(setup: Setup) {
     patch(json!({"account": first, "token": true})).await.problem(404, "not_found");
 }
 
-on!(changing_or_deleting_an_issuer_ends_its_connections_and_no_others: three_url);
+on!(changing_or_deleting_an_issuer_ends_its_connections_and_no_others: three_url, three_config);
 async fn changing_or_deleting_an_issuer_ends_its_connections_and_no_others(setup: Setup) {
     let (site, provider, other) = (Site::start(setup).await, Provider::start(None).await, Provider::start(None).await);
     let (first, second) = (site.account("first").await.id, site.account("second").await.id);
@@ -147,7 +147,7 @@ async fn a_suspended_or_deleted_account_loses_its_connections_and_takes_no_login
     bystander.assert_open().await;
 }
 
-on!(a_login_that_is_being_answered_does_not_slip_through: three_url);
+on!(a_login_that_is_being_answered_does_not_slip_through: three_url, three_config);
 async fn a_login_that_is_being_answered_does_not_slip_through(setup: Setup) {
     let (site, provider) = (Site::start(setup.with_default_timeouts()).await, Provider::start(None).await);
     let account = site.account("orders").await.id;
@@ -158,6 +158,9 @@ async fn a_login_that_is_being_answered_does_not_slip_through(setup: Setup) {
     let replacing = site.put_login("robot", &account, json!({"token": true}));
     race(&site, &site.token_login("robot", &account).await, replacing).await;
     race(&site, &site.oidc_login("corp", &provider, &account).await, site.api.delete("/v1/issuers/corp")).await;
+    if !setup.has_operator {
+        return;
+    }
     race(&site, &site.token_login("robot", &account).await, site.api.suspend(&account)).await;
     site.api.resume(&account).await.delivered();
     race(&site, &site.token_login("robot", &account).await, site.api.delete_account(&account)).await;
@@ -187,7 +190,7 @@ async fn race(site: &Site, credential: &Credential, ending: impl Future<Output =
     assert_all_gone(&mut guests.into_iter().flatten().collect::<Vec<_>>()).await;
 }
 
-on!(a_delete_that_missed_a_server_is_finished_after_a_crash: three_url);
+on!(a_delete_that_missed_a_server_is_finished_after_a_crash: three_url, three_config);
 async fn a_delete_that_missed_a_server_is_finished_after_a_crash(setup: Setup) {
     let (mut site, provider) = (Site::prepare(setup.with_default_timeouts()), Provider::start(None).await);
     // claimward's own connections must not be on the server that freezes.
@@ -219,7 +222,7 @@ async fn a_delete_that_missed_a_server_is_finished_after_a_crash(setup: Setup) {
     site.assert_denied(&robot, "unknown_login").await;
 }
 
-on!(a_change_that_waits_for_a_server_spares_the_new_clients_of_the_others: three_url);
+on!(a_change_that_waits_for_a_server_spares_the_new_clients_of_the_others: three_url, three_config);
 async fn a_change_that_waits_for_a_server_spares_the_new_clients_of_the_others(setup: Setup) {
     let mut site = Site::prepare(setup.with_default_timeouts());
     let url = site.nats[0].url();
@@ -240,7 +243,7 @@ async fn a_change_that_waits_for_a_server_spares_the_new_clients_of_the_others(s
     new.assert_open().await;
 }
 
-on!(a_connection_ends_with_its_session_or_its_token: one_url);
+on!(a_connection_ends_with_its_session_or_its_token: one_url, one_config);
 async fn a_connection_ends_with_its_session_or_its_token(setup: Setup) {
     let (site, provider) = (Site::start(setup).await, Provider::start(None).await);
     let account = site.account("orders").await.id;

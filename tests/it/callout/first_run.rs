@@ -9,7 +9,7 @@ use super::harness::*;
 on!(init_sets_up_a_callout_that_works: one_url);
 async fn init_sets_up_a_callout_that_works(setup: Setup) {
     let mut rig = Rig::prepare(setup);
-    let said = Finished::run(command("init", &rig).arg(rig.folder.path("site"))).await.succeeded();
+    let said = Finished::run(rig.set_up("init").arg(rig.folder.path("site"))).await.succeeded();
     for name in ["site/callout.creds", "site/callout.nk", "site/callout.xk"] {
         assert_eq!(fs::metadata(rig.folder.path(name)).unwrap().permissions().mode() & 0o777, 0o600, "{name}");
         assert!(!said.contains(rig.folder.read(name).trim()), "{name} was printed");
@@ -43,7 +43,7 @@ on!(dev_shows_a_password_login_and_can_run_again: one_url);
 async fn dev_shows_a_password_login_and_can_run_again(setup: Setup) {
     let rig = Rig::prepare(setup);
     for _ in 0..2 {
-        let mut dev = command("dev", &rig);
+        let mut dev = rig.set_up("dev");
         let said = Finished::run(dev.arg("--once").arg("--dir").arg(rig.folder.path("site"))).await.succeeded();
         assert!(said.contains("password"), "{said}");
         let address = rig.nats[0].port.address();
@@ -77,18 +77,4 @@ async fn the_documented_clients_log_in_by_password_and_by_token(setup: Setup) {
     }
     let said = run("password", &[("NATS_USER", "alice"), ("NATS_PASSWORD", "wrong")]).await.failed();
     assert!(said.contains("Authorization Violation"), "{said}");
-}
-
-fn command(subcommand: &str, rig: &Rig) -> Command {
-    let mut command = Ward::command();
-    command.arg(subcommand).arg("--nats-server").arg(rig.nats.setup.version.binary());
-    for (flag, port) in [
-        ("--nats-port", &rig.nats[0].port),
-        ("--resolver-port", &rig.ward.resolver_port),
-        ("--api-port", &rig.ward.api_port),
-        ("--ops-port", &rig.ward.ops_port),
-    ] {
-        command.arg(flag).arg(port.to_string());
-    }
-    command
 }

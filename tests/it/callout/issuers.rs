@@ -6,7 +6,7 @@ use jsonwebtoken::Algorithm;
 
 use super::harness::*;
 
-on!(the_first_matching_rule_picks_the_account_and_fills_in_the_permissions: one_url);
+on!(the_first_matching_rule_picks_the_account_and_fills_in_the_permissions: one_url, one_config);
 async fn the_first_matching_rule_picks_the_account_and_fills_in_the_permissions(setup: Setup) {
     let (site, provider) = (Site::start(setup).await, Provider::start(None).await);
     let (pods, staff) = (site.account("pods").await.id, site.account("staff").await.id);

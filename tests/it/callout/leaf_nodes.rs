@@ -2,7 +2,7 @@
 
 use super::harness::*;
 
-on!(a_leaf_node_without_permissions_carries_messages_both_ways: one_url);
+on!(a_leaf_node_without_permissions_carries_messages_both_ways: one_url, one_config);
 async fn a_leaf_node_without_permissions_carries_messages_both_ways(setup: Setup) {
     let ((site, port), provider) = (Site::start_with_leaf_port(setup).await, Provider::start(None).await);
     let account = site.account("orders").await;
@@ -60,7 +60,7 @@ async fn new_default_permissions_reach_a_leaf_node_that_had_none(setup: Setup) {
     assert_only_one_reaches(&mut leaf.connect().await, &mut member, "news", "secrets").await;
 }
 
-on!(deleting_a_login_closes_its_leaf_node: one_url);
+on!(deleting_a_login_closes_its_leaf_node: one_url, one_config);
 async fn deleting_a_login_closes_its_leaf_node(setup: Setup) {
     let (mut site, port) = Site::start_with_leaf_port(setup).await;
     site.password_login("edge", &site.account("orders").await.id).await;

@@ -4,11 +4,15 @@ use argon2::{Argon2, PasswordHasher};
 
 use super::harness::*;
 
-on!(each_kind_of_login_lands_in_its_account_with_its_permissions: one_url, one_full, one_cache);
+on!(each_kind_of_login_lands_in_its_account_with_its_permissions: one_url, one_full, one_cache, one_config);
 async fn each_kind_of_login_lands_in_its_account_with_its_permissions(setup: Setup) {
     let (site, key) = (Site::start(setup).await, Key::user());
-    let (pushed, created) = (site.account("pushed").await, site.api.tenant("created").await);
-    let accounts = [(pushed.id.clone(), pushed.user()), (created.id, created.user)];
+    let pushed = site.account("pushed").await;
+    let mut accounts = vec![(pushed.id.clone(), pushed.user())];
+    if setup.has_operator {
+        let created = site.api.tenant("created").await;
+        accounts.push((created.id, created.user));
+    }
     let argon2 = Argon2::default().hash_password(PASSWORD.as_bytes()).unwrap().to_string();
     let permissions = json!({"pub": {"allow": ["out.>"], "deny": ["out.secret"]}, "sub": {"allow": ["in.>"]}});
     let kinds = [
@@ -44,11 +48,10 @@ async fn each_kind_of_login_lands_in_its_account_with_its_permissions(setup: Set
     site.ward.wait_for_metric("claimward_callout_seconds_count", &["cluster=main"], 5.0).await;
 }
 
-on!(without_an_xkey_or_permissions_a_login_publishes_and_subscribes: one_url);
+on!(without_an_xkey_or_permissions_a_login_publishes_and_subscribes: one_url, one_config);
 async fn without_an_xkey_or_permissions_a_login_publishes_and_subscribes(setup: Setup) {
     let mut site = Site::prepare(setup);
-    site.ward.unset("/clusters/main/callout", "xkey_seed_file");
-    merge(&mut site.callout.claims["nats"]["authorization"], json!({"xkey": null}));
+    site.remove_xkey();
     site.folder.write("callout.nk", site.callout.identity.seed());
     site.up().await;
 
@@ -58,7 +61,7 @@ async fn without_an_xkey_or_permissions_a_login_publishes_and_subscribes(setup: 
     site.assert_denied(&site.password("alice", "wrong"), "wrong_secret").await;
 }
 
-on!(what_cannot_be_verified_is_denied_at_once: one_url);
+on!(what_cannot_be_verified_is_denied_at_once: one_url, one_config);
 async fn what_cannot_be_verified_is_denied_at_once(setup: Setup) {
     let (site, key) = (Site::start(setup.with_default_timeouts()).await, Key::user());
     let account = site.account("orders").await.id;
@@ -87,7 +90,7 @@ async fn what_cannot_be_verified_is_denied_at_once(setup: Setup) {
         (bare().with("nkey", &key.public()).with("sig", &key.signature("")), "bad_signature"),
         (bare().signed_by(&Key::user()), "unknown_login"),
         (bare(), "no_credential"),
-        (bare().signed_by(site.sentinel.key.as_ref().unwrap()), "no_credential"),
+        (site.signing_sentinel(), "no_credential"),
         // The first credential decides, and there is no falling back to the next.
         (site.password("alice", "wrong again").with("auth_token", token), "wrong_secret"),
         (site.token(&near_miss).signed_by(&key), "unknown_login|wrong_secret"),
@@ -114,7 +117,7 @@ async fn an_expired_account_takes_no_login(setup: Setup) {
     site.assert_denied(&robot, "account_expired").await;
 }
 
-on!(no_secret_shows_in_the_log_an_answer_or_the_data_folder: one_url);
+on!(no_secret_shows_in_the_log_an_answer_or_the_data_folder: one_url, one_config);
 async fn no_secret_shows_in_the_log_an_answer_or_the_data_folder(setup: Setup) {
     let (mut site, provider) = (Site::prepare(setup), Provider::start(None).await);
     site.ward.flags = vec!["--log-level", "trace"];
@@ -151,7 +154,10 @@ async fn no_secret_shows_in_the_log_an_answer_or_the_data_folder(setup: Setup) {
     let data: Vec<u8> = files_under(&site.folder.path("data")).iter().flat_map(|f| std::fs::read(f).unwrap()).collect();
     assert!(contains(&data, b"robot"), "the search does not reach the records");
     assert!(!shown.contains("$argon2"), "a hash was shown");
-    let seeds = [site.folder.read("callout.nk"), site.folder.read("callout.xk"), site.responder.seed(), seed];
+    let seeds = match setup.has_operator {
+        true => [site.folder.read("callout.nk"), site.folder.read("callout.xk"), site.responder.seed(), seed],
+        false => [site.folder.read("main/issuer.nk"), site.folder.read("main/xkey.nk"), OWN_PASSWORD.into(), seed],
+    };
     let tokens = [&robot, &oidc].map(|credential| text(&credential.options["auth_token"]));
     for secret in seeds.iter().map(String::as_str).chain(tokens).chain([PASSWORD, wrong, misplaced, &expired]) {
         let line = shown.lines().find(|line| line.contains(secret));

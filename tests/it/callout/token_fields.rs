@@ -8,7 +8,7 @@ use tokio::{
 
 use super::harness::*;
 
-on!(a_token_works_as_a_password_and_a_password_may_look_like_one: one_url);
+on!(a_token_works_as_a_password_and_a_password_may_look_like_one: one_url, one_config);
 async fn a_token_works_as_a_password_and_a_password_may_look_like_one(setup: Setup) {
     let (site, provider) = (Site::start(setup).await, Provider::start(None).await);
     let account = site.account("orders").await.id;
@@ -33,24 +33,31 @@ async fn a_token_works_as_a_password_and_a_password_may_look_like_one(setup: Set
     site.assert_denied(&site.password("app", "cwt_wrong"), "wrong_secret").await;
 }
 
-on!(both mqtt_js_and_a_websocket_client_log_in_with_tokens: one_url);
+on!(both mqtt_js_and_a_websocket_client_log_in_with_tokens: one_url, one_config);
 async fn mqtt_js_and_a_websocket_client_log_in_with_tokens(setup: Setup) {
     let (mut site, mqtt, websocket) = (Site::prepare(setup.with_jetstream()), Port::reserve(), Port::reserve());
     // 2.10 has neither a default sentinel nor a cookie for anything but a NATS JWT.
     let (is_new, sentinel) = (setup.version == Version::Newest, site.sentinel.jwt.clone());
-    let (default, cookie) =
-        if is_new { (format!("default_sentinel: {sentinel:?}"), ", token_cookie: token") } else { Default::default() };
+    let (default, cookies) = match (setup.has_operator, is_new) {
+        (true, true) => (format!("default_sentinel: {sentinel:?}"), ", jwt_cookie: sentinel, token_cookie: token"),
+        (true, false) => (String::new(), ", jwt_cookie: sentinel"),
+        (false, true) => (String::new(), ", token_cookie: token"),
+        (false, false) => Default::default(),
+    };
     site.nats.extra_config = format!(
-        "{default}\nmqtt {{ listen: {:?} }}\nwebsocket {{ listen: {:?}, no_tls: true, jwt_cookie: sentinel{cookie} }}",
+        "{default}\nmqtt {{ listen: {:?} }}\nwebsocket {{ listen: {:?}, no_tls: true{cookies} }}",
         mqtt.address(),
         websocket.address()
     );
     site.up().await;
-    let (provider, account) = (Provider::start(None).await, Account::named("devices").with_storage(-1));
-    site.push(&account).await.delivered();
+    let (provider, mut account) = (Provider::start(None).await, site.account("devices").await);
+    if setup.has_operator {
+        account = account.with_storage(-1);
+        site.push(account.revise()).await.delivered();
+    }
     let oidc = site.oidc_login("corp", &provider, &account.id).await;
     let by_mqtt = async |token: &str| {
-        let fields = if is_new { [token, "device"] } else { [&sentinel, token] };
+        let fields = if is_new || !setup.has_operator { [token, "device"] } else { [&sentinel, token] };
         Finished::run(
             node(&site.folder, "tests/clients/mqtt.mjs").arg(format!("mqtt://{}", mqtt.address())).args(fields),
         )
@@ -72,6 +79,12 @@ async fn mqtt_js_and_a_websocket_client_log_in_with_tokens(setup: Setup) {
     assert!(by_mqtt("cwt_wrong").await.failed().contains("Not authorized"));
     assert!(by_websocket("cwt_wrong").await.is_none());
 
+    if !setup.has_operator {
+        // Only the server knows which of its accounts have JetStream.
+        let streamless = site.token_login("streamless", "plain").await.options["auth_token"].take();
+        let explained = site.explain(json!({"token": streamless, "connection_type": "MQTT"})).await;
+        return assert_eq!(explained["reason"], "no_jetstream");
+    }
     // A server would take the approval, and then drop the client without a word.
     let streamless = site.token_login("streamless", &site.account("plain").await.id).await;
     assert!(by_mqtt(text(&streamless.options["auth_token"])).await.failed().contains("Not authorized"));

@@ -1,6 +1,6 @@
 //! `claimward doctor`, with each fault set up for real.
 
-mod report;
+pub mod report;
 
 mod callout;
 mod files;

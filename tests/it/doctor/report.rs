@@ -55,7 +55,9 @@ fn outcome_of(line: &Value) -> &str {
 
 pub fn make_private(rig: &Rig) {
     for path in files_under(&rig.folder.path("")) {
-        if path.extension().is_some_and(|end| ["key", "token", "nk", "xk", "creds"].iter().any(|secret| end == *secret))
+        if path
+            .extension()
+            .is_some_and(|end| ["key", "token", "nk", "xk", "creds", "password"].iter().any(|secret| end == *secret))
         {
             fs::set_permissions(path, fs::Permissions::from_mode(0o600)).unwrap();
         }

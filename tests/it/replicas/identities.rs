@@ -9,7 +9,7 @@ use super::pods::*;
 async fn with_issuer(setup: Setup) -> (Pods, Provider, String) {
     let (pods, provider) = (Pods::start(setup).await, Provider::start(None).await);
     pods.wait_for_responders().await;
-    let account = pods.apis[0].tenant("orders").await.id;
+    let account = pods.account(0, "orders").await.id;
     pods.apis[1].send("PUT", "/v1/issuers/corp", provider.issuer_for_ops(&account)).await.delivered();
     (pods, provider, account)
 }
@@ -28,7 +28,7 @@ async fn enter_through_all(pods: &Pods, credential: &Credential) -> Vec<Guest> {
     guests
 }
 
-on!(one_of_two_people_is_banned_while_logging_in_and_the_other_never_notices: three_url);
+on!(one_of_two_people_is_banned_while_logging_in_and_the_other_never_notices: three_url, three_config);
 async fn one_of_two_people_is_banned_while_logging_in_and_the_other_never_notices(setup: Setup) {
     let (mut pods, provider, account) = with_issuer(setup).await;
     let [alice, bob] = ["alice", "bob"].map(|sub| pods.bearing(&provider, colleague(sub)));
@@ -77,7 +77,7 @@ async fn one_of_two_people_is_banned_while_logging_in_and_the_other_never_notice
     assert_eq!(pods.apis[0].get("/v1/denials").await.ok()["unanswered"], json!(["main-1"]));
 }
 
-on!(twenty_logins_at_once_leave_exactly_three_connected: three_url);
+on!(twenty_logins_at_once_leave_exactly_three_connected: three_url, three_config);
 async fn twenty_logins_at_once_leave_exactly_three_connected(setup: Setup) {
     let (mut pods, _, account) = with_issuer(setup).await;
     let body = json!({"account": account, "token": true, "max_connections": 3});

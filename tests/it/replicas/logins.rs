@@ -10,11 +10,11 @@ async fn token_login(pods: &Pods, n: usize, name: &str, account: &str) -> Creden
     pods.token(text(&made.delivered()["token"]))
 }
 
-on!(both a_login_of_one_replica_works_and_ends_through_the_others: three_url);
+on!(both a_login_of_one_replica_works_and_ends_through_the_others: three_url, three_config);
 async fn a_login_of_one_replica_works_and_ends_through_the_others(setup: Setup) {
     let mut pods = Pods::start(setup).await;
     pods.wait_for_responders().await;
-    let tenant = pods.apis[0].tenant("orders").await;
+    let tenant = pods.account(0, "orders").await;
     let (ended, kept) =
         (token_login(&pods, 0, "ended", &tenant.id).await, token_login(&pods, 1, "kept", &tenant.id).await);
     let mut guests = Vec::new();
@@ -45,6 +45,31 @@ async fn a_login_of_one_replica_works_and_ends_through_the_others(setup: Setup) 
     pods.status_when(0, |status| status["writable"] == false && status["absent"] == json!(["main-1", "main-2"])).await;
     eventually("the last replica answers", async || pods.admits(&kept).await).await;
     assert!(!pods.admits(&ended).await);
+}
+
+on!(both a_deletion_is_a_503_beside_a_frozen_server_and_is_finished_when_that_wakes: three_config);
+async fn a_deletion_is_a_503_beside_a_frozen_server_and_is_finished_when_that_wakes(setup: Setup) {
+    let pods = Pods::start(setup.impatient()).await;
+    pods.wait_for_responders().await;
+    let body = json!({"account": "orders", "token": true});
+    let made = insist(async || pods.apis[0].send("PUT", "/v1/logins/app", body.clone()).await).await.delivered();
+    let login = pods.token(text(&made["token"]));
+    let mut guests = pods.enter_everywhere(&login).await;
+    pods.nats[2].freeze();
+
+    // The log may have to elect a leader first.
+    eventually("the deletion is stored", async || {
+        let reply = pods.apis[0].delete("/v1/logins/app").await;
+        reply.has_status(503)["stored"] == true && reply.text.contains("main-2")
+    })
+    .await;
+
+    pods.nats[2].wake();
+    insist(async || pods.apis[1].delete("/v1/logins/app").await).await.delivered();
+    assert_all_gone(&mut guests).await;
+    for server in pods.nats.running() {
+        assert!(login.attempt(server).await.is_err());
+    }
 }
 
 #[tokio::test]

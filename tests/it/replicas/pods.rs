@@ -35,18 +35,24 @@ impl Pods {
     }
 
     pub fn prepare(setup: Setup) -> Self {
-        let (mut site, log_account) = (Site::prepare(setup.with_jetstream()), Account::named("LOG").with_storage(-1));
-        site.folder.write("log.jwt", site.sign(&log_account));
-        site.folder.write("log.creds", log_account.user().creds());
+        let mut site = Site::prepare(setup.with_jetstream());
         site.nats.syncs_always = true;
-        site.ward.config["clusters"]["main"]["preload"].as_array_mut().unwrap().push(json!("log.jwt"));
+        let (log_account, log_user) = if setup.has_operator {
+            let account = Account::named("LOG").with_storage(-1);
+            site.folder.write("log.jwt", site.sign(&account));
+            site.folder.write("log.creds", account.user().creds());
+            site.ward.config["clusters"]["main"]["preload"].as_array_mut().unwrap().push(json!("log.jwt"));
+            (account, json!({"creds_file": "log.creds"}))
+        } else {
+            (site.nats.conf.account("LOG"), json!({"user": "log", "password_file": "main/own.password"}))
+        };
         let mut wards = Vec::new();
         for n in 0..setup.servers {
             let mut ward = Ward::named(&site.folder, &format!("replica-{n}"));
             ward.config["data_dir"] = json!(format!("data-{n}"));
             ward.config["clusters"] = site.ward.config["clusters"].clone();
             ward.config["replication"] =
-                json!({"server_name": site.nats[n].name, "creds_file": "log.creds", "max_bytes": 32 * MIB});
+                merged(log_user.clone(), json!({"server_name": site.nats[n].name, "max_bytes": 32 * MIB}));
             site.nats[n].resolver_url = Some(format!("http://{}/jwt/v1/accounts/", ward.resolver_port.address()));
             wards.push(ward);
         }
@@ -161,8 +167,11 @@ impl Pods {
         account
     }
 
-    /// A new account, pushed to a replica and delivered.
+    /// A new account, pushed to a replica and delivered, or without an operator the one of that name.
     pub async fn account(&self, n: usize, name: &str) -> Account {
+        if !self.nats.setup.has_operator {
+            return self.nats.conf.account(name);
+        }
         let account = Account::named(name);
         self.apis[n].push(&self.sign(&account)).await.delivered();
         account

@@ -45,6 +45,9 @@ impl Client {
         let mut options = json!({"verbose": false, "headers": true, "no_responders": true, "jwt": user.jwt});
         if let Some(key) = &user.key {
             options["sig"] = json!(key.signature(info["nonce"].as_str().unwrap()));
+            if user.jwt.is_empty() {
+                options["nkey"] = json!(user.id);
+            }
         }
         client.send(&format!("CONNECT {options}")).await;
         if client.is_open().await {

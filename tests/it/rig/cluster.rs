@@ -1,4 +1,4 @@
-//! A cluster of nats-servers under one operator.
+//! A cluster of nats-servers, under one operator or without any.
 
 use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
@@ -8,14 +8,17 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{
-    Client, Folder, Operator, Port, Proxy, Resolver, SERVER_STORAGE, Server, Setup, User, eventually, happens, text,
+    Client, Folder, NatsConf, Operator, Port, Proxy, Resolver, SERVER_STORAGE, Server, Setup, User, eventually,
+    happens, text,
 };
 
-/// Servers read `setup`, `operator` and `resolver_url` when they start or reload, not before.
+/// Servers read `setup`, `operator`, `conf` and `resolver_url` when they start or reload, not before.
 pub struct Cluster {
     pub name: String,
     pub setup: Setup,
     pub operator: Operator,
+    /// Counts only without an operator.
+    pub conf: NatsConf,
     pub resolver_url: String,
     pub extra_config: String,
     /// More of the `jetstream` block.
@@ -31,7 +34,11 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(folder: &Folder, name: &str, setup: Setup, operator: Operator, resolver_url: String) -> Self {
+    pub fn new(folder: &Folder, name: &str, setup: Setup, mut operator: Operator, resolver_url: String) -> Self {
+        let conf = NatsConf::generate();
+        if !setup.has_operator {
+            operator.system = conf.account("SYS");
+        }
         let servers: Vec<_> = (0..setup.servers).map(|n| Server::named(folder, format!("{name}-{n}"))).collect();
         let proxied = if setup.severable { setup.servers - 1 } else { 0 };
         let route_proxies = servers[..proxied].iter().map(|peer| Proxy::to(peer.route_port.address())).collect();
@@ -39,6 +46,7 @@ impl Cluster {
             name: name.to_owned(),
             setup,
             operator,
+            conf,
             extra_config: String::new(),
             jetstream_config: String::new(),
             syncs_always: false,
@@ -55,6 +63,9 @@ impl Cluster {
 
     /// Writes the files that `config` names.
     pub fn write_files(&self) {
+        if !self.setup.has_operator {
+            return self.conf.write_files(&self.folder, &self.name);
+        }
         let operator = &self.operator;
         self.folder.write(&self.file("operator.jwt"), operator.jwt());
         self.folder.write(&self.file("operator.nk"), operator.signer.seed());
@@ -64,13 +75,16 @@ impl Cluster {
 
     /// This cluster's table in claimward's configuration.
     pub fn config(&self) -> Value {
-        let mut config = json!({
-            "url": self.url(),
-            "operator_jwt_file": self.file("operator.jwt"),
-            "operator_seed_file": self.file("operator.nk"),
-            "system_creds_file": self.file("sys.creds"),
-            "preload": [self.file("sys.jwt")],
-        });
+        let mut config = match self.setup.has_operator {
+            false => NatsConf::config(&self.name),
+            true => json!({
+                "operator_jwt_file": self.file("operator.jwt"),
+                "operator_seed_file": self.file("operator.nk"),
+                "system_creds_file": self.file("sys.creds"),
+                "preload": [self.file("sys.jwt")],
+            }),
+        };
+        config["url"] = json!(self.url());
         if !self.setup.default_timeouts {
             config["deadline"] = json!(format!("{}s", self.setup.deadline.as_secs()));
         }
@@ -237,18 +251,40 @@ impl Cluster {
     }
 
     fn server_config(&self, n: usize) -> String {
-        let (server, operator) = (&self.servers[n], &self.operator);
+        let server = &self.servers[n];
         let mut lines = vec![
             format!("server_name: {:?}", server.name),
             format!("listen: {:?}", server.port.address()),
             format!("http: {:?}", server.monitor_port.address()),
             format!("max_payload: {}", self.setup.max_payload),
+            "lame_duck_grace_period: \"1s\"".to_owned(),
+            "lame_duck_duration: \"30s\"".to_owned(),
+        ];
+        lines.extend(match self.setup.has_operator {
+            true => self.operator_lines(server),
+            false => self.conf.lines(!self.setup.default_timeouts),
+        });
+        lines.push(self.extra_config.clone());
+        if self.setup.jetstream {
+            let store = server.path("store");
+            let sync = if self.syncs_always { ", sync_interval: always" } else { "" };
+            lines.push(format!(
+                "jetstream {{ store_dir: {store:?}, max_mem: 16MB, max_file: {SERVER_STORAGE}{sync}\n{} }}",
+                self.jetstream_config
+            ));
+        }
+        if self.servers.len() > 1 {
+            lines.push(self.cluster_block(n));
+        }
+        lines.join("\n") + "\n"
+    }
+
+    fn operator_lines(&self, server: &Server) -> Vec<String> {
+        let operator = &self.operator;
+        let mut lines = vec![
             format!("operator: {:?}", operator.jwt()),
             format!("system_account: {:?}", operator.system.id),
             if self.setup.default_timeouts { "" } else { super::setup::PATIENT_LOGINS }.to_owned(),
-            "lame_duck_grace_period: \"1s\"".to_owned(),
-            "lame_duck_duration: \"30s\"".to_owned(),
-            self.extra_config.clone(),
         ];
         let jwts = server.path("jwt");
         lines.push(match self.setup.resolver {
@@ -264,18 +300,7 @@ impl Cluster {
             let system = &operator.system;
             lines.push(format!("resolver_preload {{ {}: {:?} }}", system.id, operator.sign(system)));
         }
-        if self.setup.jetstream {
-            let store = server.path("store");
-            let sync = if self.syncs_always { ", sync_interval: always" } else { "" };
-            lines.push(format!(
-                "jetstream {{ store_dir: {store:?}, max_mem: 16MB, max_file: {SERVER_STORAGE}{sync}\n{} }}",
-                self.jetstream_config
-            ));
-        }
-        if self.servers.len() > 1 {
-            lines.push(self.cluster_block(n));
-        }
-        lines.join("\n") + "\n"
+        lines
     }
 
     fn cluster_block(&self, n: usize) -> String {

@@ -95,6 +95,11 @@ impl Account {
         Self { id, identity, signer, claims }
     }
 
+    /// It has a name for an id, no claims, and one user, whose key is `signer`.
+    pub fn in_nats_conf(name: &str) -> Self {
+        Self { id: name.to_owned(), identity: Key::account(), signer: Key::user(), claims: Value::Null }
+    }
+
     pub fn with_storage(mut self, bytes: i64) -> Self {
         let limits = &mut self.claims["nats"]["limits"];
         limits["disk_storage"] = json!(bytes);
@@ -134,6 +139,9 @@ impl Account {
     }
 
     pub fn user(&self) -> User {
+        if self.claims.is_null() {
+            return User::by_nkey(&self.signer);
+        }
         self.user_deaf_to(&[])
     }
 
@@ -179,6 +187,11 @@ pub struct User {
 }
 
 impl User {
+    /// For a server without an operator.
+    pub fn by_nkey(key: &Key) -> Self {
+        Self { id: key.public(), jwt: String::new(), key: Some(key.clone()) }
+    }
+
     pub fn from_creds(creds: &str) -> Self {
         let line = |prefix| creds.lines().find(|line| line.starts_with(prefix)).unwrap();
         let key = Key::from_seed(line("SU"));

@@ -7,6 +7,7 @@ mod files;
 mod http;
 mod jetstream;
 mod keys;
+mod nats_conf;
 mod node;
 mod ports;
 mod process;
@@ -21,8 +22,8 @@ pub use serde_json::{Value, json};
 
 pub(crate) use self::setup::on;
 pub use self::{
-    api::*, client::*, cluster::*, files::*, http::*, keys::*, node::*, ports::*, process::*, proxy::*, random::*,
-    server::*, setup::*, wait::*, ward::*,
+    api::*, client::*, cluster::*, files::*, http::*, keys::*, nats_conf::*, node::*, ports::*, process::*, proxy::*,
+    random::*, server::*, setup::*, wait::*, ward::*,
 };
 
 pub struct Rig {
@@ -93,13 +94,28 @@ impl Rig {
         self.api.cluster_when(name, settled).await;
     }
 
-    /// Adds a cluster with an operator of its own to the configuration, and does not start it.
+    /// Adds a cluster with keys of its own to the configuration, and does not start it.
     pub fn add_cluster(&mut self, name: &str, setup: Setup) -> Cluster {
         let url = format!("http://{}/clusters/{name}/jwt/v1/accounts/", self.ward.resolver_port.address());
         let cluster = Cluster::new(&self.folder, name, setup, Operator::generate(), url);
         self.ward.config["clusters"][name] = cluster.config();
         self.ward.config["default_cluster"] = json!("main");
         cluster
+    }
+
+    /// `init` or `dev`, with the rig's ports and server.
+    pub fn set_up(&self, subcommand: &str) -> std::process::Command {
+        let mut command = Ward::command();
+        command.arg(subcommand).arg("--nats-server").arg(self.nats.setup.version.binary());
+        for (flag, port) in [
+            ("--nats-port", &self.nats[0].port),
+            ("--resolver-port", &self.ward.resolver_port),
+            ("--api-port", &self.ward.api_port),
+            ("--ops-port", &self.ward.ops_port),
+        ] {
+            command.arg(flag).arg(port.to_string());
+        }
+        command
     }
 
     /// Sets a key of the cluster `main` for the next start or reload.
@@ -115,10 +131,23 @@ impl Rig {
         self.api.push(&self.sign(account)).await
     }
 
-    /// A new account, pushed and delivered.
+    /// A new account, pushed and delivered, or without an operator the one of that name.
     pub async fn account(&self, name: &str) -> Account {
+        if !self.nats.setup.has_operator {
+            return self.nats.conf.account(name);
+        }
         let account = Account::named(name);
         self.push(&account).await.delivered();
+        account
+    }
+
+    /// The same for stories with a short deadline, which a busy machine can miss.
+    pub async fn insist_on_account(&self, name: &str) -> Account {
+        if !self.nats.setup.has_operator {
+            return self.nats.conf.account(name);
+        }
+        let account = Account::named(name);
+        eventually("the account is pushed", async || self.push(&account).await.status == 200).await;
         account
     }
 

@@ -45,6 +45,7 @@ pub(crate) use on;
 pub struct Setup {
     pub version: Version,
     pub servers: usize,
+    pub has_operator: bool,
     pub resolver: Resolver,
     pub jetstream: bool,
     pub max_payload: usize,
@@ -65,6 +66,7 @@ impl Setup {
         Self {
             version,
             servers: 1,
+            has_operator: true,
             resolver: Resolver::Url,
             jetstream: false,
             max_payload: 1024 * 1024,
@@ -93,6 +95,14 @@ impl Setup {
 
     pub fn three_cache(version: Version) -> Self {
         Self { servers: 3, ..Self::one_cache(version) }
+    }
+
+    pub fn one_config(version: Version) -> Self {
+        Self { has_operator: false, ..Self::one_url(version) }
+    }
+
+    pub fn three_config(version: Version) -> Self {
+        Self { servers: 3, ..Self::one_config(version) }
     }
 
     pub fn with_jetstream(self) -> Self {

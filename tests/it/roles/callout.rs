@@ -12,7 +12,7 @@ async fn login(site: &Site, name: &str, account: &str, mut body: Value) -> (Cred
     (site.token(text(&answer["token"])), answer)
 }
 
-on!(both logins_and_rules_follow_their_role: one_url);
+on!(both logins_and_rules_follow_their_role: one_url, one_config);
 async fn logins_and_rules_follow_their_role(setup: Setup) {
     let (site, provider) = (Site::start(setup).await, Provider::start(None).await);
     let id = &site.account("orders").await.id;
@@ -41,6 +41,10 @@ async fn logins_and_rules_follow_their_role(setup: Setup) {
         assert!(guest.may_publish("b").await && !guest.may_publish("a").await);
     }
 
+    site.api.put_role(id, "staff", json!({"permissions": {"pub": {"deny": ["a"]}}})).await.delivered();
+    let mut guest = site.enter(&robot).await;
+    assert!(guest.may_publish("b").await && !guest.may_publish("a").await);
+
     // The login's name has a dot, and all of an issuer's tokens have one name.
     assert_mentions(
         &site.api.put_role(id, "staff", allowing(&["{{name()}}"])).await.delivered()["warnings"],
@@ -52,7 +56,7 @@ async fn logins_and_rules_follow_their_role(setup: Setup) {
     site.put_login("plain", id, json!({"token": true, "role": "staff"})).await.problem(422, "invalid_claims");
     site.api.put_role(id, "staff", allowing(&["b"])).await.delivered();
     let refusal = site.api.put_role(id, "staff", json!({"limits": {"subs": 1}})).await.problem(422, "invalid_claims");
-    assert_mentions(&refusal["detail"], "login robot@example.com");
+    assert_mentions(&refusal["detail"], if setup.has_operator { "login robot@example.com" } else { "limits" });
     let path = format!("/v1/accounts/{id}/roles/staff");
     assert_mentions(&site.api.delete(&path).await.problem(409, "role_in_use")["detail"], "2 logins or issuers");
     let mut guest = site.enter(&person).await;
@@ -64,7 +68,7 @@ async fn logins_and_rules_follow_their_role(setup: Setup) {
     bystander.assert_open().await;
 }
 
-on!(both the_callout_enforces_what_servers_leave_to_it: one_url);
+on!(both the_callout_enforces_what_servers_leave_to_it: one_url, one_config);
 async fn the_callout_enforces_what_servers_leave_to_it(setup: Setup) {
     let (site, provider) = (Site::start(setup).await, Provider::start(None).await);
     let id = &site.account("orders").await.id;
@@ -111,7 +115,7 @@ async fn the_callout_enforces_what_servers_leave_to_it(setup: Setup) {
     site.api.send("PATCH", "/v1/logins/caller", json!({"role": "near"})).await.problem(422, "invalid_claims");
 }
 
-on!(both a_second_connect_does_not_keep_what_a_role_has_lost: one_url);
+on!(both a_second_connect_does_not_keep_what_a_role_has_lost: one_url, one_config);
 async fn a_second_connect_does_not_keep_what_a_role_has_lost(setup: Setup) {
     let site = Site::start(setup).await;
     let account = site.account("orders").await;
@@ -119,7 +123,11 @@ async fn a_second_connect_does_not_keep_what_a_role_has_lost(setup: Setup) {
     site.api.put_role(&account.id, "staff", hearing("payroll")).await.delivered();
     let mut guest = site.enter(&login(&site, "robot", &account.id, json!({"role": "staff"})).await.0).await;
     assert!(guest.may_subscribe("payroll").await);
-    guest.logs_in_again(&Credential::of(json!({"jwt": account.bearer().jwt}))).await;
+    let other = match setup.has_operator {
+        true => Credential::of(json!({"jwt": account.bearer().jwt})),
+        false => site.token_login("other", &account.id).await,
+    };
+    guest.logs_in_again(&other).await;
 
     site.api.put_role(&account.id, "staff", hearing("menu")).await.delivered();
     assert!(!guest.is_open().await);

@@ -19,6 +19,19 @@ async fn a_new_release_is_admitted_and_provisions_a_tenant() {
 
 #[tokio::test]
 #[ignore = "needs the official chart in NATS_CHART"]
+async fn a_new_release_in_config_mode_logs_a_client_in() {
+    let (terminal, control_plane) = start().await;
+    let commands = documented("helm", "claimward init").replace("--kubernetes", "--kubernetes --mode config");
+
+    terminal.run(&commands.replace("values.yaml", "values.yaml -f k8s/helm/config-mode.yaml")).await;
+
+    control_plane.assert_admits_pods(&terminal, "nats", 3).await;
+    let kubelet = Kubelet::start(&terminal.folder, applied(&terminal).await).await;
+    assert_logs_in(&kubelet, terminal.folder.read("site/admin.token").trim()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the official chart in NATS_CHART"]
 async fn two_upgrades_take_a_running_release_from_the_full_resolver() {
     let (terminal, _control_plane) = start().await;
     let (operator, log) = (Operator::generate(), Account::named("REPLICATION").with_storage(-1));

@@ -119,6 +119,17 @@ async fn the_three_pods_provision_a_tenant_and_take_writes_while_one_is_replaced
 }
 
 #[tokio::test]
+async fn the_overlays_for_config_mode_log_a_client_in() {
+    for (replicas, overlay) in [(" --replicas 3", "k8s/config-mode"), ("", "k8s/config-mode-single")] {
+        let terminal = Terminal::open(&Folder::temporary());
+        let commands = setup(3).replace(" --replicas 3", &format!(" --mode config{replicas}"));
+        terminal.run(commands.replace("k8s/replicated", overlay).split("kubectl").next().unwrap()).await;
+        let kubelet = Kubelet::start(&terminal.folder, terminal.objects("kubectl kustomize site").await).await;
+        assert_logs_in(&kubelet, terminal.folder.read("site/admin.token").trim()).await;
+    }
+}
+
+#[tokio::test]
 async fn the_manifests_confine_the_pods_and_select_them() {
     let terminal = Terminal::open(&Folder::temporary());
     // k8s/access also on its own and first, as beside the chart, since a base overwrites its selectors.

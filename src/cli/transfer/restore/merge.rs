@@ -12,7 +12,7 @@ use crate::{
     config::Config,
     model::{
         Account, AuthPolicy, AuthRecord, Ban, Change, Idempotency, Issuer, Lease, LegacyRoster, Login, MasterKeyRecord,
-        ObservedJwt, RawRecord, Record, Share, Signing, SizeLimit, Version,
+        NamedRole, ObservedJwt, RawRecord, Record, Share, Signing, SizeLimit, Version,
     },
     store::{RowName, Salvaged, Snapshot, Store, StoreError},
 };
@@ -27,7 +27,7 @@ pub struct Merge<'a> {
     /// The replaced store went on from the backup, so where they differ it is the later.
     is_successor: bool,
     position: Version,
-    /// The logins, issuers and shares that the replaced store has, by kind and name.
+    /// The logins, issuers, roles and shares that the replaced store has, by kind and name.
     seen: HashSet<(String, String)>,
     changes: Vec<Change>,
 }
@@ -53,6 +53,7 @@ impl<'a> Merge<'a> {
             self.delete_unseen::<Login>()?;
             self.delete_unseen::<Issuer>()?;
             self.delete_unseen::<Share>()?;
+            self.delete_unseen::<NamedRole>()?;
         }
         self.report.evidence =
             span.filter(|_| is_whole).map(|(first, last)| ((!self.is_successor).then_some(first), last));
@@ -62,26 +63,16 @@ impl<'a> Merge<'a> {
     fn take(&mut self, found: Salvaged) -> Result<(), Error> {
         match found {
             Salvaged::Account(account) => self.take_account(*account)?,
-            Salvaged::Record(record) if record.kind == Login::KIND => {
-                self.take_auth_record::<Login>(&record.id, Some(&record))?
-            }
-            Salvaged::Record(record) if record.kind == Issuer::KIND => {
-                self.take_auth_record::<Issuer>(&record.id, Some(&record))?
-            }
-            Salvaged::Record(record) if record.kind == Share::KIND => {
-                self.take_auth_record::<Share>(&record.id, Some(&record))?
-            }
             Salvaged::Record(record) if record.kind == Ban::KIND => self.take_ban(&record)?,
-            Salvaged::Record(record) => self.take_record(record)?,
+            Salvaged::Record(record) => {
+                if !self.take_if_auth_record(&record.kind, &record.id, Some(&record))? {
+                    self.take_record(record)?;
+                }
+            }
             Salvaged::Damaged { row, served } => {
                 match &row {
                     RowName::Account { cluster, .. } => self.take_jwt(cluster, served.as_deref())?,
-                    RowName::Record { kind, id } if kind == Login::KIND => self.take_auth_record::<Login>(id, None)?,
-                    RowName::Record { kind, id } if kind == Issuer::KIND => {
-                        self.take_auth_record::<Issuer>(id, None)?
-                    }
-                    RowName::Record { kind, id } if kind == Share::KIND => self.take_auth_record::<Share>(id, None)?,
-                    RowName::Record { .. } => {}
+                    RowName::Record { kind, id } => _ = self.take_if_auth_record(kind, id, None)?,
                 }
                 self.report.damaged.push(row);
             }
@@ -126,6 +117,18 @@ impl<'a> Merge<'a> {
         self.report.note_account(before.as_ref(), &account)?;
         self.changes.push(Change::Account(account.into()));
         Ok(())
+    }
+
+    /// False for a record of another kind.
+    fn take_if_auth_record(&mut self, kind: &str, name: &str, theirs: Option<&RawRecord>) -> Result<bool, Error> {
+        match kind {
+            Login::KIND => self.take_auth_record::<Login>(name, theirs)?,
+            Issuer::KIND => self.take_auth_record::<Issuer>(name, theirs)?,
+            Share::KIND => self.take_auth_record::<Share>(name, theirs)?,
+            NamedRole::KIND => self.take_auth_record::<NamedRole>(name, theirs)?,
+            _ => return Ok(false),
+        }
+        Ok(true)
     }
 
     /// One that cannot be read may have been changed, and so goes like one that has been deleted.
@@ -189,8 +192,9 @@ impl<'a> Merge<'a> {
 
 /// Delivery signs again what a server turns out not to trust.
 fn signing<'a>(config: &'a Config, cluster: &str) -> Option<Signing<'a>> {
-    config.clusters.get(cluster).map(|cluster| Signing {
-        operator: &cluster.operator,
+    let cluster = config.clusters.get(cluster)?;
+    Some(Signing {
+        operator: cluster.operator.as_ref()?,
         seed: cluster.seed.clone(),
         retired: Vec::new(),
         trusted_by_servers: None,

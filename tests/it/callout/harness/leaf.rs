@@ -21,9 +21,10 @@ impl LeafNode {
     pub async fn start(site: &Site, port: &Port, name: &str, login: &str) -> Self {
         site.folder.write("sentinel.creds", site.sentinel.creds());
         let (url, creds) = (format!("nats://{login}@{}", port.address()), site.folder.path("sentinel.creds"));
+        let creds = if site.nats.setup.has_operator { format!(", credentials: {creds:?}") } else { String::new() };
         let mut leaf = Server::named(&site.folder, name.into());
         leaf.configure(&format!(
-            "server_name: {name}\nlisten: {:?}\nhttp: {:?}\nleafnodes {{ remotes: [{{url: {url:?}, credentials: {creds:?}}}] }}",
+            "server_name: {name}\nlisten: {:?}\nhttp: {:?}\nleafnodes {{ remotes: [{{url: {url:?}{creds}}}] }}",
             leaf.port.address(),
             leaf.monitor_port.address()
         ));

@@ -1,4 +1,4 @@
-//! The rig with a callout account.
+//! The rig with an auth callout, in either mode.
 
 mod guest;
 mod leaf;
@@ -35,6 +35,9 @@ impl Site {
         let sentinel = user_of(&callout, json!({"bearer_token": true, "pub": {"deny": [">"]}, "sub": {"deny": [">"]}}));
         callout.claims["nats"]["authorization"] =
             json!({"auth_users": [responder.id], "allowed_accounts": ["*"], "xkey": xkey.public_key()});
+        if !setup.has_operator {
+            return Self { callout: rig.nats.conf.account("AUTH"), rig, responder, sentinel };
+        }
         rig.folder.write("callout.creds", responder.creds());
         rig.folder.write("callout.nk", callout.signer.seed());
         rig.folder.write("callout.xk", xkey.seed().unwrap());
@@ -48,7 +51,18 @@ impl Site {
     }
 
     pub fn write_callout_account(&self) {
-        self.folder.write("callout.jwt", self.sign(&self.callout));
+        if self.nats.setup.has_operator {
+            self.folder.write("callout.jwt", self.sign(&self.callout));
+        }
+    }
+
+    /// For the next start of the servers and of claimward.
+    pub fn remove_xkey(&mut self) {
+        self.ward.unset("/clusters/main/callout", "xkey_seed_file");
+        match self.nats.setup.has_operator {
+            true => merge(&mut self.callout.claims["nats"]["authorization"], json!({"xkey": null})),
+            false => merge(&mut self.nats.conf.callout, json!({"xkey": null})),
+        }
     }
 
     pub async fn up(&mut self) {
@@ -106,8 +120,15 @@ impl Site {
         self.token(&provider.token(claims))
     }
 
+    /// Without an operator there is no sentinel, so this is nothing at all.
     pub fn sentinel_alone(&self) -> Credential {
-        Credential::of(json!({"jwt": self.sentinel.jwt}))
+        Credential::of(if self.nats.setup.has_operator { json!({"jwt": self.sentinel.jwt}) } else { json!({}) })
+    }
+
+    /// As stock clients send a sentinel's creds.
+    pub fn signing_sentinel(&self) -> Credential {
+        let key = self.sentinel.key.iter().filter(|_| self.nats.setup.has_operator);
+        key.fold(self.sentinel_alone(), Credential::signed_by)
     }
 
     pub fn password(&self, name: &str, password: &str) -> Credential {

@@ -25,18 +25,9 @@ impl Site {
             site.set(key, file);
         }
         let [ca, certificate, key] = ["ca.pem", "server.crt", "server.key"].map(|name| site.folder.path(name));
-        let (server, operator) = (&site.nats[0], &site.nats.operator);
-        let config = json!({
-            "server_name": server.name, "listen": server.port.address(), "http": server.monitor_port.address(),
-            "operator": operator.jwt(), "system_account": operator.system.id,
-            "resolver": format!("URL({})", site.nats.resolver_url), "authorization": {"timeout": 20},
-            "tls": {"ca_file": ca, "cert_file": certificate, "key_file": key, "verify": true, "timeout": 20},
-        });
-        server.configure(&format!("{config:#}\n"));
-        site.ward.start().await;
-        site.nats[0].start(setup.version).await;
-        site.settle().await;
-        site.wait_for_responder().await;
+        let tls = json!({"ca_file": ca, "cert_file": certificate, "key_file": key, "verify": true, "timeout": 20});
+        site.nats.extra_config = format!("tls: {tls:#}");
+        site.up().await;
         site
     }
 }

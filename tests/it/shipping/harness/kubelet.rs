@@ -284,3 +284,20 @@ pub async fn assert_provisions(kubelet: &Kubelet, token: &str) {
         assert!(kubelet.connect(pod, &tenant.user).await.is_none());
     }
 }
+
+/// The main job in config mode: a login works on every pod, and its deletion closes it there.
+pub async fn assert_logs_in(kubelet: &Kubelet, token: &str) {
+    let (apis, key) = (kubelet.apis(token).await, Key::user());
+    let (user, login) = (User::by_nkey(&key), json!({"account": "APP", "nkey": key.public()}));
+    eventually("the login is made", async || apis[0].send("PUT", "/v1/logins/app", login.clone()).await.status == 200)
+        .await;
+    let mut clients = Vec::new();
+    for pod in 0..kubelet.count() {
+        clients.push(kubelet.connect(pod, &user).await.expect("a login"));
+    }
+    eventually("the login is deleted", async || apis[apis.len() - 1].delete("/v1/logins/app").await.status == 200)
+        .await;
+    for client in &mut clients {
+        assert!(!client.is_open().await);
+    }
+}

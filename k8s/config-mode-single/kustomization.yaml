@@ -1,0 +1,10 @@
+# One server without an operator. It needs what `claimward init DIR --mode config --kubernetes` writes.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../single
+configMapGenerator:
+  - name: nats-config
+    behavior: merge
+    literals:
+      - accounts.conf=include ../nats-operator/auth.conf
