@@ -93,7 +93,7 @@ impl Login {
 }
 
 fn user(key: UserKey, account: AccountKey, permissions: &Permissions) -> NewUser<'_> {
-    NewUser { key, account, name: "login/orders", permissions, expires_at: None }
+    NewUser { key, account: account.into(), name: "login/orders", permissions, expires_at: None }
 }
 
 /// With the fields that nats-server 2.15 sends.

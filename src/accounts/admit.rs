@@ -118,7 +118,7 @@ pub(super) fn check_against_versions(cluster: &Cluster, claims: &AccountClaims) 
 }
 
 /// Names go into JWTs, lists and servers' logs.
-pub(super) fn check_label(field: &str, label: &str, shortest: usize) -> Result<(), Failure> {
+pub fn check_label(field: &str, label: &str, shortest: usize) -> Result<(), Failure> {
     if (shortest..=256).contains(&label.len()) && !label.contains(char::is_control) {
         return Ok(());
     }

@@ -1,6 +1,6 @@
 //! Banning one person or one device, in every account.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{admit::check_label, write::Write};
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
 pub struct BanRequest {
     pub whom: Banned,
     pub reason: Option<String>,
-    pub expires_in: Option<Duration>,
+    pub expires_at: Option<UnixTime>,
 }
 
 pub enum Banned {
@@ -33,7 +33,7 @@ impl BanEdits {
     pub async fn put(&self, write: &Write, name: &str, request: BanRequest) -> Result<(Ban, Receipt), Failure> {
         check_auth_name(name)?;
         write.describe(format!("ban {name}"));
-        let BanRequest { whom, reason, expires_in } = request;
+        let BanRequest { whom, reason, expires_at } = request;
         reason.iter().try_for_each(|reason| check_label("reason", reason, 0))?;
         let (target, clusters) = self.locate(write, whom)?;
         write.describe(match &target {
@@ -45,7 +45,6 @@ impl BanEdits {
         clusters.iter().try_for_each(|cluster| write.caller.require_cluster(cluster))?;
         self.log.require_current_format().await?;
 
-        let expires_at = expires_in.map(|lifetime| clock::now() + lifetime.as_secs_f64().ceil() as UnixTime + 1);
         let edit = |present: Option<&Ban>| {
             // Repeating a ban must not move it to a subject claim that the issuer has got since.
             let in_force = present.filter(|ban| ban.is_in_force(clock::now()));
@@ -57,7 +56,7 @@ impl BanEdits {
                 expires_at,
             }
         };
-        let ban = self.logins.editor.put_ban(&write.caller, name, write.entry(), edit).await?;
+        let ban = self.logins.editor.put_ban(write.author(), name, edit).await?;
         let finisher = &self.logins.finisher;
         // After an unfinished change of the issuer, this person may still be connected under another subject.
         let renamed = async {
@@ -74,7 +73,7 @@ impl BanEdits {
     pub async fn delete(&self, write: &Write, name: &str) -> Result<Receipt, Failure> {
         check_auth_name(name)?;
         write.describe(format!("ban {name}"));
-        self.logins.editor.delete_ban(&write.caller, name, write.entry()).await?;
+        self.logins.editor.replace::<Ban>(write.author(), name, None).await?;
         self.logins.finisher.finish::<Ban>(name).await
     }
 

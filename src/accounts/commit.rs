@@ -2,7 +2,7 @@
 
 use super::{admit::check_new_source, locate::not_found, operation::Operation};
 use crate::{
-    log::Log,
+    log::{AccountId, Log},
     model::{Account, AuditEntry, Code, Failure, SizeLimit},
     store::Store,
 };
@@ -41,7 +41,10 @@ impl Committer {
         // written all the same: its push may be what lets claimward connect.
         let unread =
             Box::pin(op.deliverer.adopt_before_changing(op.key)).await.err().filter(|_| !cluster.is_protected(op.key));
-        let updated = self.log.update_account(cluster.id(op.key), entry, |stored| {
+        let id = cluster.id(op.key);
+        let id = AccountId { actor: op.actor.as_deref().unwrap_or(id.actor), ..id };
+        let updated = self.log.update_account(id, entry, |stored| {
+            op.precondition.lock().check(stored.as_ref().map(Account::etag).as_deref())?;
             let before = stored.as_ref().map(|account| account.source.clone());
             let unchecked = stored.as_ref().filter(|_| unread.is_some() || op.is_offline).cloned();
             let mut account = edit(stored)?;
@@ -62,6 +65,7 @@ impl Committer {
             Ok(account)
         });
         let updated = Box::pin(updated).await?;
+        std::mem::take(&mut *op.precondition.lock());
         if updated.account.generation != updated.replaced && updated.account.is_signed_again() {
             cluster.metrics.resigned.inc();
         }

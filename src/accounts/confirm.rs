@@ -48,10 +48,14 @@ impl Confirmer {
         Ok(())
     }
 
-    /// Whether every server has confirmed the account, and no enforcement is left.
     pub fn is_settled(&self, account: &Account) -> Result<bool, Failure> {
-        Ok(account.enforcement.is_none() && self.store.pending_delivery(&account.cluster, account.key)?.is_none())
+        is_enforced(&self.store, account)
     }
+}
+
+/// Whether every server has confirmed the account, and no enforcement is left.
+pub(super) fn is_enforced(store: &Store, account: &Account) -> Result<bool, Failure> {
+    Ok(account.enforcement.is_none() && store.pending_delivery(&account.cluster, account.key)?.is_none())
 }
 
 /// Turns a delivery's receipt into a failure if the step that had to follow it has failed.

@@ -108,10 +108,10 @@ impl Tenants {
         };
 
         write.concerns(key);
-        let op = Operation::new(deliverer, key);
+        let op = Operation { actor: Some(write.caller.name.clone()), ..Operation::new(deliverer, key) };
         let mut account =
             Account::new(key, &creation.cluster, named.is_some(), Source::Claims { claims: unlimited, edited_at: 0 });
-        account.external_id.clone_from(&names.external_id);
+        (account.external_id, account.managed_by) = (names.external_id.clone(), write.owner.clone());
         account.overlay.lifecycle = Lifecycle::Pending { until: creation.until };
         let (created, failure) = match self.build(write, &op, &vault, &names, (account, claims, applicant)).await {
             Err(failure) => (None, failure),

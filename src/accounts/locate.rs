@@ -18,6 +18,7 @@ pub(super) struct Locator {
 impl Locator {
     /// The cluster in which the caller may see a stored account.
     pub fn cluster_of(&self, caller: &Caller, key: AccountKey, named: Option<&str>) -> Result<String, Failure> {
+        caller.require_account(key)?;
         let mut bound = self.store.clusters_of(key)?;
         if let Some(name) = named {
             caller.require_cluster(name)?;
@@ -59,7 +60,14 @@ impl Locator {
         if deliverer.cluster.is_protected(key) {
             write.caller.require(Scope::Admin, "a write to the system, callout or replication account")?;
         }
-        Ok(Operation::new(deliverer, key))
+        write.caller.require_account(key)?;
+        let precondition = write.account_precondition.clone();
+        // Also here, as a request may have nothing to commit in the account.
+        if !precondition.lock().is_none() {
+            let etag = self.store.account(&deliverer.cluster.name, key)?.map(|found| found.value.etag());
+            precondition.lock().check(etag.as_deref())?;
+        }
+        Ok(Operation { actor: Some(write.caller.name.clone()), precondition, ..Operation::new(deliverer, key) })
     }
 
     pub fn visible(&self, caller: &Caller, key: AccountKey, cluster: Option<&str>) -> Result<Account, Failure> {

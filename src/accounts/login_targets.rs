@@ -94,18 +94,23 @@ impl Targets {
         Ok(target)
     }
 
+    /// Refuses the name or the nkey of one of claimward's own users in nats.conf.
+    pub fn check_not_own_user(&self, name: &str, nkey: Option<UserKey>, cluster: &Cluster) -> Result<(), Failure> {
+        let is_its_own = |own: String| own == name || nkey.is_some_and(|key| key.as_str() == own);
+        if !cluster.settings().config.own_users().any(|own| is_its_own(own.name())) {
+            return Ok(());
+        }
+        Err(Failure::new(
+            Code::ReservedUser,
+            "claimward itself logs in with this name or nkey, which skips the callout",
+        ))
+    }
+
     /// Refuses a login that could not be used.
-    pub fn check_login(&self, target: &Target, name: &str, nkey: Option<UserKey>) -> Result<(), Failure> {
+    pub fn check_login(&self, target: &Target, nkey: Option<UserKey>) -> Result<(), Failure> {
         let Some(servers) = ConfigMode::of(target.cluster()) else {
             return self.stored(target)?.iter().try_for_each(check_open);
         };
-        let is_its_own = |own: String| own == name || nkey.is_some_and(|key| key.as_str() == own);
-        if target.cluster().settings().config.own_users().any(|own| is_its_own(own.name())) {
-            return Err(Failure::new(
-                Code::NameTaken,
-                "claimward itself logs in with this name or nkey, which skips the callout",
-            ));
-        }
         let Some(names) = nkey.and(servers.without_nonce()) else { return Ok(()) };
         let detail = format!(
             "clients of {names} get no nonce to sign; a server sends one once its nats.conf has any user with an nkey"
@@ -151,10 +156,13 @@ impl Targets {
 
     /// The receipt for a login that is stored. In config mode one is stored before the servers have a callout, so that
     /// their users can be taken over first.
-    pub async fn confirm(&self, target: &Target, mut ready: Receipt) -> Result<Receipt, Failure> {
+    pub async fn confirm(&self, write: &Write, target: &Target, mut ready: Receipt) -> Result<Receipt, Failure> {
         if let Some(servers) = ConfigMode::of(target.cluster()) {
             return servers.confirm(target.account, target.is_in_doubt, target.deadline).await;
-        } else if let Some((op, account)) = target.stored.as_ref().zip(self.stored(target)?) {
+        } else if let Some((op, account)) = target.stored.as_ref().zip(self.stored(target)?)
+            // They tell of the accounts that it imports from.
+            && !write.caller.is_tenant()
+        {
             ready.warnings.extend(self.warnings.warnings(op, &account, &account.served_claims()?).await?);
         }
         Ok(ready)

@@ -14,7 +14,7 @@ use crate::{
     claims::{AccountRef, Member, UserAccess, text::Secret},
     delivery::Clusters,
     log::Log,
-    logins::{AccessChange, Logins, NewCredential},
+    logins::{AccessChange, Author, Logins, NewCredential, check_rules},
     model::{Code, Failure, Issuer, Login, Method, Provider, Receipt, Rule, RuleAccount, check_auth_name},
 };
 
@@ -40,6 +40,7 @@ pub struct SetLogin {
     pub inbox_prefix: Option<String>,
 }
 
+#[derive(Clone)]
 pub struct RuleRequest {
     pub conditions: Map<String, Value>,
     pub when: Option<String>,
@@ -56,6 +57,27 @@ pub struct IssuerRequest {
     pub subject_claim: Option<String>,
     pub rules: Vec<RuleRequest>,
     pub erased_rules: Vec<Map<String, Value>>,
+}
+
+impl IssuerRequest {
+    /// The issuer, if it is sound as far as can be told without the store. A rule that names no cluster has an empty one.
+    pub fn draft(&self) -> Result<Issuer, Failure> {
+        let Self { provider, audience, subject_claim, rules, erased_rules } = self;
+        check_label("issuer", &provider.issuer, 1).and(check_label("audience", audience, 1))?;
+        subject_claim.iter().try_for_each(|claim| check_label("subject_claim", claim, 1))?;
+        if rules.len() + erased_rules.len() > MAX_RULES {
+            return Err(Failure::new(Code::TooLarge, format!("an issuer may have {MAX_RULES} rules")));
+        }
+        let (provider, audience, subject_claim) = (provider.clone(), audience.clone(), subject_claim.clone());
+        let mut issuer = Issuer { provider, audience, subject_claim, rules: Vec::new() };
+        for RuleRequest { conditions, when, account, cluster, access, max_connections } in rules.iter().cloned() {
+            Rule::check(&conditions, &access)?;
+            let cluster = cluster.unwrap_or_default();
+            issuer.rules.push(Rule { conditions, when, cluster, account, access, max_connections, erased: false });
+        }
+        check_rules(&issuer)?;
+        Ok(issuer)
+    }
 }
 
 pub struct LoginEdits {
@@ -75,6 +97,15 @@ impl LoginEdits {
             let advice = if may_create { "; a new one needs an account and a credential" } else { "" };
             Failure::new(Code::NotFound, format!("there is no login {name}{advice}"))
         };
+        if write.caller.is_tenant() {
+            if let Some(NewCredential::Certificate(_)) = credential {
+                let detail =
+                    "a token that is limited to accounts cannot name a certificate, which could be another tenant's";
+                return Err(Failure::new(Code::Forbidden, detail));
+            } else if may_create && self.logins.records.is_taken::<Login>(&write.caller, name)? {
+                return Err(Failure::new(Code::NameTaken, "this name is not free; choose another"));
+            }
+        }
         let present = self.logins.records.policy::<Login>(&write.caller, name)?;
         if present.is_none() && !(may_create && credential.is_some()) {
             return Err(missing());
@@ -84,9 +115,12 @@ impl LoginEdits {
         let account = named.or(present.as_ref().map(|login| login.account)).ok_or_else(missing)?;
         let cluster = cluster.or(present.filter(|login| login.account == account).map(|login| login.cluster));
         write.concerns(account);
-        let target = self.targets.find(write, account, cluster.as_deref(), "no login leads into it").await?;
         let nkey = if let Some(NewCredential::Nkey(key)) = credential { Some(key) } else { None };
-        self.targets.check_login(&target, name, nkey)?;
+        if let Some(deliverer) = self.clusters.of_name(&write.caller, account, cluster.as_deref())? {
+            self.targets.check_not_own_user(name, nkey, &deliverer.cluster)?;
+        }
+        let target = self.targets.find(write, account, cluster.as_deref(), "no login leads into it").await?;
+        self.targets.check_login(&target, nkey)?;
         let warnings = self.targets.check_access(&target, &access, Member::Login(name)).await?;
         if max_connections.flatten().is_some() {
             self.log.require_current_format().await?;
@@ -114,12 +148,11 @@ impl LoginEdits {
             let max_connections = max_connections.unwrap_or(present.and_then(|login| login.max_connections));
             Ok(Login { cluster: target.cluster().name.clone(), account, credential, access, session, max_connections })
         };
-        let login =
-            self.logins.editor.change_login(&write.caller, name, credential.as_ref(), write.entry(), edit).await?;
+        let login = self.logins.editor.change_login(write.author(), name, credential.as_ref(), edit).await?;
         self.targets.undo_if_deleted(write, &target).await?;
         let finished = async {
             self.logins.finisher.finish::<Login>(name).await?;
-            self.targets.confirm(&target, receipt).await
+            self.targets.confirm(write, &target, receipt).await
         };
         let mut receipt = finished.await.map_err(|mut failure| {
             if token.is_some() {
@@ -143,43 +176,33 @@ impl LoginEdits {
         let entry =
             login.as_ref().map_or_else(|| write.entry(), |login| write.entry().on(&login.cluster, Some(login.account)));
         login.iter().for_each(|login| write.concerns(login.account));
-        self.logins.editor.delete_login(&write.caller, name, entry).await?;
+        self.logins.editor.delete_login(Author { entry, ..write.author() }, name).await?;
         Ok(Receipt { account: login.map(|login| login.account), ..self.logins.finisher.finish::<Login>(name).await? })
     }
 
     pub async fn put_issuer(&self, write: &Write, name: &str, request: IssuerRequest) -> Result<Receipt, Failure> {
-        let IssuerRequest { provider, audience, subject_claim, rules, erased_rules } = request;
         check_auth_name(name)?;
         write.describe(format!("issuer {name}"));
-        check_label("issuer", &provider.issuer, 1).and(check_label("audience", &audience, 1))?;
-        subject_claim.iter().try_for_each(|claim| check_label("subject_claim", claim, 1))?;
-        self.logins.oidc.check_provider(&provider)?;
-        if rules.len() + erased_rules.len() > MAX_RULES {
-            return Err(Failure::new(Code::TooLarge, format!("an issuer may have {MAX_RULES} rules")));
-        }
-        let (mut issuer, mut targets, mut warnings) =
-            (Issuer { provider, audience, subject_claim, rules: Vec::new() }, BTreeMap::new(), BTreeSet::new());
-        for RuleRequest { conditions, when, account, cluster, access, max_connections } in rules {
-            Rule::check(&conditions, &access)?;
-            let cluster = match account.named() {
+        let (mut issuer, mut targets, mut warnings) = (request.draft()?, BTreeMap::new(), BTreeSet::new());
+        self.logins.oidc.check_provider(&issuer.provider)?;
+        for (Rule { cluster, account, access, .. }, asked) in issuer.rules.iter_mut().zip(&request.rules) {
+            *cluster = match account.named() {
                 Some(account) => {
-                    let target = self.targets.find(write, account, cluster.as_deref(), "no rule leads into it").await?;
-                    warnings
-                        .extend(self.targets.check_access(&target, &Rule::sample_of(&access)?, Member::Rule).await?);
+                    let target =
+                        self.targets.find(write, account, asked.cluster.as_deref(), "no rule leads into it").await?;
+                    warnings.extend(self.targets.check_access(&target, &Rule::sample_of(access)?, Member::Rule).await?);
                     let cluster = target.cluster().name.clone();
                     targets.insert((cluster.clone(), account, access.role.clone()), target);
                     cluster
                 }
                 None => {
-                    let deliverer = self.clusters.get(cluster.as_deref())?;
+                    let deliverer = self.clusters.get(asked.cluster.as_deref())?;
                     write.caller.require_cluster(&deliverer.cluster.name)?;
-                    warnings.extend(self.targets.check_for_any_tenant(&deliverer.cluster, &access).await?);
+                    warnings.extend(self.targets.check_for_any_tenant(&deliverer.cluster, access).await?);
                     deliverer.cluster.name.clone()
                 }
             };
-            issuer.rules.push(Rule { conditions, when, cluster, account, access, max_connections, erased: false });
         }
-        self.logins.oidc.check_rules(&issuer)?;
         if !issuer.has_only_plain_rules() {
             self.log.require_current_format().await?;
         }
@@ -187,18 +210,18 @@ impl LoginEdits {
             true => None,
             false => self.logins.records.policy::<Issuer>(&write.caller, name)?.map(|earlier| earlier.rules),
         };
-        issuer.keep_erased_rules(&earlier.unwrap_or_default(), &erased_rules)?;
+        issuer.keep_erased_rules(&earlier.unwrap_or_default(), &request.erased_rules)?;
         try_join_all(
             targets.iter().map(|((.., role), target)| self.targets.make_ready(write, target, role.as_deref())),
         )
         .await?;
 
-        warnings.extend(self.logins.editor.put_issuer(&write.caller, name, issuer, write.entry()).await?);
+        warnings.extend(self.logins.editor.put_issuer(write.author(), name, issuer).await?);
         try_join_all(targets.values().map(|target| self.targets.undo_if_deleted(write, target))).await?;
         let receipt = self.logins.finisher.finish_issuer(name).await?;
         for target in targets.values() {
             if !target.cluster().has_operator() {
-                warnings.extend(self.targets.confirm(target, Receipt::default()).await?.warnings);
+                warnings.extend(self.targets.confirm(write, target, Receipt::default()).await?.warnings);
             }
         }
         Ok(Receipt { warnings: warnings.into_iter().collect(), ..receipt })
@@ -207,7 +230,7 @@ impl LoginEdits {
     pub async fn delete_issuer(&self, write: &Write, name: &str) -> Result<Receipt, Failure> {
         check_auth_name(name)?;
         write.describe(format!("issuer {name}"));
-        self.logins.editor.delete_issuer(&write.caller, name, write.entry()).await?;
+        self.logins.editor.delete_issuer(write.author(), name).await?;
         self.logins.finisher.finish::<Issuer>(name).await
     }
 }

@@ -17,6 +17,7 @@ mod locate;
 mod lock_out;
 mod login_targets;
 mod logins;
+mod managed;
 mod named_roles;
 mod names;
 mod operation;
@@ -28,6 +29,7 @@ mod roles;
 mod share_settling;
 mod shares;
 mod tear_down;
+mod tokens;
 mod unique;
 mod users;
 mod warnings;
@@ -40,7 +42,7 @@ use self::{
     compaction::Compactor, confirm::Confirmer, create::Tenants, enforcement::Enforcer, far_dated::FarDatedUsers,
     keys::SigningKeys, locate::Locator, lock_out::LockOuts, login_targets::Targets, logins::LoginEdits,
     named_roles::NamedRoles, names::AccountNames, push::Pushes, read::Reads, revoke::Revoker, roles::Roles,
-    share_settling::ShareSettler, shares::Shares, tear_down::Cleanup, unique::UniqueIds, users::Users,
+    share_settling::ShareSettler, shares::Shares, tear_down::Cleanup, tokens::Tokens, unique::UniqueIds, users::Users,
     warnings::Warnings,
 };
 use crate::{
@@ -50,13 +52,16 @@ use crate::{
     store::Store,
 };
 
+pub use admit::check_label;
 pub use bans::{BanRequest, Banned};
 pub use create::{Created, NewTenant};
 pub use keys::{KeyView, Rotated};
 pub use logins::{IssuerRequest, LoginRequest, RuleRequest, SetLogin};
-pub use read::{AccountView, RevocationView, UserDetails, UserView};
+pub use managed::Managed;
+pub use read::{AccountView, History, RevocationView, UserDetails, UserView};
 pub use roles::RoleView;
 pub use shares::ShareView;
+pub use tokens::TokenRequest;
 pub use users::{UserAnswer, UserRequest};
 pub use write::Write;
 
@@ -64,7 +69,7 @@ pub struct Accounts {
     pub pushes: Arc<Pushes>,
     pub tenants: Arc<Tenants>,
     pub users: Arc<Users>,
-    pub roles: Roles,
+    pub roles: Arc<Roles>,
     pub named_roles: NamedRoles,
     pub signing_keys: Arc<SigningKeys>,
     pub shares: Shares,
@@ -73,6 +78,7 @@ pub struct Accounts {
     pub lock_outs: Arc<LockOuts>,
     pub login_edits: Arc<LoginEdits>,
     pub bans: BanEdits,
+    pub tokens: Tokens,
     pub reads: Arc<Reads>,
     pub background: Arc<Background>,
 }
@@ -132,7 +138,16 @@ impl Accounts {
             unique_ids: unique_ids.clone(),
             users: users.clone(),
         });
+        let roles = Arc::new(Roles {
+            store: store.clone(),
+            log: log.clone(),
+            master_keys: master_keys.clone(),
+            locator: locator.clone(),
+            committer: committer.clone(),
+            confirmer: confirmer.clone(),
+        });
         let claims = Arc::new(ClaimEdits {
+            roles: roles.clone(),
             master_keys: master_keys.clone(),
             locator: locator.clone(),
             committer: committer.clone(),
@@ -141,14 +156,6 @@ impl Accounts {
             warnings: warnings.clone(),
             names: names.clone(),
         });
-        let roles = Roles {
-            store: store.clone(),
-            log: log.clone(),
-            master_keys: master_keys.clone(),
-            locator: locator.clone(),
-            committer: committer.clone(),
-            confirmer: confirmer.clone(),
-        };
         let signing_keys = Arc::new(SigningKeys {
             store: store.clone(),
             log: log.clone(),
@@ -246,6 +253,14 @@ impl Accounts {
             revocations,
             lock_outs,
             login_edits,
+            tokens: Tokens {
+                store,
+                log: log.clone(),
+                clusters: clusters.clone(),
+                logins: logins.clone(),
+                locator,
+                noting: Default::default(),
+            },
             bans: BanEdits { log, clusters, logins },
             reads,
             background,

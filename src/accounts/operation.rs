@@ -2,13 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
     claims::AccountKey,
     delivery::Deliverer,
     link::LinkState,
-    model::{Code, Failure},
+    model::{Code, Failure, Precondition},
 };
 
 /// The account, its cluster, and by when the operation has to be answered.
@@ -18,12 +19,23 @@ pub(super) struct Operation {
     pub deadline: Instant,
     /// No server is asked what it holds.
     pub is_offline: bool,
+    /// The token's name, if it is a request.
+    pub actor: Option<String>,
+    /// Checked by the request's first commit, which takes it.
+    pub precondition: Arc<Mutex<Precondition>>,
 }
 
 impl Operation {
     /// Checks no caller's rights.
     pub fn new(deliverer: Arc<Deliverer>, key: AccountKey) -> Self {
-        Self { deadline: deliverer.cluster.deadline(), deliverer, key, is_offline: false }
+        Self {
+            deadline: deliverer.cluster.deadline(),
+            deliverer,
+            key,
+            is_offline: false,
+            actor: None,
+            precondition: Arc::default(),
+        }
     }
 
     /// Waits up to half the deadline for the system connection, so that checks use the running servers' versions and

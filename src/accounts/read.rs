@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{locate::Locator, users::issued_user};
+use super::{confirm::is_enforced, locate::Locator, managed::Managed, users::issued_user};
 use crate::{
     claims::{AccountClaims, AccountKey, Inbox, OperatorKey, Privileges, UserKey},
     clock,
@@ -33,11 +33,36 @@ pub struct AccountView {
     pub delivery_error: Option<String>,
     #[schema(value_type = String)]
     pub issuer: Option<OperatorKey>,
-    /// The served JWT.
-    pub jwt: String,
+    /// The served JWT. It can name other accounts, so a token that is limited to accounts gets null, and claims without those.
+    pub jwt: Option<String>,
     /// The served JWT's claims.
     #[schema(value_type = Object)]
     pub claims: Value,
+    /// The same without revocations, roles, shares, claimward's signing keys and a lock-out.
+    #[schema(value_type = Object)]
+    pub own_claims: Value,
+    /// It is the system, callout or replication account.
+    pub protected: bool,
+    #[serde(flatten)]
+    pub managed: Managed,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct History {
+    /// Newest first.
+    generations: Vec<GenerationView>,
+    /// The oldest generation to which the account can be rolled back.
+    earliest: i64,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Generation)]
+struct GenerationView {
+    generation: i64,
+    time: Option<String>,
+    /// A token's name, or `claimward`.
+    actor: String,
+    changed: Vec<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -115,11 +140,32 @@ pub struct Reads {
 impl Reads {
     pub async fn get(&self, caller: &Caller, key: AccountKey, cluster: Option<&str>) -> Result<AccountView, Failure> {
         self.store.flush_lazy_writes().await?;
-        self.view(self.locator.visible(caller, key, cluster)?)
+        self.view(caller, self.locator.visible(caller, key, cluster)?)
+    }
+
+    pub fn etag(&self, caller: &Caller, key: AccountKey, cluster: Option<&str>) -> Result<String, Failure> {
+        Ok(self.locator.visible(caller, key, cluster)?.etag())
+    }
+
+    pub fn history(&self, caller: &Caller, key: AccountKey, cluster: Option<&str>) -> Result<History, Failure> {
+        let account = self.locator.visible(caller, key, cluster)?;
+        let earliest = account.earliest_restorable();
+        let generations = account.history.entries.into_iter().rev().map(|entry| GenerationView {
+            generation: entry.generation,
+            time: rfc3339(entry.time),
+            actor: entry.actor,
+            changed: entry.changed,
+        });
+        Ok(History { generations: generations.collect(), earliest })
     }
 
     /// A page, and whether more follow.
-    pub async fn list(&self, caller: &Caller, mut filter: AccountFilter) -> Result<(Vec<AccountView>, bool), Failure> {
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        mut filter: AccountFilter,
+        external_id: Option<&str>,
+    ) -> Result<(Vec<AccountView>, bool), Failure> {
         for name in filter.clusters.iter().flatten() {
             caller.require_cluster(name)?;
             if !self.clusters.names().contains(name) {
@@ -127,9 +173,14 @@ impl Reads {
             }
         }
         filter.clusters = filter.clusters.or_else(|| caller.clusters.clone());
+        filter.keys = caller.accounts.as_ref().map(|accounts| accounts.iter().copied().collect());
+        if let Some(id) = external_id {
+            let holder = self.store.record::<ExternalId>(id)?.map(|record| record.value.creation.account.into());
+            filter.keys = Some(holder.into_iter().filter(|&key| caller.reaches_account(key)).collect());
+        }
         self.store.flush_lazy_writes().await?;
         let (accounts, more) = self.store.list_accounts(filter).await?;
-        Ok((accounts.into_iter().map(|account| self.view(account)).collect::<Result<_, _>>()?, more))
+        Ok((accounts.into_iter().map(|account| self.view(caller, account)).collect::<Result<_, _>>()?, more))
     }
 
     pub fn revocations(
@@ -222,10 +273,15 @@ impl Reads {
         deliverer.cluster.settings().config.operator().map(|_| deliverer.cluster.lookup.operator_jwt())
     }
 
-    fn view(&self, account: Account) -> Result<AccountView, Failure> {
+    fn view(&self, caller: &Caller, account: Account) -> Result<AccountView, Failure> {
         let pending = self.store.pending_delivery(&account.cluster, account.key)?;
         let external_id = self.external_id_of(&account)?;
+        let shown = |claims: AccountClaims| {
+            if caller.is_tenant() { claims.without_other_accounts() } else { claims }.json().clone()
+        };
+        let (etag, enforced) = (Some(account.etag()), is_enforced(&self.store, &account)? && !account.overlay.ending);
         Ok(AccountView {
+            protected: self.clusters.get(Some(&account.cluster)).is_ok_and(|it| it.cluster.is_protected(account.key)),
             account: account.key,
             cluster_source: if account.explicit_cluster { "explicit" } else { "default" },
             state: account.state(),
@@ -233,13 +289,15 @@ impl Reads {
             observed_generation: pending
                 .as_ref()
                 .map_or(account.generation, |pending| pending.observed.min(account.generation)),
-            delivery_error: pending.and_then(|pending| pending.error),
+            delivery_error: pending.and_then(|pending| pending.error).map(|error| caller.redact(&error)),
             issuer: account.served.issuer,
-            claims: account.served_claims()?.json().clone(),
+            claims: shown(account.served_claims()?),
+            own_claims: shown(account.own_claims()?),
             name: account.served.name,
             external_id,
             cluster: account.cluster,
-            jwt: account.served.jwt,
+            jwt: Some(account.served.jwt).filter(|_| !caller.is_tenant()),
+            managed: Managed { etag, owner: account.managed_by, enforced },
         })
     }
 

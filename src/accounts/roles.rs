@@ -9,9 +9,10 @@ use utoipa::ToSchema;
 use super::{
     admit::check_privileges,
     commit::Committer,
-    confirm::Confirmer,
+    confirm::{Confirmer, is_enforced},
     keys::ensure_key,
     locate::Locator,
+    managed::Managed,
     operation::Operation,
     role_members::{Members, Place},
     users::each_user,
@@ -20,9 +21,10 @@ use super::{
 use crate::{
     claims::{AccountKey, AccountRef, Member, Privileges},
     clock,
+    delivery::Cluster,
     log::{Log, MasterKeyProvider},
     model::{Account, Caller, Code, Failure, IssuedUser, Receipt, SizeLimit, check_role_name},
-    store::Store,
+    store::{AccountFilter, Store},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -36,6 +38,9 @@ pub struct RoleView {
     /// `pub`, `sub` and `resp` as servers get them.
     #[schema(value_type = Object)]
     pub effective_permissions: Value,
+    pub cluster: String,
+    #[serde(flatten)]
+    pub managed: Managed,
 }
 
 pub struct Roles {
@@ -50,7 +55,24 @@ pub struct Roles {
 impl Roles {
     pub fn list(&self, caller: &Caller, key: AccountKey, cluster: Option<&str>) -> Result<Vec<RoleView>, Failure> {
         let account = self.locator.visible(caller, key, cluster)?;
-        account.overlay.roles.keys().map(|name| view(&account, name)).collect()
+        account.overlay.roles.keys().map(|name| self.view(&account, name)).collect()
+    }
+
+    /// Those of a page of the accounts that have any, and the key to go on after.
+    pub async fn page(
+        &self,
+        caller: &Caller,
+        after: &str,
+        limit: u32,
+    ) -> Result<(Vec<RoleView>, Option<String>), Failure> {
+        let (after, limit) = ((after.to_owned(), "~".into()), limit as usize);
+        let filter =
+            AccountFilter { clusters: caller.clusters.clone(), has_roles: true, after, limit, ..Default::default() };
+        self.store.flush_lazy_writes().await?;
+        let (accounts, more) = self.store.list_accounts(filter).await?;
+        let roles =
+            accounts.iter().flat_map(|account| account.overlay.roles.keys().map(|name| self.view(account, name)));
+        Ok((roles.collect::<Result<_, _>>()?, accounts.last().filter(|_| more).map(|last| last.key.to_string())))
     }
 
     pub fn get(
@@ -60,7 +82,7 @@ impl Roles {
         cluster: Option<&str>,
         name: &str,
     ) -> Result<RoleView, Failure> {
-        view(&self.locator.visible(caller, key, cluster)?, name)
+        self.view(&self.locator.visible(caller, key, cluster)?, name)
     }
 
     pub async fn put(&self, write: &Write, key: AccountKey, name: &str, role: Privileges) -> Result<Receipt, Failure> {
@@ -69,20 +91,33 @@ impl Roles {
         let (cluster, vault) = (&op.deliverer.cluster, self.master_keys.vault().await?);
         op.await_servers().await;
         let account = self.locator.stored(&cluster.name, key)?;
-        check_privileges(cluster, &account.source_claims()?, &role)?;
-        let members = self.members(&account, name, &role).await?;
-        if let Some((first, problem)) = members.callout.first().zip(role.callout_problem()) {
-            return Err(Failure::new(Code::InvalidClaims, format!("{problem} ({first} has this role)")));
-        }
-        let is_new = account.role(name).is_err();
+        let warnings = self.check(cluster, &account, name, &role).await?;
         self.log.require_current_format().await?;
         let account = self.committer.edit(&op, Some(write.entry()), SizeLimit::KeepReserve, |account| {
+            write.precondition.check(account.role_etag(name).as_deref())?;
             account.put_role(name, role.clone())?;
+            account.overlay.role_owners.extend(write.owner.clone().map(|owner| (name.to_owned(), owner)));
             ensure_key(account, Some(name), &vault).and(account.check_validity(clock::now()))
         });
         let mut receipt = self.confirmer.deliver(&op, &account.await?).await?;
-        receipt.warnings.extend(members.warnings(&role, is_new));
+        receipt.warnings.extend(warnings);
         Ok(receipt)
+    }
+
+    /// Refuses a role that would not work for those who have it. Returns warnings.
+    pub(super) async fn check(
+        &self,
+        cluster: &Cluster,
+        account: &Account,
+        name: &str,
+        role: &Privileges,
+    ) -> Result<Vec<String>, Failure> {
+        check_privileges(cluster, &account.source_claims()?, role)?;
+        let members = self.members(account, name, role).await?;
+        if let Some((first, problem)) = members.callout.first().zip(role.callout_problem()) {
+            return Err(Failure::new(Code::InvalidClaims, format!("{problem} ({first} has this role)")));
+        }
+        Ok(members.warnings(role, account.role(name).is_err()))
     }
 
     pub async fn delete(&self, write: &Write, key: AccountKey, name: &str, force: bool) -> Result<Receipt, Failure> {
@@ -94,8 +129,9 @@ impl Roles {
             self.store.check_owned_by::<IssuedUser>(key).await?;
             self.members(&account, name, role).await?.require_none(name)?;
         }
-        let deleted =
-            self.committer.edit(&op, Some(write.entry()), SizeLimit::Full, |account| account.delete_role(name));
+        let deleted = self.committer.edit(&op, Some(write.entry()), SizeLimit::Full, |account| {
+            write.precondition.check(account.role_etag(name).as_deref()).and_then(|()| account.delete_role(name))
+        });
         self.confirmer.deliver(&op, &deleted.await?).await
     }
 
@@ -132,15 +168,23 @@ impl Roles {
         members.add_those_of_the_callout(&self.store, place, name, role).await?;
         Ok(members)
     }
-}
 
-fn view(account: &Account, name: &str) -> Result<RoleView, Failure> {
-    RoleView::of(account.key.into(), name, account.role(name)?.clone())
+    fn view(&self, account: &Account, name: &str) -> Result<RoleView, Failure> {
+        let (owner, enforced) = (account.overlay.role_owners.get(name).cloned(), is_enforced(&self.store, account)?);
+        let managed = Managed { etag: account.role_etag(name), owner, enforced };
+        RoleView::of(account.cluster.clone(), account.key.into(), name, account.role(name)?.clone(), managed)
+    }
 }
 
 impl RoleView {
-    pub(super) fn of(account: AccountRef, name: &str, privileges: Privileges) -> Result<Self, Failure> {
+    pub(super) fn of(
+        cluster: String,
+        account: AccountRef,
+        name: &str,
+        privileges: Privileges,
+        managed: Managed,
+    ) -> Result<Self, Failure> {
         let effective_permissions = privileges.effective_permissions(None)?;
-        Ok(Self { name: name.to_owned(), account, privileges, effective_permissions })
+        Ok(Self { name: name.to_owned(), account, privileges, effective_permissions, cluster, managed })
     }
 }

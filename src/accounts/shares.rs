@@ -11,7 +11,7 @@ use tracing::warn;
 use utoipa::ToSchema;
 
 use super::{
-    admit::check_against_versions, commit::Committer, locate::Locator, operation::Operation,
+    admit::check_against_versions, commit::Committer, locate::Locator, managed::Managed, operation::Operation,
     share_settling::ShareSettler, users::check_open, write::Write,
 };
 use crate::{
@@ -36,6 +36,8 @@ pub struct ShareView {
     /// Why it is broken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
+    #[serde(flatten)]
+    pub managed: Managed,
 }
 
 pub struct Shares {
@@ -97,12 +99,7 @@ impl Shares {
             write.concerns(terms.from);
             entry = entry.on(&cluster, Some(terms.from.into()));
         }
-        let delete = |stored: Option<AuthRecord<Share>>| {
-            let record = stored.ok_or_else(|| Failure::new(Code::NotFound, format!("there is no share {name}")))?;
-            record.clusters().iter().try_for_each(|cluster| write.caller.require_cluster(cluster))?;
-            Ok(AuthRecord::with(Some(record), None, clock::now()))
-        };
-        self.log.update(name, Some(entry), delete).await?;
+        self.log.update(name, Some(entry), |stored| write.author().change::<Share>(name, stored, |_| Ok(None))).await?;
         self.settler.settle(name).await
     }
 
@@ -123,8 +120,7 @@ impl Shares {
         let _turn = timeout_at(ops[0].deadline, self.adding.lock()).await;
         let _turn = _turn.map_err(|_| Failure::new(Code::Overloaded, "too many shares are being made; try again"))?;
         let mark = |stored, share: &Share| {
-            let mut record = AuthRecord::with(stored, Some(share.clone()), clock::now());
-            record.clusters().iter().try_for_each(|cluster| write.caller.require_cluster(cluster))?;
+            let mut record = write.author().change(name, stored, |_| Ok(Some(share.clone())))?;
             record.ending.extend(share.accounts());
             Ok(record)
         };
@@ -134,6 +130,10 @@ impl Shares {
             for op in ops {
                 self.locator.stored(&cluster.name, op.key)?.refuse_broken_shares(|other| other == name)?;
             }
+            // It may get an owner.
+            let keep =
+                |present: Option<&Share>| present.filter(|it| **it == share).cloned().map(Some).ok_or_else(overtaken);
+            self.log.update(name, Some(write.entry()), |stored| write.author().change(name, stored, keep)).await?;
             return Ok(share);
         }
         let halves = terms.sign(clock::now());
@@ -181,8 +181,9 @@ impl Shares {
     }
 
     fn view(&self, (name, record): (String, AuthRecord<Share>)) -> Result<ShareView, Failure> {
+        let managed = Managed::of(&record);
         let Some(share) = record.policy else {
-            return Ok(ShareView { name, state: "deleting", terms: None, cluster: None, problem: None });
+            return Ok(ShareView { name, state: "deleting", terms: None, cluster: None, problem: None, managed });
         };
         let mut problem = None;
         for key in [share.terms.from, share.terms.to] {
@@ -195,7 +196,7 @@ impl Shares {
             (None, true) => "active",
             (None, false) => "pending",
         };
-        Ok(ShareView { name, state, terms: Some(share.terms), cluster: Some(share.cluster), problem })
+        Ok(ShareView { name, state, terms: Some(share.terms), cluster: Some(share.cluster), problem, managed })
     }
 }
 

@@ -10,7 +10,8 @@ use crate::{
     clock,
     delivery::Deliverer,
     log::Log,
-    model::{Action, AuditEntry, Caller, Failure, Receipt},
+    logins::Author,
+    model::{Action, AuditEntry, Caller, Failure, Precondition, Receipt},
     nsc::NameIndex,
 };
 
@@ -20,6 +21,11 @@ pub struct Write {
     pub named_cluster: Option<String>,
     /// A push over NATS has none: beside a `full` resolver the servers have taken it already.
     pub(super) names: Option<Arc<NameIndex>>,
+    pub precondition: Precondition,
+    /// The same if it is about the account, until a commit has met it.
+    pub(super) account_precondition: Arc<Mutex<Precondition>>,
+    /// The request's `?owner=`.
+    pub owner: Option<String>,
     action: Action,
     known: Mutex<Known>,
 }
@@ -33,7 +39,25 @@ struct Known {
 
 impl Write {
     pub fn new(caller: Caller, action: Action, named_cluster: Option<String>) -> Self {
-        Self { caller, named_cluster, names: None, action, known: Mutex::default() }
+        let (precondition, account_precondition, known) = Default::default();
+        Self { caller, named_cluster, names: None, precondition, account_precondition, owner: None, action, known }
+    }
+
+    pub fn on_condition(self, precondition: Precondition) -> Self {
+        if self.action.has_the_accounts_etag() {
+            self.account_precondition.lock().clone_from(&precondition);
+        }
+        Self { precondition, ..self }
+    }
+
+    /// For a change of a record.
+    pub(super) fn author(&self) -> Author<'_> {
+        Author {
+            caller: &self.caller,
+            precondition: &self.precondition,
+            owner: self.owner.as_deref(),
+            entry: self.entry(),
+        }
     }
 
     pub fn with_names(self, names: Arc<NameIndex>) -> Self {

@@ -108,6 +108,16 @@ impl AccountClaims {
         base.patched(patch)
     }
 
+    /// Applies a merge patch to an unlimited account, and keeps only the name and the revocations.
+    pub fn reset(&self, key: AccountKey, patch: &Value) -> Result<Self, ClaimError> {
+        Self::unlimited(key, self.name()).patched(patch).map(|claims| claims.with_revocations_of(self))
+    }
+
+    pub fn with_revocations_of(mut self, other: &Self) -> Self {
+        self.revoke(&other.revocations());
+        self
+    }
+
     /// Whether the two differ only in their signatures, or in how they write that they have no signing keys or
     /// revocations.
     pub fn says_the_same_as(&self, other: &Self) -> bool {
@@ -272,6 +282,14 @@ impl AccountClaims {
         if let Some(Value::Array(keys)) = self.0.pointer_mut("/nats/signing_keys") {
             keys.retain(|entry| rules::signing_key(entry) != key.as_str());
         }
+    }
+
+    /// Leaves out whatever can name another account.
+    pub fn without_other_accounts(mut self) -> Self {
+        self.remove_shares();
+        self.take_export_revocations();
+        remove(&mut self.0["nats"], ["imports", "authorization"]);
+        self
     }
 
     pub fn remove_jetstream(&mut self) {

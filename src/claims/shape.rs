@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde_json::Value;
+use serde_json::{Map as Members, Value, json};
 
 use super::{ClaimError, text::quote};
 
@@ -39,6 +39,34 @@ pub fn check_account(claims: &Value, unknown: Unknown) -> Result<(), ClaimError>
 
 pub fn check_permissions(permissions: &Value) -> Result<(), ClaimError> {
     check(permissions, &Object(&[PERMISSIONS]), &Place::Field(&Place::Top, "permissions"), Unknown::Refused)
+}
+
+/// The JSON Schema of an account's claims in a request.
+pub fn claims_schema() -> Value {
+    schema(&Object(&[STANDARD, &[("nats", ACCOUNT)]]))
+}
+
+pub fn permissions_schema() -> Value {
+    schema(&Object(&[PERMISSIONS]))
+}
+
+fn schema(shape: &Shape) -> Value {
+    match shape {
+        Text => json!({"type": ["string", "null"]}),
+        Flag => json!({"type": ["boolean", "null"]}),
+        Integer => json!({"type": ["integer", "null"]}),
+        TextOr(other) => {
+            let mut either = schema(other);
+            either["type"] = json!(["string", either["type"][0], "null"]);
+            either
+        }
+        List(item) => json!({"type": ["array", "null"], "items": schema(item)}),
+        Map(item) => json!({"type": ["object", "null"], "additionalProperties": schema(item)}),
+        Object(groups) => {
+            let fields = groups.iter().copied().flatten().map(|(name, shape)| ((*name).to_owned(), schema(shape)));
+            json!({"type": ["object", "null"], "properties": Members::from_iter(fields), "additionalProperties": false})
+        }
+    }
 }
 
 fn check(value: &Value, shape: &Shape, at: &Place, unknown: Unknown) -> Result<(), ClaimError> {

@@ -123,7 +123,7 @@ pub fn token(settings: &file::Token, inputs: &mut Inputs) -> Result<Caller, Conf
         }
         _ => return Err(ConfigError::new(at, "needs either token_file or sha256")),
     };
-    Ok(Caller { name, digest, scopes, clusters })
+    Ok(Caller { name, digest, scopes, clusters, accounts: None })
 }
 
 fn listen(settings: &file::Listen) -> Result<Listen, ConfigError> {

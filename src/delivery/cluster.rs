@@ -26,7 +26,7 @@ use crate::{
     log::{AccountId, Log},
     lookup::LookupService,
     metrics::ClusterMetrics,
-    model::{Account, Code, ConnectionId, Failure, Phase, Signing, SizeLimit},
+    model::{Account, AuditEntry, Code, ConnectionId, Failure, Phase, Signing, SizeLimit},
     nats::{Role, Session},
     store::Store,
 };
@@ -210,7 +210,15 @@ impl Cluster {
     }
 
     pub fn id(&self, key: AccountKey) -> AccountId<'_> {
-        AccountId { cluster: &self.name, key, shared: self.is_system_account(key) }
+        let smallest = self.link.read(|link| link.roster.members().filter_map(|member| member.max_payload).min());
+        let max_jwt_bytes = self.log.largest_jwt(smallest.unwrap_or(MAX_JWT_BYTES));
+        AccountId {
+            cluster: &self.name,
+            key,
+            shared: self.is_system_account(key),
+            actor: AuditEntry::OWN_ACTOR,
+            max_jwt_bytes,
+        }
     }
 
     /// The account with the JWT that follows from its source and overlay, unless that would shut claimward out.

@@ -54,6 +54,7 @@ impl Clusters {
         account: AccountRef,
         named: Option<&str>,
     ) -> Result<Option<Arc<Deliverer>>, Failure> {
+        caller.require_account(account)?;
         let directory = self.0.borrow();
         let meant = || directory.deliverers.values().filter(|it| named.is_none_or(|name| it.cluster.name == name));
         let mut found: Vec<_> = meant().filter(|it| !it.cluster.has_operator()).collect();

@@ -72,6 +72,7 @@ impl Direct {
             name: None,
             after: Default::default(),
             limit: PAGE,
+            ..Default::default()
         };
         loop {
             let (accounts, more) = self.store.list_accounts(filter.clone()).await?;

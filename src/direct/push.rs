@@ -92,6 +92,7 @@ impl Direct {
         let (cluster, key) = (&deliverer.cluster, account_of(message));
         // Only the system account's users can publish here.
         let caller = Caller {
+            accounts: None,
             name: AuditEntry::NATS_ACTOR.into(),
             digest: TokenDigest::of(b""),
             scopes: vec![Scope::Admin],

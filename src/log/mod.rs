@@ -37,6 +37,9 @@ const PRUNE_BATCH: u32 = 1000;
 /// An account's entry in a replicated log holds its source, its served JWT and its overlay, in one message.
 const JWTS_IN_AN_ENTRY: usize = 3;
 
+/// As JSON the overlay is a quarter smaller than in a JWT. The history gets half of what that leaves.
+const HISTORY_SHARE: usize = 8;
+
 #[derive(Clone)]
 pub struct Log {
     store: Store,
@@ -54,6 +57,10 @@ pub struct AccountId<'a> {
     pub key: AccountKey,
     /// A system account may have a record in several clusters.
     pub shared: bool,
+    /// Who makes the change, for the account's history.
+    pub actor: &'a str,
+    /// The largest JWT that the servers and the log take.
+    pub max_jwt_bytes: usize,
 }
 
 pub struct Updated {
@@ -267,7 +274,8 @@ impl Log {
         for _ in self.tries() {
             let (version, before) =
                 self.store.account(id.cluster, id.key)?.map(|found| (found.version, found.value)).unzip();
-            let account = edit(before.clone())?;
+            let mut account = edit(before.clone())?;
+            account.note_generation(before.as_ref(), id.actor, clock::now(), id.max_jwt_bytes / HISTORY_SHARE)?;
             let replaced = before.as_ref().map_or(0, |before| before.generation);
             let is_stored = before.as_ref() == Some(&account) && version != Some(PROVISIONAL);
             let written = match &self.replica {

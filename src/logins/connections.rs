@@ -1,6 +1,6 @@
 //! Who is connected, from every server.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{collections::BTreeMap, fmt, str::FromStr, sync::Arc};
 
 use futures_util::future::join_all;
 use serde::Serialize;
@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::records::Records;
 use crate::{
-    claims::{AccountRef, ConnectionType, UserKey},
+    claims::{AccountKey, AccountRef, ConnectionType, UserKey},
     delivery::Cluster,
     model::{Failure, IssuedUser, Login, OpenConnection, check_auth_name, rfc3339, split_issuer_identity},
     nats::{Cursor, Filter, NatsError, Session},
@@ -42,6 +42,8 @@ pub struct ConnectionPage {
 struct ConnectionView {
     /// A login's name, `issuer/NAME/SUBJECT`, or a user's name or else its key. Null if the server does not tell.
     identity: Option<String>,
+    /// Null if it has none, or in config mode for a client of an issuer.
+    role: Option<String>,
     /// Of a user with credentials.
     #[schema(value_type = Option<String>)]
     key: Option<UserKey>,
@@ -143,11 +145,40 @@ impl Connections {
                     identity.as_ref() == Some(wanted) || one.key.is_some_and(|key| key.as_str() == wanted)
                 };
                 if query.identity.as_ref().is_none_or(is_wanted) {
-                    found.push((cursor, ConnectionView::of(cluster, server, one, identity)));
+                    let role = self.role_of(cluster, &one, identity.as_deref())?;
+                    found.push((cursor, ConnectionView { role, ..ConnectionView::of(cluster, server, one, identity) }));
                 }
             }
         }
         Ok(found)
+    }
+
+    fn role_of(
+        &self,
+        cluster: &Cluster,
+        connection: &OpenConnection,
+        identity: Option<&str>,
+    ) -> Result<Option<String>, Failure> {
+        struct RoleKeys(String, BTreeMap<AccountKey, String>);
+        if let Some((account, signer)) = connection.account.key().zip(connection.signing_key) {
+            let read = || {
+                let keys =
+                    self.store.account(&cluster.name, account)?.into_iter().flat_map(|it| it.value.overlay.own_keys);
+                Ok::<_, Failure>(RoleKeys(
+                    cluster.name.clone(),
+                    keys.filter_map(|own| Some((own.key, own.role?))).collect(),
+                ))
+            };
+            return Ok(self
+                .store
+                .derived(account, |known: &RoleKeys| known.0 == cluster.name, read)?
+                .1
+                .get(&signer)
+                .cloned());
+        }
+        let name = identity.filter(|_| !cluster.has_operator() && !connection.is_static);
+        let login = name.map(|name| self.records.record::<Login>(name)).transpose()?.flatten();
+        Ok(login.and_then(|record| record.value.policy?.access.role))
     }
 
     /// A server shows whatever a bearer has typed as its user name, which may be a secret or another's name.
@@ -182,7 +213,20 @@ impl ConnectionView {
         let kind = if connection.is_leaf() { "leafnode" } else { "client" };
         let OpenConnection { id, account, connection_type, address, certificate_sha256, started, key, .. } = connection;
         let (cluster, server, since) = (cluster.name.clone(), server.name.clone(), rfc3339(started.unix_timestamp()));
-        Self { identity, key, account, cluster, server, id, address, kind, connection_type, certificate_sha256, since }
+        Self {
+            identity,
+            role: None,
+            key,
+            account,
+            cluster,
+            server,
+            id,
+            address,
+            kind,
+            connection_type,
+            certificate_sha256,
+            since,
+        }
     }
 }
 

@@ -35,7 +35,7 @@ impl Destination {
         })
     }
 
-    /// An account of nats.conf. What that file says of JetStream and default permissions is left to the server.
+    /// An account of nats.conf. Only the server knows whether it has JetStream. There is no sentinel to inherit from.
     pub fn named(cluster: &str, account: AccountRef, roles: BTreeMap<String, Privileges>, signer: Signer) -> Self {
         let cluster = cluster.to_owned();
         Self { cluster, expires_at: None, has_default_permissions: true, signer, has_jetstream: true, account, roles }

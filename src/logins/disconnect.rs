@@ -1,7 +1,7 @@
 //! Closes the connections of a login, an issuer, a ban or an account, also those whose approval is on its way.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -197,6 +197,8 @@ impl Disconnector {
     ) -> (Vec<ServerOutcome>, Vec<String>, Result<(), Failure>) {
         let (&Ending { cluster, deadline, .. }, done, is_final) = (ending, &ServerIds::default(), &is_final);
         let is_done = |server: &&Member| done.lock().contains(&server.id) || finished_on.lock().contains(&server.id);
+        // A try that the deadline cuts short says less than the one before it.
+        let last_errors = &Mutex::new(BTreeMap::<String, Failure>::new());
         // Servers may leave, restart or return meanwhile, so the roster is read again until nobody is missing.
         loop {
             let session = match Replicas::of(cluster).session_with_whole_roster(deadline).await {
@@ -218,7 +220,11 @@ impl Disconnector {
                 if matches!(ended, Ok(Ok(_))) {
                     if is_final.contains(&server.id) { finished_on } else { done }.lock().insert(server.id.clone());
                 }
-                (server, ended.unwrap_or_else(|_| Err(NatsError::Timeout.into())))
+                let mut last_errors = last_errors.lock();
+                let ended =
+                    ended.unwrap_or_else(|_| Err(last_errors.remove(&server.id).unwrap_or(NatsError::Timeout.into())));
+                last_errors.extend(ended.clone().err().map(|error| (server.id.clone(), error)));
+                (server, ended)
             });
             let mut errors = Vec::new();
             for (server, ended) in join_all(attempts).await {

@@ -11,7 +11,7 @@ use super::{
     credential_index::{CredentialClaims, token_credential},
     oidc::Oidc,
     passwords::{self, Passwords},
-    records::{Records, not_found, require_clusters},
+    records::{Records, not_found, require_reach},
 };
 use crate::{
     claims::{AccountKey, TOKEN_PREFIX, UserKey, text::Secret},
@@ -19,7 +19,8 @@ use crate::{
     delivery::Clusters,
     log::Log,
     model::{
-        AuditEntry, AuthPolicy, AuthRecord, Ban, Caller, Code, Credential, Failure, Issuer, Login, NamedRole, Versioned,
+        AuditEntry, AuthPolicy, AuthRecord, Ban, Caller, Code, Credential, Failure, Issuer, Login, Precondition,
+        Versioned,
     },
     store::{Store, StoreError},
 };
@@ -36,6 +37,35 @@ pub enum NewCredential {
     Token,
     Nkey(UserKey),
     Certificate(String),
+}
+
+/// Who changes a record, and on what terms.
+pub struct Author<'a> {
+    pub caller: &'a Caller,
+    pub precondition: &'a Precondition,
+    pub owner: Option<&'a str>,
+    pub entry: AuditEntry,
+}
+
+impl Author<'_> {
+    /// The record with the policy that `edit` makes of the present one.
+    pub fn change<T: AuthPolicy>(
+        &self,
+        name: &str,
+        stored: Option<AuthRecord<T>>,
+        edit: impl FnOnce(Option<&T>) -> Result<Option<T>, Failure>,
+    ) -> Result<AuthRecord<T>, Failure> {
+        stored.iter().try_for_each(|record| require_reach(self.caller, name, record))?;
+        self.precondition.check(stored.as_ref().and_then(AuthRecord::etag).as_deref())?;
+        let mut record = match edit(stored.as_ref().and_then(|record| record.policy.as_ref()))? {
+            None if stored.is_none() => return Err(not_found::<T>(name)),
+            policy => AuthRecord::with(stored, policy, clock::now()),
+        };
+        if record.policy.is_some() && (self.owner.is_some() || !T::KEEPS_OWNER) {
+            record.managed_by = self.owner.map(str::to_owned);
+        }
+        Ok(record)
+    }
 }
 
 pub struct Editor {
@@ -88,34 +118,28 @@ impl Editor {
     /// Stores what `edit` makes of the present login, and returns that. `credential` is the one that it brings, if any.
     pub async fn change_login(
         &self,
-        caller: &Caller,
+        author: Author<'_>,
         name: &str,
         credential: Option<&Credential>,
-        entry: AuditEntry,
         edit: impl Fn(Option<&Login>) -> Result<Login, Failure>,
     ) -> Result<Login, Failure> {
-        self.records.record::<Login>(name)?.map(|record| require_clusters(caller, &record.value)).transpose()?;
+        // Tried first, so that a request that is refused claims no credential.
+        author.change(name, self.records.record(name)?.map(|found| found.value), |present| edit(present).map(Some))?;
         if let Some(credential) = credential {
             self.credentials.claim(name, credential).await?;
         }
-        let (replaced, stored) = self.set(caller, name, entry, |present| edit(present).map(Some)).await?;
+        let (replaced, stored) = self.set(author, name, |present| edit(present).map(Some)).await?;
         self.credentials.release(name, replaced).await?;
         stored.ok_or_else(|| not_found::<Login>(name))
     }
 
-    pub async fn delete_login(&self, caller: &Caller, name: &str, entry: AuditEntry) -> Result<(), Failure> {
-        let (replaced, _) = self.set::<Login>(caller, name, entry, |_| Ok(None)).await?;
+    pub async fn delete_login(&self, author: Author<'_>, name: &str) -> Result<(), Failure> {
+        let (replaced, _) = self.set::<Login>(author, name, |_| Ok(None)).await?;
         self.credentials.release(name, replaced).await
     }
 
     /// Returns a warning if no usable key can be fetched. A provider that is down must not keep rules from tightening.
-    pub async fn put_issuer(
-        &self,
-        caller: &Caller,
-        name: &str,
-        issuer: Issuer,
-        entry: AuditEntry,
-    ) -> Result<Option<String>, Failure> {
+    pub async fn put_issuer(&self, author: Author<'_>, name: &str, issuer: Issuer) -> Result<Option<String>, Failure> {
         let mut others = 0;
         for issuer in self.store.each::<AuthRecord<Issuer>>()? {
             others += match issuer {
@@ -131,46 +155,35 @@ impl Editor {
                 format!("there may be {MAX_ISSUERS} issuers; give one of them more rules"),
             ));
         }
-        self.set(caller, name, entry, |_| Ok(Some(issuer.clone()))).await?;
+        self.set(author, name, |_| Ok(Some(issuer.clone()))).await?;
         Ok(self.oidc.first_fetch(name, &issuer).await)
     }
 
-    pub async fn delete_issuer(&self, caller: &Caller, name: &str, entry: AuditEntry) -> Result<(), Failure> {
-        self.set::<Issuer>(caller, name, entry, |_| Ok(None)).await.map(|_| self.oidc.forget_keys(name))
+    pub async fn delete_issuer(&self, author: Author<'_>, name: &str) -> Result<(), Failure> {
+        self.set::<Issuer>(author, name, |_| Ok(None)).await.map(|_| self.oidc.forget_keys(name))
     }
 
     /// `edit` gets the present ban. Returns the one that is stored.
     pub async fn put_ban(
         &self,
-        caller: &Caller,
+        author: Author<'_>,
         name: &str,
-        entry: AuditEntry,
         edit: impl Fn(Option<&Ban>) -> Ban,
     ) -> Result<Ban, Failure> {
-        let is_new = !self.records.is_lost::<Ban>(name) && self.records.policy::<Ban>(caller, name)?.is_none();
+        let is_new = !self.records.is_lost::<Ban>(name) && self.records.policy::<Ban>(author.caller, name)?.is_none();
         if is_new && self.bans.count_in_force(clock::now())? >= MAX_BANS {
             return Err(Failure::new(
                 Code::TooLarge,
                 format!("there may be {MAX_BANS} bans; delete those whose tokens or certificates have expired"),
             ));
         }
-        let (_, stored) = self.set(caller, name, entry, |present| Ok(Some(edit(present)))).await?;
+        let (_, stored) = self.set(author, name, |present| Ok(Some(edit(present)))).await?;
         stored.ok_or_else(|| not_found::<Ban>(name))
     }
 
-    pub async fn delete_ban(&self, caller: &Caller, name: &str, entry: AuditEntry) -> Result<(), Failure> {
-        self.set::<Ban>(caller, name, entry, |_| Ok(None)).await.map(drop)
-    }
-
-    /// `None` deletes it.
-    pub async fn set_role(
-        &self,
-        caller: &Caller,
-        id: &str,
-        role: Option<NamedRole>,
-        entry: AuditEntry,
-    ) -> Result<(), Failure> {
-        self.set(caller, id, entry, |_| Ok(role.clone())).await.map(drop)
+    /// For the kinds that need nothing more. `None` deletes it.
+    pub async fn replace<T: AuthPolicy>(&self, author: Author<'_>, id: &str, policy: Option<T>) -> Result<(), Failure> {
+        self.set(author, id, |_| Ok(policy.clone())).await.map(drop)
     }
 
     /// Removes a deleted account's logins and rules. Ending the account's connections is the caller's job.
@@ -234,27 +247,23 @@ impl Editor {
     /// Returns the policy before and after.
     async fn set<T: AuthPolicy>(
         &self,
-        caller: &Caller,
+        author: Author<'_>,
         name: &str,
-        entry: AuditEntry,
         edit: impl Fn(Option<&T>) -> Result<Option<T>, Failure>,
     ) -> Result<(Option<T>, Option<T>), Failure> {
-        if self.records.is_lost::<T>(name) {
+        // Whose it was is not known any more, so no tenant may take it.
+        if self.records.is_lost::<T>(name) && !author.caller.is_tenant() && author.precondition.is_none() {
             let policy = edit(None)?;
-            if self.replace_damaged(caller, name, policy.clone(), entry.clone()).await? {
+            if self.replace_damaged(author.caller, name, policy.clone(), author.entry.clone()).await? {
                 return Ok((None, policy));
             }
         }
         let mut replaced = None;
         let edit = |stored: Option<AuthRecord<T>>| {
-            stored.iter().try_for_each(|record| require_clusters(caller, record))?;
             replaced = stored.as_ref().and_then(|record| record.policy.clone());
-            match edit(replaced.as_ref())? {
-                None if stored.is_none() => Err(not_found::<T>(name)),
-                policy => Ok(AuthRecord::with(stored, policy, clock::now())),
-            }
+            author.change(name, stored, &edit)
         };
-        let stored = self.log.update(name, Some(entry), edit).await?;
+        let stored = self.log.update(name, Some(author.entry.clone()), edit).await?;
         Ok((replaced, stored.policy))
     }
 
@@ -273,8 +282,7 @@ impl Editor {
         // The revision must differ from every earlier one, or a login check in progress would miss the change. Each of
         // those took a commit, so the store's position is above them all.
         let revision = self.store.position()? + 1;
-        let record =
-            AuthRecord { policy, revision, changed_at: clock::now(), ending: BTreeSet::new(), ending_anywhere };
+        let record = AuthRecord { policy, revision, ending_anywhere, ..AuthRecord::with(None, None, clock::now()) };
         Ok(self.records.is_lost::<T>(name) && self.log.compare_and_set(name, version, record, Some(entry)).await?)
     }
 }

@@ -179,7 +179,7 @@ impl Explainer {
         // The JWT that a server would get, for a key that nobody has.
         let user = User::read(&self.authorizer.sign(&identity, &terms, UserSeed::generate().public())?)?;
         if let Some(servers) = ConfigMode::of(cluster) {
-            check_named_account(servers, identity.account, &user, inquiry, answer, deadline).await?;
+            check_named_account(servers, identity.account, inquiry, answer, deadline).await?;
             return Ok(EffectiveUser::in_named_account(&user, dialects(cluster)[0]));
         }
         let claims = active_account(&self.store, &cluster.name, user.account)?.served_claims()?;
@@ -241,16 +241,10 @@ impl Explainer {
 async fn check_named_account(
     servers: ConfigMode<'_>,
     account: AccountRef,
-    user: &User,
     inquiry: &Inquiry,
     answer: &mut Explanation,
     deadline: Instant,
 ) -> Result<(), Denial> {
-    if !user.has_permissions() && inquiry.publish.len() + inquiry.subscribe.len() > 0 {
-        answer.warnings.push(
-            "it has no permissions, so the account's default_permissions in nats.conf apply, if it has any".into(),
-        );
-    }
     let is_mqtt = inquiry.client.connection_type.is_some_and(|it| it.alike().contains(&ConnectionType::Mqtt));
     match servers.check_account(account, deadline).await {
         Ok(false) if is_mqtt => {

@@ -55,11 +55,10 @@ impl ListSearch<'_> {
     }
 
     async fn close(&self, filter: Filter<'_>) -> Result<usize, Failure> {
-        let (mut listing, mut closed, mut is_bypassed) = (self.session.list(self.server, filter), 0, false);
+        let (mut listing, mut closed) = (self.session.list(self.server, filter), 0);
         while let Some(page) = listing.next_page().await? {
             let mut clients = Clients::new();
             for (_, one) in page.iter().filter(|(_, one)| self.selector.covers(one.account)) {
-                is_bypassed |= one.is_static && matches!(self.selector.search, Search::Login(_));
                 if one.age.is_none_or(|age| age >= self.min_age) && self.is_meant(one) {
                     clients.push((one.account, one.id));
                 }
@@ -69,8 +68,28 @@ impl ListSearch<'_> {
             closed += ids.len();
             self.session.kick_each(self.server, ids).await?;
         }
-        let detail = "a user of its nats.conf has this name and gets in without the callout; take it out of auth_users";
-        if is_bypassed { Err(Failure::undelivered(detail)) } else { Ok(closed) }
+        if !self.cluster.has_operator() {
+            self.check_none_is_missed(filter).await?;
+        }
+        Ok(closed)
+    }
+
+    /// What nats.conf can leave on a server, out of claimward's reach.
+    async fn check_none_is_missed(&self, filter: Filter<'_>) -> Result<(), Failure> {
+        let Self { session, server, selector, .. } = self;
+        if let Search::Login(_) = selector.search
+            && session.static_connections(server, filter).await?.iter().any(|one| selector.covers(one.account))
+        {
+            let detail =
+                "a user of its nats.conf has this name and gets in without the callout; take it out of auth_users";
+            return Err(Failure::undelivered(detail));
+        }
+        match session.account_with_lost_leaf_nodes(server, |account| selector.covers(account)).await? {
+            None => Ok(()),
+            Some(account) => Err(Failure::undelivered(format!(
+                "it has kept leaf nodes since a reload removed their account {account}, and they cannot be closed; restart it"
+            ))),
+        }
     }
 
     /// For what a filter by name has not settled.

@@ -52,16 +52,18 @@ use crate::{
 };
 
 pub use admit::Admission;
+pub use certificate::canonical as canonical_certificate;
 pub use change::AccessChange;
 pub use connections::{ConnectionPage, ConnectionQuery};
 pub use denials::{Gathered, per_second};
-pub use edit::NewCredential;
+pub use edit::{Author, NewCredential};
 pub use explain::{Explanation, Inquiry};
 pub use finish::COMMIT_MARGIN;
 pub use identity::{ClientFacts, method_of};
 pub use passwords::check_imported as check_password_hash;
 pub use readiness::{callout_account_problems, callout_problems};
 pub use records::Records;
+pub use rules::check_rules;
 
 pub struct Logins {
     pub records: Arc<Records>,

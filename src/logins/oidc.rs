@@ -154,10 +154,6 @@ impl Oidc {
         Ok(issuers.flat_map(|issuer| issuer.rules).filter_map(|rule| rule.when).any(|when| when.contains("address")))
     }
 
-    pub fn check_rules(&self, issuer: &Issuer) -> Result<(), Failure> {
-        Ok(issuer.check_rules().and_then(|()| self.rules.check(issuer))?)
-    }
-
     /// Whether a token is known to be for another issuer than this damaged one.
     fn is_not_meant_for(&self, name: &str, claims: &Value) -> Result<bool, Failure> {
         let Some(address) = self.store.record::<IssuerAddress>(name)? else { return Ok(false) };

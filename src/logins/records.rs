@@ -28,13 +28,18 @@ impl Records {
             .map(|record| record.value)
             .filter(|record| !record.is_gone())
             .ok_or_else(|| not_found::<T>(name))?;
-        require_clusters(caller, &record).map(|()| record)
+        require_reach(caller, name, &record).map(|()| record)
     }
 
     /// `None` if there is none, or it is deleted.
     pub fn policy<T: AuthPolicy>(&self, caller: &Caller, name: &str) -> Result<Option<T>, Failure> {
         let Some(record) = self.record::<T>(name)? else { return Ok(None) };
-        require_clusters(caller, &record.value).map(|()| record.value.policy)
+        require_reach(caller, name, &record.value).map(|()| record.value.policy)
+    }
+
+    /// Whether a tenant cannot have the name, as it is another's or was until lately.
+    pub fn is_taken<T: AuthPolicy>(&self, caller: &Caller, name: &str) -> Result<bool, Failure> {
+        Ok(self.record::<T>(name)?.is_some_and(|record| !record.value.is_within(caller)))
     }
 
     pub fn named_role(&self, cluster: &str, account: AccountRef, name: &str) -> Result<Option<Privileges>, Failure> {
@@ -55,22 +60,34 @@ impl Records {
         after: &str,
         limit: u32,
     ) -> Result<Page<T>, Failure> {
-        let mut page = match account {
-            Some(account) => self.store.owned_by::<AuthRecord<T>>(account, after, limit + 1)?,
-            None => self.store.page::<AuthRecord<T>>(after, limit + 1)?,
-        };
+        // A tenant's pages are made of its own, or `next` would show another's name.
+        let mut page = Vec::new();
+        match account.map(|account| [account].into()).or_else(|| caller.accounts.clone()) {
+            None => page = self.store.page::<AuthRecord<T>>(after, limit + 1)?,
+            Some(accounts) => {
+                for account in accounts {
+                    page.extend(self.store.owned_by::<AuthRecord<T>>(account, after, limit + 1)?);
+                    page.sort_by(|one, other| one.0.cmp(&other.0));
+                    page.truncate(limit as usize + 1);
+                }
+            }
+        }
         let more = page.len() > limit as usize;
         page.truncate(limit as usize);
         let next = page.last().filter(|_| more).map(|(name, _)| name.clone());
         let visible = page
             .into_iter()
             .map(|(name, record)| (name, record.value))
-            .filter(|(_, record)| !record.is_gone() && require_clusters(caller, record).is_ok());
+            .filter(|(name, record)| !record.is_gone() && require_reach(caller, name, record).is_ok());
         Ok((visible.collect(), next))
     }
 }
 
-pub(super) fn require_clusters<T: AuthPolicy>(caller: &Caller, record: &AuthRecord<T>) -> Result<(), Failure> {
+/// To a tenant, another's record does not exist.
+pub(super) fn require_reach<T: AuthPolicy>(caller: &Caller, name: &str, record: &AuthRecord<T>) -> Result<(), Failure> {
+    if !record.is_within(caller) {
+        return Err(not_found::<T>(name));
+    }
     record.clusters().iter().try_for_each(|cluster| caller.require_cluster(cluster))
 }
 

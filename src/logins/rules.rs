@@ -57,23 +57,6 @@ impl Rules {
         Ok(None)
     }
 
-    /// Refuses an expression that cannot be used, or that leaves its rule open to every token of the issuer.
-    pub fn check(&self, issuer: &Issuer) -> Result<(), ClaimError> {
-        for (index, rule) in issuer.rules.iter().filter(|rule| !rule.erased).enumerate() {
-            let Some(when) = &rule.when else { continue };
-            let refuse = |problem: &str| ClaimError::Invalid(format!("rules[{index}].when {problem}"));
-            let mut stranger = issuer.given_claims();
-            (stranger["sub"], stranger["iat"], stranger["exp"]) = ("a-stranger".into(), 1.into(), i32::MAX.into());
-            let asks_for_more = self.expressions.check(when, &stranger).map_err(|problem| refuse(&problem))?;
-            if !asks_for_more && issuer.admits_everybody_by(&Rule { when: None, ..rule.clone() }) {
-                return Err(refuse(
-                    "fits a token that anybody could get; ask for a claim such as a group, there or in match",
-                ));
-            }
-        }
-        Ok(())
-    }
-
     fn account_of(&self, rule: &Rule, claims: &Value) -> Result<AccountRef, Denial> {
         let id = match &rule.account {
             RuleAccount::Named(key) => return Ok(*key),
@@ -86,4 +69,23 @@ impl Rules {
             .map(|creation| creation.account.into())
             .ok_or_else(missing)
     }
+}
+
+/// Refuses an expression that cannot be used, and a rule that is open to every token of the issuer.
+pub fn check_rules(issuer: &Issuer) -> Result<(), ClaimError> {
+    issuer.check_rules()?;
+    let expressions = Expressions::new();
+    for (index, rule) in issuer.rules.iter().filter(|rule| !rule.erased).enumerate() {
+        let Some(when) = &rule.when else { continue };
+        let refuse = |problem: &str| ClaimError::Invalid(format!("rules[{index}].when {problem}"));
+        let mut stranger = issuer.given_claims();
+        (stranger["sub"], stranger["iat"], stranger["exp"]) = ("a-stranger".into(), 1.into(), i32::MAX.into());
+        let asks_for_more = expressions.check(when, &stranger).map_err(|problem| refuse(&problem))?;
+        if !asks_for_more && issuer.admits_everybody_by(&Rule { when: None, ..rule.clone() }) {
+            return Err(refuse(
+                "fits a token that anybody could get; ask for a claim such as a group, there or in match",
+            ));
+        }
+    }
+    Ok(())
 }

@@ -1,14 +1,16 @@
 //! Who is calling, and what they may do.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+use utoipa::ToSchema;
 
 use super::{Code, Failure};
+use crate::claims::{AccountKey, AccountRef};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Scope {
     Read,
@@ -27,6 +29,8 @@ pub struct Caller {
     pub scopes: Vec<Scope>,
     /// `None` is every cluster.
     pub clusters: Option<Vec<String>>,
+    /// `None` is every account. A tenant's token has some.
+    pub accounts: Option<BTreeSet<AccountRef>>,
 }
 
 impl Caller {
@@ -36,6 +40,30 @@ impl Caller {
 
     pub fn reaches(&self, cluster: &str) -> bool {
         self.clusters.as_ref().is_none_or(|clusters| clusters.iter().any(|name| name == cluster))
+    }
+
+    pub fn is_tenant(&self) -> bool {
+        self.accounts.is_some()
+    }
+
+    pub fn reaches_account(&self, account: AccountRef) -> bool {
+        self.accounts.as_ref().is_none_or(|accounts| accounts.contains(&account))
+    }
+
+    /// Another's account gets the same answer as one that does not exist.
+    pub fn require_account(&self, account: impl Into<AccountRef>) -> Result<(), Failure> {
+        match self.reaches_account(account.into()) {
+            true => Ok(()),
+            false => Err(Failure::new(Code::NotFound, format!("token {} has no such account", self.name))),
+        }
+    }
+
+    /// A message without the keys of accounts that are not the caller's.
+    pub fn redact(&self, message: &str) -> String {
+        let is_foreign = |word: &str| word.parse::<AccountKey>().is_ok_and(|key| !self.reaches_account(key.into()));
+        let words =
+            message.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| self.is_tenant() && is_foreign(word));
+        words.fold(message.to_owned(), |message, key| message.replace(key, "(not shown)"))
     }
 
     pub fn require(&self, scope: Scope, what: &str) -> Result<(), Failure> {

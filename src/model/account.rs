@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Code, Enforcement, Failure, OpenConnection, Version};
+use super::{Code, Enforcement, Failure, OpenConnection, Version, generations::Generations};
 use crate::claims::{
     AccountClaims, AccountKey, FAR_FUTURE, FOREVER, OperatorKey, Privileges, Reservation, Revocations, ShareHalves,
     Target, UnixTime, UserKey,
@@ -33,6 +33,11 @@ pub struct Account {
     /// What is left to do before open connections are under the served claims too.
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "sweep")]
     pub enforcement: Option<Enforcement>,
+    #[serde(default)]
+    pub history: Generations,
+    /// The `owner` that a request has given it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub managed_by: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -55,6 +60,9 @@ pub struct Overlay {
     /// Each has at least one of the keys.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub roles: BTreeMap<String, Privileges>,
+    /// The `owner` that a request has given a role. It outlasts the role for as long as a key of that is remembered.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub role_owners: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "Shares::is_unused")]
     pub shares: Shares,
     /// The source's revocations that can stop nobody, and are left out.
@@ -220,6 +228,8 @@ impl Account {
             generation: 0,
             imports: BTreeSet::new(),
             enforcement: None,
+            history: Generations::default(),
+            managed_by: None,
         }
     }
 
@@ -230,6 +240,10 @@ impl Account {
             Lifecycle::Suspended => State::Suspended,
             Lifecycle::Deleted { .. } => State::Deleted,
         }
+    }
+
+    pub fn etag(&self) -> String {
+        self.generation.to_string()
     }
 
     /// From when the record has a step left that claimward must finish by itself.

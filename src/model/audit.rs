@@ -54,6 +54,11 @@ pub enum Action {
     PutBan,
     DeleteBan,
     Explain,
+    PutToken,
+    DeleteToken,
+    Rollback,
+    /// One that a tenant's token was refused, before it was looked at.
+    Request,
 }
 
 impl Action {
@@ -69,7 +74,27 @@ impl Action {
                 | Self::DeleteIssuer
                 | Self::PutBan
                 | Self::DeleteBan
+                | Self::PutToken
+                | Self::DeleteToken
         )
+    }
+
+    /// Whether its `If-Match` is about the account's ETag.
+    pub fn has_the_accounts_etag(self) -> bool {
+        use Action::*;
+        let on_claims = matches!(self, Push | Patch | ReplaceClaims | Rollback | RotateKey | IssueUser | Revoke | Lift);
+        on_claims || matches!(self, Suspend | Resume | Delete | Purge)
+    }
+
+    pub fn has_no_etag(self) -> bool {
+        matches!(self, Self::Create | Self::Move | Self::ForgetServer | Self::Reseed)
+    }
+
+    /// The names of those whose entries a tenant sees. The others can tell of another account.
+    pub fn shown_to_tenants() -> Vec<String> {
+        use Action::*;
+        let on_users = [IssueUser, ReissueUser, Revoke, Lift, Suspend, Resume];
+        on_users.into_iter().chain([PutLogin, DeleteLogin, PutRole, DeleteRole, Explain]).map(wire_name).collect()
     }
 }
 

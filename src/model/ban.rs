@@ -59,6 +59,8 @@ impl BanTarget {
 
 impl AuthPolicy for Ban {
     const KIND: &str = "ban";
+    // Whoever bans again under this name must not see the ban pruned.
+    const KEEPS_OWNER: bool = false;
 
     fn accounts(&self) -> BTreeSet<(String, AccountRef)> {
         BTreeSet::new()

@@ -10,11 +10,13 @@ pub enum ClaimsEdit {
     Patch(Value),
     /// A merge patch on an unlimited account with the source's name, revocations and JetStream limits.
     Replace(Value),
+    /// The same without the JetStream limits. It lifts no revocation, and withdraws no key of claimward's.
+    Reset(Value),
 }
 
 impl ClaimsEdit {
     pub fn body(&self) -> &Value {
-        let (Self::Patch(body) | Self::Replace(body)) = self;
+        let (Self::Patch(body) | Self::Replace(body) | Self::Reset(body)) = self;
         body
     }
 }
@@ -33,6 +35,11 @@ impl Account {
         let mut claims = match edit {
             ClaimsEdit::Patch(patch) => source.patched(patch)?,
             ClaimsEdit::Replace(claims) => source.replaced(self.key, claims)?,
+            ClaimsEdit::Reset(claims) => {
+                let mut claims = source.reset(self.key, claims)?;
+                claims.add_export_revocations_of(&source)?;
+                return Ok(Edited { changes_authority: self.replace_claims(claims, now)?, ..edited });
+            }
         };
         let names = |field: &str| body["nats"].get(field).is_some();
         if names("exports") {

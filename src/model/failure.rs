@@ -69,6 +69,7 @@ pub enum Code {
     NeedsOperator,
     CredentialInUse,
     NameTaken,
+    ReservedUser,
     RoleInUse,
     ShareConflict,
     Revoked,

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt, num::NonZeroU32};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Code, Failure, Record, Search, Version};
+use super::{Caller, Code, Failure, Record, Search, Version, etag_of};
 use crate::claims::{AccountRef, UnixTime, UserAccess, UserKey, text::quote};
 
 /// For how long a deleted login or issuer is remembered, so that repeating the deletion is no 404.
@@ -25,6 +25,12 @@ pub struct AuthRecord<T> {
     /// The clusters in which any account may have some.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub ending_anywhere: BTreeSet<String>,
+    /// The `owner` that a request has given it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub managed_by: Option<String>,
+    /// The account that it belonged to when it was deleted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deleted_from: Option<AccountRef>,
 }
 
 /// A cluster, and one of its accounts or else any.
@@ -47,6 +53,9 @@ pub trait AuthPolicy: Clone + PartialEq + Serialize + serde::de::DeserializeOwne
         before.into_iter().flat_map(Self::accounts).map(|(cluster, account)| (cluster, Some(account))).collect()
     }
 
+    /// Whether a change by somebody else leaves it with its owner.
+    const KEEPS_OWNER: bool = true;
+
     /// When it stops having any effect.
     fn expires_at(&self) -> Option<UnixTime> {
         None
@@ -62,14 +71,39 @@ pub trait CalloutPolicy: AuthPolicy {
 impl<T: AuthPolicy> AuthRecord<T> {
     /// The record with another policy. The same policy changes nothing.
     pub fn with(earlier: Option<Self>, policy: Option<T>, now: UnixTime) -> Self {
-        let (ending, ending_anywhere) = Default::default();
-        let mut record =
-            earlier.unwrap_or(Self { policy: None, revision: 0, changed_at: now, ending, ending_anywhere });
+        let (ending, ending_anywhere, managed_by, deleted_from) = Default::default();
+        let mut record = earlier.unwrap_or(Self {
+            policy: None,
+            revision: 0,
+            changed_at: now,
+            ending,
+            ending_anywhere,
+            managed_by,
+            deleted_from,
+        });
         if record.policy != policy {
+            record.deleted_from = record.policy.as_ref().and_then(T::owner).filter(|_| policy.is_none());
+            // A deleted one keeps its owner, who may have to see the deletion through.
+            record.managed_by.take_if(|_| record.policy.is_none());
             record.mark_ending(T::outdated(record.policy.as_ref(), policy.as_ref()));
             (record.policy, record.revision, record.changed_at) = (policy, record.revision + 1, now);
         }
         record
+    }
+
+    /// `None` once it is deleted. The time tells it from an earlier record of its name, which had the same revisions.
+    pub fn etag(&self) -> Option<String> {
+        self.policy.as_ref().map(|_| etag_of(&(self.revision, self.changed_at, &self.managed_by)))
+    }
+
+    /// Whether it concerns some accounts, and only those that the caller reaches.
+    pub fn is_within(&self, caller: &Caller) -> bool {
+        let present = self.policy.iter().flat_map(T::accounts).chain(self.ending.iter().cloned());
+        let mut accounts = present.map(|(_, account)| account).chain(self.deleted_from).peekable();
+        caller.accounts.is_none()
+            || (self.ending_anywhere.is_empty()
+                && accounts.peek().is_some()
+                && accounts.all(|it| caller.reaches_account(it)))
     }
 
     pub fn mark_ending(&mut self, locations: impl IntoIterator<Item = Location>) {

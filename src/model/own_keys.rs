@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Account, Code, Failure, IssuedUser, Sealed, account::OwnKey};
+use super::{Account, Code, Failure, IssuedUser, Sealed, account::OwnKey, etag_of};
 use crate::claims::{AccountClaims, AccountKey, Inbox, Privileges, UnixTime, UserAccess, text::quote};
 
 pub const MAX_ROLES: usize = 256;
@@ -92,6 +92,10 @@ impl Account {
         self.overlay.roles.get(name).ok_or_else(missing)
     }
 
+    pub fn role_etag(&self, name: &str) -> Option<String> {
+        self.overlay.roles.get(name).map(|role| etag_of(&(role, self.overlay.role_owners.get(name))))
+    }
+
     /// The prefix that a user or a login of this account has to set for its replies, if it has to set one.
     pub fn inbox_prefix(&self, access: &UserAccess, identity: &str) -> Option<String> {
         let privileges = access.role.as_ref().map_or(Some(&access.privileges), |role| self.overlay.roles.get(role))?;
@@ -113,7 +117,9 @@ impl Account {
         if self.overlay.roles.len() >= MAX_ROLES && !self.overlay.roles.contains_key(name) {
             return Err(Failure::new(Code::TooLarge, format!("an account may have {MAX_ROLES} roles")));
         }
-        self.overlay.roles.insert(name.to_owned(), privileges);
+        if self.overlay.roles.insert(name.to_owned(), privileges).is_none() {
+            self.overlay.role_owners.remove(name);
+        }
         Ok(())
     }
 
@@ -159,6 +165,7 @@ impl Account {
             overlay.review_at = Some(0);
         }
         overlay.roles.retain(|name, _| overlay.own_keys.iter().any(|own| own.is_for(Some(name))));
+        overlay.role_owners.retain(|name, _| overlay.own_keys.iter().any(|own| own.role.as_ref() == Some(name)));
     }
 
     /// Takes over the roles of a JWT that a claimward has signed. A key that is new here has no seed.

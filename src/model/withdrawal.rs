@@ -15,7 +15,8 @@ impl Account {
     /// [`Self::edit_claims`], but a repeat keeps the replacement. A caller who `has_read` this generation has seen that
     /// key, and means what its list says.
     pub fn edit_claims_once(&mut self, edit: &ClaimsEdit, has_read: bool, now: UnixTime) -> Result<Edited, Failure> {
-        let Some(keys) = edit.body()["nats"].get("signing_keys") else { return self.edit_claims(edit, now) };
+        let keys = edit.body()["nats"].get("signing_keys").filter(|_| !matches!(edit, ClaimsEdit::Reset(_)));
+        let Some(keys) = keys else { return self.edit_claims(edit, now) };
         let list = HEXLOWER.encode(&Sha256::digest(keys.to_string()));
         let is_repeat = |earlier: &Withdrawal| earlier.list == list && now < earlier.at.saturating_add(LIFETIME);
         if has_read || !self.overlay.withdrawal.as_ref().is_some_and(is_repeat) {
@@ -34,7 +35,7 @@ impl Account {
         body["nats"]["signing_keys"] = listed.chain(kept.iter().cloned().map(Value::from)).collect();
         let edit = match edit {
             ClaimsEdit::Patch(_) => ClaimsEdit::Patch(body),
-            ClaimsEdit::Replace(_) => ClaimsEdit::Replace(body),
+            _ => ClaimsEdit::Replace(body),
         };
         let mut edited = self.edit_claims(&edit, now)?;
         edited.warnings.push(format!(

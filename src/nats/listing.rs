@@ -1,10 +1,11 @@
 //! Lists a server's connections page by page, while they come and go.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use time::OffsetDateTime;
+use tokio::time::{Instant, sleep};
 
 use super::{NatsError, Session, is_at_least, replies};
 use crate::{
@@ -15,6 +16,8 @@ use crate::{
 /// A server goes through all of its connections for each page, so pages are large.
 const PAGE: usize = 2048;
 const LONGEST_LOGIN: Duration = Duration::from_secs(60);
+/// The servers' default. A login that takes longer is taken for one that has skipped the callout.
+const USUAL_LOGIN: Duration = Duration::from_secs(2);
 const OVERLAP: usize = 32;
 const ACCOUNTS_AT_ONCE: usize = 16;
 
@@ -42,11 +45,38 @@ pub struct Listing<'a> {
     /// The server's time at the first page, and how many of the connections that it had then may be left.
     first: Option<(OffsetDateTime, usize)>,
     is_done: bool,
+    /// Those that were left out, as they may still be logging in.
+    undecided: Vec<OpenConnection>,
 }
 
 impl Session {
     pub fn list<'a>(&'a self, server: &'a str, filter: Filter<'a>) -> Listing<'a> {
-        Listing { session: self, server, filter, last: Cursor::default(), first: None, is_done: false }
+        Listing {
+            session: self,
+            server,
+            filter,
+            last: Cursor::default(),
+            first: None,
+            is_done: false,
+            undecided: Vec::new(),
+        }
+    }
+
+    /// Those that have come in without the callout. An idle one looks like a login under way, so it is watched for a while.
+    pub async fn static_connections(&self, server: &str, filter: Filter<'_>) -> Result<Vec<OpenConnection>, NatsError> {
+        let (until, mut watched) = (Instant::now() + USUAL_LOGIN, None::<BTreeSet<u64>>);
+        loop {
+            let (mut listing, mut found) = (self.list(server, filter), Vec::new());
+            while let Some(page) = listing.next_page().await? {
+                found.extend(page.into_iter().map(|(_, one)| one).filter(|one| one.is_static));
+            }
+            let watched = watched.get_or_insert_with(|| listing.undecided.iter().map(|one| one.id).collect());
+            listing.undecided.retain(|one| watched.contains(&one.id));
+            if listing.undecided.is_empty() || Instant::now() >= until {
+                return Ok([found, listing.undecided].concat());
+            }
+            sleep(USUAL_LOGIN / 20).await;
+        }
     }
 }
 
@@ -88,10 +118,12 @@ impl Listing<'_> {
             while !listing.is_done {
                 all.extend(listing.request_page().await?.into_iter().filter(|(cursor, _)| cursor.id > after));
             }
-            Ok::<_, NatsError>(all)
+            Ok::<_, NatsError>((all, listing.undecided))
         };
         let lists = stream::iter(session.accounts_on(server).await?).map(of).buffer_unordered(ACCOUNTS_AT_ONCE);
-        let mut all: Page = lists.try_concat().await?;
+        let (pages, undecided): (Vec<Page>, Vec<_>) = lists.try_collect().await?;
+        let mut all = pages.concat();
+        self.undecided = undecided.concat();
         all.sort_by_key(|(cursor, _)| cursor.id);
         self.is_done = true;
         Ok(all)
@@ -120,9 +152,10 @@ impl Listing<'_> {
             (self.last.id, left) = (id, left.saturating_sub(1));
             if let Some(account) = account.or_else(|| self.session.account_named(one["account"].as_str())) {
                 let connection = connection(id, account, one, now, self.session.has_operator())?;
-                let listed =
-                    if self.session.has_operator() { Some(connection) } else { in_config_mode(connection, one) };
-                page.extend(listed.map(|connection| (self.last, connection)));
+                match if self.session.has_operator() { (connection, true) } else { in_config_mode(connection, one) } {
+                    (connection, true) => page.push((self.last, connection)),
+                    (connection, false) => self.undecided.push(connection),
+                }
             }
             // Ids rise, so clients that reconnect meanwhile come last, and must not keep this going.
             self.is_done = left == 0 && time(&one["start"])? > began_at;
@@ -161,14 +194,14 @@ fn connection(
     })
 }
 
-/// `None` while it may still be logging in: a server then lists it under whatever name it has typed.
-fn in_config_mode(connection: OpenConnection, listed: &Value) -> Option<OpenConnection> {
+/// Also says whether it is sure to have logged in. Until then a server lists it under whatever name it has typed.
+fn in_config_mode(connection: OpenConnection, listed: &Value) -> (OpenConnection, bool) {
     // Only users with an nkey and those from the callout have this. The callout gives no name that is a key.
     let has_issuer = listed["issuer_key"].is_string();
     let is_active = ["subscriptions", "in_msgs"].iter().any(|count| listed[count] != 0);
     let is_static = !has_issuer || connection.key.is_some();
-    let connection = OpenConnection { is_static, ..connection };
-    (!is_static || is_active || connection.age > Some(LONGEST_LOGIN)).then_some(connection)
+    let is_in = !is_static || is_active || connection.age > Some(LONGEST_LOGIN);
+    (OpenConnection { is_static, ..connection }, is_in)
 }
 
 fn total(reply: &Value) -> Result<usize, NatsError> {

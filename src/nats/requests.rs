@@ -46,6 +46,7 @@ pub const SYSTEM_SUBSCRIBE: &[&str] = &[
 
 /// The same without an operator.
 pub const CONFIG_MODE_PUBLISH: &[&str] = &[
+    "$SYS.REQ.SERVER.*.LEAFZ",
     "$SYS.REQ.SERVER.*.STATSZ",
     "$SYS.REQ.SERVER.*.VARZ",
     "$SYS.REQ.SERVER.*.ACCOUNTZ",

@@ -14,6 +14,8 @@ use crate::{
 pub struct ClusterStatus {
     pub name: String,
     pub mode: Mode,
+    /// It gets the requests that name no cluster.
+    pub default: bool,
     /// Where accounts are delivered. During a pending move it is still the old URL.
     pub url: String,
     pub writable: bool,

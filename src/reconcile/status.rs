@@ -76,6 +76,7 @@ impl Reconciler {
         let mut status = ClusterStatus {
             name: name.to_owned(),
             mode: if record.operator_jwt.is_empty() { Mode::Config } else { Mode::Operator },
+            default: self.services.clusters.get(None).is_ok_and(|default| default.cluster.name == name),
             url: record.url.to_string(),
             writable: writable.is_ok(),
             levels: Levels {

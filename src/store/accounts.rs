@@ -9,7 +9,7 @@ use super::{
     sql::{execute, key, next_version, row, rows},
 };
 use crate::{
-    claims::{AccountKey, OperatorKey, Reservation, UnixTime},
+    claims::{AccountKey, AccountRef, OperatorKey, Reservation, UnixTime},
     model::{Account, AuditEntry, State, Version, Versioned},
 };
 
@@ -19,12 +19,17 @@ const SELECT: &str = "SELECT key, cluster, served, body, version, checksum FROM 
 /// A page ends early at this size, so that large accounts cannot make it take gigabytes.
 const MAX_PAGE_BYTES: usize = 4 * 1024 * 1024;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct AccountFilter {
     /// `None` is every cluster.
     pub clusters: Option<Vec<String>>,
     pub state: Option<State>,
     pub name: Option<String>,
+    /// `None` is every account.
+    pub keys: Option<Vec<AccountRef>>,
+    /// Of the account, or of one of its roles.
+    pub owner: Option<String>,
+    pub has_roles: bool,
     /// A key and a cluster.
     pub after: (String, String),
     pub limit: usize,
@@ -70,11 +75,16 @@ impl Store {
             let clusters = filter.clusters.map(|names| serde_json::to_string(&names)).transpose()?;
             // The SQL is built for each case, because an optional condition would not use the index of names.
             let named = if filter.name.is_some() { "name = ?5" } else { "?5 IS NULL" };
+            let keys = filter.keys.map(|keys| serde_json::to_string(&keys)).transpose()?;
+            let among = if keys.is_some() { "key IN (SELECT value FROM json_each(?6))" } else { "?6 IS NULL" };
             let mut statement = db.prepare_cached(&format!(
                 "{SELECT} WHERE (key, cluster) > (?1, ?2) AND (?3 IS NULL OR cluster IN (SELECT value FROM json_each(?3)))
-                 AND (?4 IS NULL OR state = ?4) AND {named} ORDER BY key, cluster"
+                 AND (?4 IS NULL OR state = ?4) AND {named} AND {among}
+                 AND (?7 IS NULL OR iif(json_valid(body), body ->> 'managed_by' = ?7
+                      OR ?7 IN (SELECT value FROM json_each(body, '$.overlay.role_owners'))))
+                 AND (NOT ?8 OR iif(json_valid(body), body -> '$.overlay.roles' IS NOT NULL)) ORDER BY key, cluster"
             ))?;
-            let parameters = params![filter.after.0, filter.after.1, clusters, filter.state.map(State::name), filter.name];
+            let parameters = params![filter.after.0, filter.after.1, clusters, filter.state.map(State::name), filter.name, keys, filter.owner, filter.has_roles];
             let (mut page, mut bytes) = (Vec::new(), 0);
             for found in statement.query_and_then(parameters, account)?.filter_map(|found| store.unless_damaged(found)) {
                 if page.len() == filter.limit || bytes > MAX_PAGE_BYTES {

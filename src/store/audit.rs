@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     claims::{AccountRef, UnixTime},
-    model::{AuditEntry, Version},
+    model::{Action, AuditEntry, Version},
 };
 
 #[derive(Debug, Clone, Default)]
@@ -17,9 +17,17 @@ pub struct AuditFilter {
     pub actor: Option<String>,
     /// `None` is every cluster, and the entries that have none.
     pub clusters: Option<Vec<String>>,
+    pub tenant: Option<Tenant>,
     pub since: UnixTime,
     pub after: i64,
     pub limit: u32,
+}
+
+/// It sees some actions on its accounts: its own, and others' that have succeeded.
+#[derive(Debug, Clone)]
+pub struct Tenant {
+    pub actor: String,
+    pub accounts: Vec<AccountRef>,
 }
 
 pub(super) const COLUMNS: &str = "id, time, actor, action, account, cluster, outcome, detail";
@@ -34,14 +42,24 @@ impl Store {
     pub async fn audit_log(&self, filter: AuditFilter) -> Result<Vec<(i64, AuditEntry)>, StoreError> {
         self.scan(move |db| {
             let account = if filter.account.is_some() { "account = ?1" } else { "?1 IS NULL" };
+            let of_tenant = match filter.tenant {
+                Some(_) => {
+                    "account IN (SELECT value FROM json_each(?7, '$.accounts')) AND action IN (SELECT value FROM json_each(?7, '$.actions'))
+                     AND (actor = ?7 ->> 'actor' OR outcome IN ('stored', 'delivered'))"
+                }
+                None => "?7 IS NULL",
+            };
+            let tenant = filter.tenant.map(|Tenant { actor, accounts }| {
+                serde_json::json!({"actor": actor, "accounts": accounts, "actions": Action::shown_to_tenants()}).to_string()
+            });
             let sql = format!(
                 "SELECT {COLUMNS} FROM audit
                  WHERE {account} AND (?2 IS NULL OR actor = ?2) AND (?3 IS NULL OR cluster IN (SELECT value FROM json_each(?3)))
-                 AND time >= ?4 AND id > ?5 ORDER BY id LIMIT ?6"
+                 AND {of_tenant} AND time >= ?4 AND id > ?5 ORDER BY id LIMIT ?6"
             );
             let clusters = filter.clusters.map(|names| serde_json::to_string(&names)).transpose()?;
             let key = filter.account.map(|key| key.to_string());
-            rows(db, &sql, params![key, filter.actor, clusters, filter.since, filter.after, filter.limit], entry)
+            rows(db, &sql, params![key, filter.actor, clusters, filter.since, filter.after, filter.limit, tenant], entry)
         })
         .await
     }

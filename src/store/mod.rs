@@ -25,7 +25,7 @@ mod writer;
 mod tests;
 
 pub use accounts::{AccountCounts, AccountFilter};
-pub use audit::AuditFilter;
+pub use audit::{AuditFilter, Tenant as AuditTenant};
 pub use error::{RowName, StoreError};
 pub use handle::Store;
 pub use open::{OpenError, RESTORING, lock};

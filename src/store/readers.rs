@@ -152,7 +152,7 @@ mod tests {
         store.scan(commit_meanwhile).await.unwrap();
         assert_eq!(served().unwrap(), "second");
         let name = Some("second".into());
-        let renamed = AccountFilter { clusters: None, state: None, name, after: Default::default(), limit: 9 };
+        let renamed = AccountFilter { name, limit: 9, ..Default::default() };
         assert_eq!(store.list_accounts(renamed).await.unwrap().0.len(), 1);
 
         drop(store);

@@ -60,6 +60,15 @@ pub enum Command {
     /// Replace an account's claims. The name, revocations and JetStream limits stay unless the file names them;
     /// any other limit that it leaves out is lifted
     Replace(Edit),
+    /// Show who changed what in an account, newest first
+    History(AccountArg),
+    /// Bring back the claims and roles of an earlier generation. Nobody who was shut out gets back in
+    Rollback {
+        #[command(flatten)]
+        account: AccountArg,
+        /// As `history` shows it
+        generation: i64,
+    },
     /// List an account's signing keys, with each one's live users
     SigningKeys(AccountArg),
     /// Make a new signing key, and retire the old one when the grace ends
@@ -156,6 +165,15 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
         Command::Patch(edit) => output.receipt("Patched", &edit.send(api, Method::PATCH, |route| route).await?),
         Command::Replace(edit) => {
             output.receipt("Replaced", &edit.send(api, Method::PUT, |route| route.join("claims")).await?)
+        }
+        Command::History(account) => output
+            .show(&api.get(account.route(api).await?.join("history")).await?, |answer| {
+                output::table(items(&answer["generations"]), &["generation", "time", "actor", "changed"])
+            }),
+        Command::Rollback { account, generation } => {
+            let route = account.route(api).await?.join("rollback");
+            output
+                .receipt("Rolled back", &api.call_with(Method::POST, route, &json!({"generation": generation})).await?)
         }
         Command::SigningKeys(account) => {
             output.show(&api.get(account.route(api).await?.join("signing-keys")).await?, |answer| {

@@ -212,6 +212,12 @@ pub struct Unanswered(String);
 #[derive(Debug, thiserror::Error)]
 pub struct Refusal(pub Value);
 
+impl Refusal {
+    pub fn code_of(error: &Error) -> Option<&str> {
+        error.downcast_ref::<Self>()?.0["code"].as_str()
+    }
+}
+
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(problem) = self;

@@ -84,7 +84,9 @@ async fn definition(api: &Api, file: &Path) -> Result<Value, Error> {
     let mut definition = input::object("the issuer", file)?;
     // What `get --json` prints can be edited and set again.
     if let Some(fields) = definition.as_object_mut() {
-        fields.retain(|field, _| !matches!(field.as_str(), "name" | "state" | "problems"));
+        fields.retain(|field, _| {
+            !matches!(field.as_str(), "name" | "state" | "problems" | "etag" | "owner" | "enforced")
+        });
     }
     for rule in definition.get_mut("rules").and_then(Value::as_array_mut).into_iter().flatten() {
         let cluster = rule["cluster"].as_str().map(str::to_owned);

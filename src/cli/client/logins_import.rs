@@ -15,8 +15,10 @@ use super::{
     output::{self, Output},
     say,
 };
+use crate::model::{read_access, sha256_hex};
 
 const WAITING: &str = "stored";
+const STAYS: &str = "stays in nats.conf";
 const LEFT_OUT: &str = "left out";
 
 #[derive(Args)]
@@ -49,8 +51,7 @@ impl Import {
             };
             rows.push(json!({"name": user.name, "account": user.account, "outcome": outcome, "detail": detail}));
         }
-        let stays =
-            |name| json!({"name": name, "outcome": "stays in nats.conf", "detail": "it is among the auth_users"});
+        let stays = |name| json!({"name": name, "outcome": STAYS, "detail": "it is among the auth_users"});
         rows.extend(auth_users.iter().map(stays));
         rows.extend(left_out.iter().map(|(what, why)| json!({"name": what, "outcome": LEFT_OUT, "detail": why})));
         output.show(&json!({"users": rows}), |_| output::table(&rows, &["name", "account", "outcome", "detail"]))?;
@@ -75,26 +76,51 @@ impl Import {
     async fn import(&self, api: &Api, user: &StaticUser) -> Result<(&'static str, String), Error> {
         let (route, mut body) = (Route::to("logins").join(&user.name), user.login.clone());
         body["cluster"] = json!(self.cluster.name);
-        let (answer, outcome) = match answer_of(api.call_with(Method::PATCH, route.clone(), &json!({})).await)? {
-            missing if missing["code"] == "not_found" => {
-                (answer_of(api.call_with(Method::PUT, route, &body).await)?, "imported")
-            }
-            present => (present, "exists, unchanged"),
+        let present = answer_of(api.get(route.clone()).await)?;
+        let (method, body, outcome) = match present["state"] == "active" {
+            false => (Method::PUT, body, "imported"),
+            true => match self.difference(api, user, &present).await? {
+                Some(what) => return Ok((LEFT_OUT, format!("a login has this name, and {what}"))),
+                None => (Method::PATCH, json!({}), "exists, unchanged"),
+            },
         };
-        let is_stored = answer["stored"] == true;
+        let request = api.request(method, &route)?.json(&body);
+        let request = if present["state"] == "active" { request } else { request.header("If-None-Match", "*") };
+        let answer = answer_of(api.send(request).await)?;
         match answer["status"].as_u64() {
-            _ if is_stored && answer["account"] != json!(user.account) => {
-                Ok((LEFT_OUT, format!("a login of account {} has this name", cell(&answer["account"]))))
-            }
             None if answer["delivered"] == true => Ok((outcome, String::new())),
-            Some(503) if is_stored && answer["code"] == "callout_not_wired" => {
+            Some(503) if answer["stored"] == true && answer["code"] == "callout_not_wired" => {
                 Ok((WAITING, "a server lacks the callout".into()))
             }
+            Some(409) if answer["code"] == "reserved_user" => Ok((STAYS, "it is claimward's own".into())),
             Some(400 | 404 | 409 | 413 | 422) if answer["code"] != "unknown_cluster" => {
                 Ok((LEFT_OUT, cell(&answer["detail"])))
             }
             _ => Err(Refusal(answer).into()),
         }
+    }
+
+    async fn difference(&self, api: &Api, user: &StaticUser, present: &Value) -> Result<Option<&'static str>, Error> {
+        let login = &user.login;
+        let is_elsewhere = self.cluster.name.as_ref().is_some_and(|name| present["cluster"] != *name);
+        if is_elsewhere || present["account"] != login["account"] {
+            return Ok(Some("another account or cluster"));
+        } else if read_access(present.clone())? != read_access(login.clone())? {
+            return Ok(Some("other permissions"));
+        }
+        let is_the_same = match (login["password_hash"].as_str(), &login["password"]) {
+            (Some(hash), _) => present["password_hash_sha256"] == sha256_hex(hash),
+            (None, Value::Null) => present["nkey"] == login["nkey"],
+            (None, password) => {
+                let route = Route::to("explain").with("cluster", present["cluster"].as_str());
+                let verdict =
+                    api.call_with(Method::POST, route, &json!({"name": user.name, "password": password})).await?;
+                present["method"] == "password"
+                    && verdict["reason"] != "wrong_secret"
+                    && verdict["identity"] == user.name
+            }
+        };
+        Ok((!is_the_same).then_some("another credential"))
     }
 }
 

@@ -9,6 +9,7 @@ mod cells;
 mod clusters;
 mod connections;
 mod credentials;
+mod declared;
 mod explain;
 mod input;
 mod issuers;
@@ -21,6 +22,7 @@ mod output;
 mod replication;
 mod roles;
 mod shares;
+mod tokens;
 mod usage;
 mod users;
 mod watch;
@@ -32,7 +34,7 @@ use clap::{Args, CommandFactory, Subcommand};
 use self::{
     api::{Api, Refusal},
     output::Output,
-    usage::WrongCall,
+    usage::{WrongCall, wrong_call},
 };
 use super::{Cli, Error, logging, say};
 
@@ -52,6 +54,32 @@ pub enum Command {
     Issuers(Call<issuers::Command>),
     /// Keep one person or one device out, everywhere
     Bans(Call<bans::Command>),
+    /// Make API tokens, for programs and for tenants
+    Tokens(Call<tokens::Command>),
+    /// Make the server match YAML or JSON documents
+    Apply {
+        #[command(flatten)]
+        files: declared::Files,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Show what apply would do. Exits with 0 for no change, 1 for changes, and 2 for an error
+    Diff {
+        #[command(flatten)]
+        files: declared::Files,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Print what the server has, as documents for apply
+    Dump {
+        /// Only what is this owner's
+        #[arg(long, value_name = "NAME")]
+        owner: Option<String>,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Print the JSON Schema of the documents, for editors
+    Schema,
     /// Show who is connected, on every server
     Connections {
         #[command(flatten)]
@@ -121,6 +149,14 @@ pub async fn run(command: Command) -> Result<(), Error> {
         },
         Command::Issuers(Call { command, options }) => options.run(*command, issuers::run).await,
         Command::Bans(Call { command, options }) => options.run(*command, bans::run).await,
+        Command::Tokens(Call { command, options }) => options.run(*command, tokens::run).await,
+        Command::Apply { files, options } => options.run(files, declared::apply).await,
+        Command::Diff { files, options } => match options.run(files, declared::diff).await {
+            Ok(differs) => std::process::exit(differs.into()),
+            Err(error) => Err(wrong_call(error.to_string())),
+        },
+        Command::Dump { owner, options } => options.run(owner, declared::dump).await,
+        Command::Schema => declared::print_schema(),
         Command::Connections { filter, options } => options.run(filter, connections::list).await,
         Command::Denials { filter, limit, options } => options.run((filter, limit), connections::denials).await,
         Command::Explain { login, options } => options.run(login, explain::run).await,
@@ -140,13 +176,16 @@ pub async fn run(command: Command) -> Result<(), Error> {
 }
 
 impl Options {
-    async fn run<C>(
+    async fn run<C, T>(
         self,
         command: C,
-        run: impl AsyncFnOnce(C, &Api, Output) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+        run: impl AsyncFnOnce(C, &Api, Output) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let output = Output { json: self.json };
-        let Err(error) = run(command, &Api::new(self.endpoint)?, output).await else { return Ok(()) };
+        let error = match run(command, &Api::new(self.endpoint)?, output).await {
+            Ok(outcome) => return Ok(outcome),
+            Err(error) => error,
+        };
         if let Some(Refusal(problem)) = error.downcast_ref() {
             // The refusal decides the exit status, also if nobody reads its JSON.
             match output.show(problem, |_| Ok(())) {

@@ -1,4 +1,4 @@
-//! Finding an account by its name or key.
+//! Finding an account by its name, external id or key.
 
 use clap::Args;
 use serde_json::{Value, json};
@@ -29,7 +29,7 @@ impl ClusterArg {
 
 #[derive(Args)]
 pub struct AccountArg {
-    /// The account's name or public key
+    /// The account's name, external id or public key
     pub account: String,
     #[command(flatten)]
     pub cluster: ClusterArg,
@@ -72,7 +72,11 @@ pub async fn account_ref(api: &Api, name: &str, cluster: Option<&str>) -> Result
     let is_in_config_mode = match error.downcast_ref() {
         Some(Refusal(problem)) => problem["code"] == "needs_operator",
         None if error.is::<NoSuchAccount>() && cluster.is_none() => {
-            items(&api.get(Route::to("clusters")).await?["clusters"]).iter().any(|cluster| cluster["mode"] == "config")
+            match api.get(Route::to("clusters")).await {
+                // A tenant's token sees no cluster, and the request itself will tell.
+                Err(error) if Refusal::code_of(&error) == Some("forbidden") => true,
+                answer => items(&answer?["clusters"]).iter().any(|cluster| cluster["mode"] == "config"),
+            }
         }
         None => false,
     };
@@ -89,28 +93,43 @@ pub async fn optional_account_ref(
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("no account has the name or key {0}")]
+#[error("no account has the name, external id or key {0}")]
 struct NoSuchAccount(String);
+
+/// A secret must not travel in a URL.
+pub fn check_is_no_secret(name: &str) -> Result<(), Error> {
+    if text::looks_like_seed(name.trim()) || name.trim().starts_with("eyJ") || name.contains("-----BEGIN ") {
+        let found = text::describe(name.trim());
+        return Err(wrong_call(format!("expected an account's name or public key, found {found}")));
+    }
+    Ok(())
+}
 
 /// A key needs no request, so a token without scope `read` can use it.
 pub async fn find(api: &Api, name: &str, cluster: Option<&str>, deleted: Deleted) -> Result<AccountKey, Error> {
     if let Ok(key) = name.trim().parse() {
         return Ok(key);
     }
-    // A secret must not travel in a URL.
-    if text::looks_like_seed(name.trim()) || name.trim().starts_with("eyJ") || name.contains("-----BEGIN ") {
-        let found = text::describe(name.trim());
-        return Err(wrong_call(format!("expected an account's name or public key, found {found}")));
-    }
-    let route = Route::to("accounts").with("name", Some(name)).with("cluster", cluster);
+    check_is_no_secret(name)?;
     let mut matches = Vec::new();
-    let keep = |page: Vec<Value>| {
+    let mut keep = |page: Vec<Value>| {
         let brief =
             |found: Value| json!({"account": found["account"], "state": found["state"], "cluster": found["cluster"]});
         matches.extend(page.into_iter().map(brief));
         Ok(())
     };
-    api.each_page(route, "accounts", keep).await.map_err(|error| match error.downcast::<Refusal>() {
+    let both = async {
+        for filter in ["name", "external_id"] {
+            api.each_page(
+                Route::to("accounts").with(filter, Some(name)).with("cluster", cluster),
+                "accounts",
+                &mut keep,
+            )
+            .await?;
+        }
+        Ok::<_, Error>(())
+    };
+    both.await.map_err(|error| match error.downcast::<Refusal>() {
         Ok(mut refusal) => {
             if refusal.0["code"] == "forbidden" {
                 let detail = cell(&refusal.0["detail"]);
@@ -120,6 +139,8 @@ pub async fn find(api: &Api, name: &str, cluster: Option<&str>, deleted: Deleted
         }
         Err(error) => error,
     })?;
+    let mut seen = std::collections::HashSet::new();
+    matches.retain(|account| seen.insert(account.to_string()));
     if deleted == Deleted::IfNoOtherHasIt && matches.iter().any(|account| account["state"] != "deleted") {
         matches.retain(|account| account["state"] != "deleted");
     }
@@ -132,5 +153,6 @@ pub async fn find(api: &Api, name: &str, cluster: Option<&str>, deleted: Deleted
         format!("\n  {} ({}, in cluster {})", cell(&found["account"]), cell(&found["state"]), cell(&found["cluster"]))
     };
     let keys: String = matches.iter().map(line).collect();
-    Err(format!("several accounts are named {}; give one of these keys:{keys}", quote(name)).into())
+    Err(format!("several accounts are named {}, or have that external id; give one of these keys:{keys}", quote(name))
+        .into())
 }

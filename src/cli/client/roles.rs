@@ -74,7 +74,8 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
             }
             // What `get --json` prints can be edited and set again.
             if let Value::Object(fields) = &mut body {
-                fields.retain(|field, _| !matches!(field.as_str(), "name" | "account" | "effective_permissions"));
+                let shown = ["name", "account", "cluster", "effective_permissions", "etag", "owner", "enforced"];
+                fields.retain(|field, _| !shown.contains(&field.as_str()));
             }
             let receipt = api.call_with(Method::PUT, account.roles(api).await?.join(&role), &body).await?;
             output.receipt(&format!("Set role {}", quote(&role)), &receipt)

@@ -88,7 +88,7 @@ fn judge_wiring(wiring: &Result<CalloutWiring, NatsError>, callout: &Callout, bl
 
 /// The users that are connected without the callout, other than claimward's.
 async fn static_users(session: &Session, server: &str, cluster: &ClusterConfig) -> Result<BTreeSet<String>, NatsError> {
-    let open = session.list(server, Filter::default()).all().await?.into_iter().filter(|one| one.is_static);
+    let open = session.static_connections(server, Filter::default()).await?.into_iter();
     let others = open.filter(|one| cluster.own_users().all(|own| own.name() != *one.shown_as));
     Ok(others.map(|one| format!("{} in {}", quote(&one.shown_as), one.account)).collect())
 }

@@ -115,7 +115,7 @@ fn roll_call(survey: &Survey) -> Verdict {
         (Some(error), None) => Verdict::fail(format!("no server could be examined: {error}"), ASK_AGAIN),
         (None, _) if survey.servers.is_empty() => Verdict::unchecked(
             "without a connection, no server's trust, system account, version, name, clock or resolver is known",
-            "mend system_credentials and connection first",
+            "mend the system user and the connection first",
         ),
         (None, _) => Verdict::ok(format!("{} answered the roll call", survey.servers.len())),
     }

@@ -1,19 +1,16 @@
 //! Pushing and reading accounts.
 
-use axum::{
-    Json,
-    http::header,
-    response::{IntoResponse, Response},
-};
+use axum::{Json, response::Response};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::{
     call::{Call, JwtBody},
     problem::malformed,
+    tagged::Tagged,
 };
 use crate::{
-    accounts::AccountView,
+    accounts::{AccountView, History},
     claims::AccountKey,
     model::{Action, Failure, PushOptions, Receipt, Scope, State},
     store::AccountFilter,
@@ -46,10 +43,23 @@ pub async fn push(call: Call) -> Response {
     get, path = "/v1/accounts/{key}", operation_id = "get_account", tag = "accounts",
     responses((status = 200, description = "The account.", body = AccountView)),
 )]
-pub async fn get(call: Call) -> Result<Response, Failure> {
+pub async fn get(call: Call) -> Result<Tagged<AccountView>, Failure> {
     call.read(&["cluster"])?;
     let account = call.api.accounts.reads.get(&call.caller, call.account()?, call.parameter("cluster")).await?;
-    Ok(([(header::ETAG, format!("\"{}\"", account.generation))], Json(account)).into_response())
+    Ok(Tagged(account.managed.etag.clone(), account))
+}
+
+/// Read an account's history
+///
+/// Scope `read`. It has the last 25 generations that edited claims or roles, and the last 25 others, within 64 KiB.
+#[utoipa::path(
+    get, path = "/v1/accounts/{key}/history", operation_id = "get_history", tag = "accounts",
+    responses((status = 200, description = "Its latest generations.", body = History)),
+)]
+pub async fn history(call: Call) -> Result<Tagged<History>, Failure> {
+    call.read(&["cluster"])?;
+    let etag = call.account_etag()?;
+    Ok(Tagged(Some(etag), call.api.accounts.reads.history(&call.caller, call.account()?, call.parameter("cluster"))?))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -68,13 +78,15 @@ pub struct AccountPage {
         ("cluster" = Option<String>, Query),
         ("state" = Option<State>, Query),
         ("name" = Option<String>, Query, description = "The exact name."),
+        ("external_id" = Option<String>, Query),
+        ("owner" = Option<String>, Query, description = "Of the account, or of one of its roles."),
         ("after" = Option<String>, Query, description = "The last page's `next`."),
         ("limit" = Option<u32>, Query, description = "100 by default, 1000 at most. A page of large accounts is shorter."),
     ),
     responses((status = 200, description = "A page.", body = AccountPage)),
 )]
 pub async fn list(call: Call) -> Result<Json<AccountPage>, Failure> {
-    call.read(&["cluster", "state", "name", "after", "limit"])?;
+    call.read(&["cluster", "state", "name", "external_id", "owner", "after", "limit"])?;
     let state = |name| {
         State::ALL
             .into_iter()
@@ -92,8 +104,10 @@ pub async fn list(call: Call) -> Result<Json<AccountPage>, Failure> {
         name: call.parameter("name").map(str::to_owned),
         after: after.map(|(key, cluster)| (key.to_owned(), cluster.to_owned())).unwrap_or_default(),
         limit: call.limit()? as usize,
+        owner: call.parameter("owner").map(str::to_owned),
+        ..AccountFilter::default()
     };
-    let (accounts, more) = call.api.accounts.reads.list(&call.caller, filter).await?;
+    let (accounts, more) = call.api.accounts.reads.list(&call.caller, filter, call.parameter("external_id")).await?;
     let next = accounts.last().filter(|_| more).map(|last| format!("{}.{}", last.account, last.cluster));
     Ok(Json(AccountPage { accounts, next }))
 }

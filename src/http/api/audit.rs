@@ -8,7 +8,7 @@ use super::{call::Call, problem::malformed};
 use crate::{
     claims::AccountRef,
     model::{AuditEntry, Failure, parse_time, rfc3339},
-    store::AuditFilter,
+    store::{AuditFilter, AuditTenant},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -60,6 +60,10 @@ pub async fn list(call: Call) -> Result<Json<AuditPage>, Failure> {
         account: call.account_filter()?,
         actor: call.parameter("actor").map(str::to_owned),
         clusters: call.caller.clusters.clone(),
+        tenant: call.caller.accounts.as_ref().map(|accounts| AuditTenant {
+            actor: call.caller.name.clone(),
+            accounts: accounts.iter().copied().collect(),
+        }),
         since: since.map_err(|problem| malformed(format!("?since: {problem}")))?.unwrap_or(0),
         after: call.parsed("after")?.unwrap_or(0),
         limit: limit + 1,
@@ -67,15 +71,8 @@ pub async fn list(call: Call) -> Result<Json<AuditPage>, Failure> {
     call.api.log.flush_audit().await?;
     let found = call.api.store.audit_log(filter).await?;
     let more = found.len() > limit as usize;
-    let entry = |(id, AuditEntry { time, actor, action, account, cluster, outcome, detail })| Entry {
-        id,
-        time: rfc3339(time),
-        actor,
-        action,
-        account,
-        cluster,
-        outcome,
-        detail,
+    let entry = |(id, AuditEntry { time, actor, action, account, cluster, outcome, detail }): (i64, AuditEntry)| {
+        Entry { id, time: rfc3339(time), actor, action, account, cluster, outcome, detail: call.caller.redact(&detail) }
     };
     let entries: Vec<Entry> = found.into_iter().take(limit as usize).map(entry).collect();
     Ok(Json(AuditPage { next: entries.last().filter(|_| more).map(|last| last.id.to_string()), entries }))

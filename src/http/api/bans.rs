@@ -4,11 +4,11 @@ use axum::{Json, response::Response};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{call::Call, problem::malformed};
+use super::{call::Call, expiry::expiry, problem::malformed, tagged::Tagged};
 use crate::{
-    accounts::{BanRequest, Banned},
+    accounts::{BanRequest, Banned, Managed},
     clock,
-    model::{Action, AuthRecord, Ban, BanTarget, Failure, Receipt, Record, Scope, parse_duration, rfc3339},
+    model::{Action, AuthRecord, Ban, BanTarget, Failure, Receipt, Record, Scope, rfc3339},
 };
 
 /// It needs `issuer` and `subject`, or else `certificate_sha256`.
@@ -24,6 +24,8 @@ struct BanFields {
     reason: Option<String>,
     /// A duration. Without one the ban lasts until it is deleted.
     expires_in: Option<String>,
+    /// A time, in place of `expires_in`.
+    expires_at: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -42,17 +44,16 @@ struct BanAnswer {
     responses((status = 200, description = "Its connections are gone from every server, and no replica admits it.", body = BanAnswer)),
 )]
 pub async fn put(call: Call) -> Response {
-    call.write(Action::PutBan, Scope::Revoke, &[], |call, write| async move {
-        let BanFields { issuer, subject, certificate_sha256, reason, expires_in } = call.json().await?;
+    call.write(Action::PutBan, Scope::Revoke, &["owner"], |call, write| async move {
+        let BanFields { issuer, subject, certificate_sha256, reason, expires_in, expires_at } = call.json().await?;
         let whom = match (issuer, subject, certificate_sha256) {
             (Some(issuer), Some(subject), None) => Banned::Subject { issuer, subject },
             (None, None, Some(fingerprint)) => Banned::Certificate(fingerprint),
             _ => return Err(malformed("a ban needs issuer and subject, or else certificate_sha256")),
         };
-        let expires_in = expires_in.as_deref().map(parse_duration).transpose();
-        let expires_in = expires_in.map_err(|problem| malformed(format!("expires_in: {problem}")))?;
+        let expires_at = expiry(expires_in, expires_at)?;
         let name = call.segment("name").to_owned();
-        let (ban, receipt) = call.api.accounts.bans.put(&write, &name, BanRequest { whom, reason, expires_in }).await?;
+        let (ban, receipt) = call.api.accounts.bans.put(&write, &name, BanRequest { whom, reason, expires_at }).await?;
         Ok(Json(BanAnswer { receipt, name, expires_at: ban.expires_at.and_then(rfc3339) }))
     })
     .await
@@ -84,6 +85,8 @@ pub struct BanView {
     reason: Option<String>,
     since: Option<String>,
     expires_at: Option<String>,
+    #[serde(flatten)]
+    managed: Managed,
 }
 
 impl BanView {
@@ -94,7 +97,8 @@ impl BanView {
             Some(_) if record.is_unfinished() => "closing",
             Some(_) => "active",
         };
-        let view = Self { name, state, since: rfc3339(record.changed_at), ..Self::default() };
+        let view =
+            Self { name, state, since: rfc3339(record.changed_at), managed: Managed::of(&record), ..Self::default() };
         let Some(Ban { target, reason, expires_at, .. }) = record.policy else { return view };
         let view = Self { reason, expires_at: expires_at.and_then(rfc3339), ..view };
         match target {
@@ -111,10 +115,11 @@ impl BanView {
     get, path = "/v1/bans/{name}", operation_id = "get_ban", tag = "bans",
     responses((status = 200, description = "The ban.", body = BanView)),
 )]
-pub async fn get(call: Call) -> Result<Json<BanView>, Failure> {
+pub async fn get(call: Call) -> Result<Tagged<BanView>, Failure> {
     call.read_with(Scope::Revoke, &[])?;
     let name = call.segment("name");
-    Ok(Json(BanView::of(name.to_owned(), call.api.logins.records.get(&call.caller, name)?)))
+    let record = call.api.logins.records.get(&call.caller, name)?;
+    Ok(Tagged(record.etag(), BanView::of(name.to_owned(), record)))
 }
 
 #[derive(Serialize, ToSchema)]

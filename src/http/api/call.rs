@@ -10,24 +10,30 @@ use std::{
 
 use axum::{
     body::Body,
-    extract::{FromRequest, FromRequestParts, Path, Request},
+    extract::{FromRequest, FromRequestParts, MatchedPath, Path, Request},
     http::{HeaderMap, header},
     response::{IntoResponse, Response},
 };
-use data_encoding::BASE64;
 use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
-use tracing::{debug, error, warn};
+use tracing::{error, warn};
 
-use super::{Api, body::Reservation, problem::malformed};
+use super::{
+    Api,
+    authenticate::{authenticate, recognise},
+    body::Reservation,
+    problem::malformed,
+    tenancy,
+};
 use crate::{
     accounts::Write,
     claims::{
         AccountKey, AccountRef,
         text::{Secret, quote, scrub},
     },
+    clock,
     delivery::{Clusters, Deliverer},
-    model::{Action, Caller, Code, Failure, Scope, TokenDigest},
+    model::{Action, AuditEntry, Caller, Code, Failure, Precondition, Scope, TokenDigest, check_auth_name},
 };
 
 const DEFAULT_PAGE: u32 = 100;
@@ -39,6 +45,7 @@ pub struct Call {
     pub peer: IpAddr,
     /// Whether the route is about JWTs.
     needs_operator: bool,
+    stored_token: Option<Secret>,
     headers: HeaderMap,
     path: HashMap<String, String>,
     query: Vec<(String, String)>,
@@ -50,14 +57,20 @@ impl FromRequest<Arc<Api>> for Call {
     type Rejection = Failure;
 
     async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, Failure> {
-        let caller = authenticate(request.headers(), &api.reconciler.config().tokens).ok_or_else(|| {
-            debug!("a request had no known token");
-            Failure::new(
-                Code::Unauthenticated,
-                "send an API token as `Authorization: Bearer TOKEN`, or as the password of Basic",
-            )
-        })?;
-        Self::new(request, api, caller).await
+        let (caller, stored_token) = authenticate(api, request.headers()).await?;
+        let (method, route) = (request.method().clone(), request.extensions().get::<MatchedPath>().cloned());
+        let (call, route) = (Self::new(request, api, caller).await?, route.as_ref().map_or("", MatchedPath::as_str));
+        if stored_token.is_some() {
+            let (accounts, name) = (api.accounts.clone(), call.caller.name.clone());
+            api.writes.spawn(async move { accounts.tokens.note_use(&name).await });
+        }
+        let in_query = call.query.iter().filter(|(name, _)| name == "account").map(|(_, value)| value.as_str());
+        if let Err(refusal) = tenancy::check(&call.caller, &method, route, in_query.chain([call.segment("key")])) {
+            let entry = AuditEntry::new(clock::now(), &call.caller.name, Action::Request);
+            api.refusals.note(entry.outcome(refusal.code.name()).detail(format!("{method} {route}")));
+            return Err(refusal);
+        }
+        Ok(Self { stored_token, ..call })
     }
 }
 
@@ -72,6 +85,7 @@ impl Call {
             digest: TokenDigest::of(b""),
             scopes: vec![Scope::Read],
             clusters: None,
+            accounts: None,
         };
         Self::new(request, api, anyone).await
     }
@@ -87,6 +101,7 @@ impl Call {
             caller,
             peer: parts.extensions.get().copied().unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
             needs_operator: needs_operator(parts.uri.path()),
+            stored_token: None,
             headers: parts.headers,
             path,
             query,
@@ -123,19 +138,29 @@ impl Call {
         T: IntoResponse + Send + 'static,
     {
         let api = self.api.clone();
-        let write = Write::new(self.caller.clone(), action, self.parameter("cluster").map(str::to_owned));
-        let write = Arc::new(write.with_names(api.names.clone()));
+        let mut write = Write::new(self.caller.clone(), action, self.parameter("cluster").map(str::to_owned));
+        write.owner = self.parameter("owner").map(str::to_owned);
+        let write = Arc::new(write.with_names(api.names.clone()).on_condition(self.precondition()));
         self.account().into_iter().for_each(|key| write.concerns(key));
         let (log, refusals) = (api.log.clone(), api.refusals.clone());
         let task = api.writes.spawn(async move {
             let outcome = async {
                 self.caller.require(scope, "this route")?;
                 self.check_query(parameters).and(self.check_mode())?;
+                if action.has_no_etag() && !write.precondition.is_none() {
+                    return Err(Failure::new(Code::PreconditionFailed, "this route has no ETag to match"));
+                }
+                self.check_owner().await?;
                 // Read the body before taking a permit, or callers who send slowly would hold every permit.
                 self.text().await?;
-                let _permit = self.api.write_permit(scope)?;
-                let clusters = self.api.clusters.clone();
-                match Box::pin(work(self, write.clone())) {
+                let _permit = self.api.write_permit(&self.caller, scope)?;
+                let (clusters, write) = (self.api.clusters.clone(), write.clone());
+                let work = async move {
+                    // Its body may have taken a while.
+                    self.stored_token.as_ref().map(|token| recognise(&self.api, token)).transpose()?;
+                    work(self, write).await
+                };
+                match Box::pin(work) {
                     // A reseed repairs a lost log, so it cannot wait for the replicas to confirm it through the log.
                     work if action == Action::Reseed => work.await,
                     work if matches!(action, Action::Create | Action::IssueUser | Action::ReissueUser) => {
@@ -144,7 +169,8 @@ impl Call {
                     work => clusters.write(work).await,
                 }
             };
-            write.finish_with(&log, |refusal| refusals.note(refusal), outcome.await)
+            let outcome = write.finish_with(&log, |refusal| refusals.note(refusal), outcome.await);
+            outcome.map_err(|failure| Failure { detail: write.caller.redact(&failure.detail), ..failure })
         });
         task.await.map(IntoResponse::into_response).unwrap_or_else(|error| {
             error!(%error, "a write was cut short");
@@ -171,6 +197,22 @@ impl Call {
             true => self.parsed("account"),
             false => Ok(self.parsed::<AccountKey>("account")?.map(Into::into)),
         }
+    }
+
+    /// The same for a list that is of one account or of all. A tenant cannot ask for all.
+    pub fn one_account_or_all(&self) -> Result<Option<AccountRef>, Failure> {
+        match (self.account_filter()?, &self.caller.accounts) {
+            (None, Some(own)) if own.len() > 1 => {
+                Err(malformed("this token has several accounts; name one with ?account"))
+            }
+            (None, Some(own)) => Ok(own.first().copied()),
+            (named, _) => Ok(named),
+        }
+    }
+
+    /// Of the path's account. Read it before what it stands for, so that it is never the newer of the two.
+    pub fn account_etag(&self) -> Result<String, Failure> {
+        self.api.accounts.reads.etag(&self.caller, self.account()?, self.parameter("cluster"))
     }
 
     pub fn segment(&self, name: &str) -> &str {
@@ -252,6 +294,23 @@ impl Call {
         Ok(())
     }
 
+    fn precondition(&self) -> Precondition {
+        let tags = |name| {
+            let lines = self.headers.get_all(name).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
+            Some(lines.collect::<Vec<_>>().join(",")).filter(|_| self.headers.contains_key(name))
+        };
+        Precondition::new(tags(&header::IF_MATCH).as_deref(), tags(&header::IF_NONE_MATCH).as_deref())
+    }
+
+    async fn check_owner(&self) -> Result<(), Failure> {
+        let Some(owner) = self.parameter("owner") else { return Ok(()) };
+        if self.caller.is_tenant() {
+            return Err(Failure::new(Code::Forbidden, "a token that is limited to accounts cannot set an owner"));
+        }
+        check_auth_name(owner).map_err(|failure| malformed(format!("?owner: {failure}")))?;
+        self.api.log.require_current_format().await
+    }
+
     fn check_mode(&self) -> Result<(), Failure> {
         if self.needs_operator { self.api.clusters.require_operator(self.parameter("cluster")) } else { Ok(()) }
     }
@@ -305,22 +364,4 @@ pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T, Failure> {
     value
         .and_then(|value| json.end().map(|()| value).map_err(|error| error.to_string()))
         .map_err(|error| malformed(format!("the body: {}", scrub(&error))))
-}
-
-fn authenticate(headers: &HeaderMap, tokens: &[Caller]) -> Option<Caller> {
-    let (scheme, value) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    let digest = if scheme.eq_ignore_ascii_case("bearer") {
-        TokenDigest::of(value.trim().as_bytes())
-    } else if scheme.eq_ignore_ascii_case("basic") {
-        let pair = zeroize::Zeroizing::new(BASE64.decode(value.trim().as_bytes()).ok()?);
-        TokenDigest::of(pair.splitn(2, |&byte| byte == b':').nth(1)?.trim_ascii())
-    } else {
-        return None;
-    };
-    // A `sha256` made from an unset shell variable must not open the API.
-    if digest == TokenDigest::of(b"") {
-        return None;
-    }
-    // Every token is compared, so the time does not tell which one matched.
-    tokens.iter().fold(None, |found, token| if token.digest == digest { Some(token) } else { found }).cloned()
 }

@@ -30,7 +30,7 @@ use crate::{
 )]
 pub async fn list(call: Call) -> Result<Json<ConnectionPage>, Failure> {
     call.read(&["account", "identity", "cluster", "after", "limit"])?;
-    let (account, identity) = (call.account_filter()?, call.parsed("identity")?);
+    let (account, identity) = (call.one_account_or_all()?, call.parsed("identity")?);
     let query = ConnectionQuery { account, identity, after: call.parsed("after")?, limit: call.limit()? as usize };
     let mut deliverers = deliverers(&call)?;
     if let Some(key) = query.account {
@@ -88,7 +88,7 @@ struct DenialView {
 pub async fn denials(call: Call) -> Result<Json<DenialList>, Failure> {
     call.read(&["account", "identity", "cluster", "limit"])?;
     let filter = DenialFilter {
-        account: call.account_filter()?,
+        account: call.one_account_or_all()?,
         identity: call.parsed("identity")?,
         limit: call.limit()? as usize,
     };
@@ -109,6 +109,7 @@ pub async fn denials(call: Call) -> Result<Json<DenialList>, Failure> {
             ..
         } = refused;
         let (time, remedy) = (rfc3339(time.unix_timestamp()), reason.remedy());
+        let detail = call.caller.redact(&detail);
         DenialView { time, identity, account, address, cluster, server, reason, detail, remedy, refused_by }
     };
     Ok(Json(DenialList { denials: denials.into_iter().map(view).collect(), unanswered, warnings }))

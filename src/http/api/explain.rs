@@ -12,7 +12,7 @@ use crate::{
     claims::{ConnectionType, Presented, User, check_client_subject, text::Secret},
     clock,
     logins::{ClientFacts, Explanation, Inquiry},
-    model::{Action, AuditEntry, Failure, Scope},
+    model::{Action, AuditEntry, Failure, Reason, Scope},
 };
 
 const MAX_SUBJECTS: usize = 256;
@@ -75,7 +75,12 @@ pub async fn explain(call: Call) -> Result<Json<Explanation>, Failure> {
             Some(reason) => call.api.refusals.note(entry.outcome(reason.name())),
         }
     }
-    Ok(Json(explanation))
+    if call.caller.is_tenant() && !explanation.account.is_some_and(|account| call.caller.reaches_account(account)) {
+        let (reason, detail) = (Reason::UnknownLogin, "it leads into none of this token's accounts".into());
+        let (remedy, cluster) = (Some(reason.remedy()), explanation.cluster);
+        return Ok(Json(Explanation { reason: Some(reason), remedy, detail, cluster, ..Explanation::default() }));
+    }
+    Ok(Json(Explanation { detail: call.caller.redact(&explanation.detail), ..explanation }))
 }
 
 impl ExplainFields {

@@ -7,9 +7,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::{call::Call, fields::AccessFields, problem::malformed};
+use super::{
+    call::{Call, parse_json},
+    fields::AccessFields,
+    problem::malformed,
+    tagged::Tagged,
+};
 use crate::{
-    accounts::{IssuerRequest, RuleRequest},
+    accounts::{IssuerRequest, Managed, RuleRequest},
     claims::{AccountRef, UserAccess},
     model::{Action, AuthRecord, ExternalIdTemplate, Failure, Issuer, Provider, Receipt, Rule, RuleAccount, Scope},
 };
@@ -69,6 +74,28 @@ struct IssuerRule {
     access: AccessFields,
 }
 
+impl IssuerTerms {
+    fn of(Issuer { provider, audience, subject_claim, rules }: Issuer) -> Self {
+        let Provider { issuer, jwks_url, ca_file, bearer_token_file } = provider;
+        let erased_rules = rules.iter().filter(|rule| rule.erased).map(Rule::as_erased).collect();
+        let rules = rules.into_iter().filter(|rule| !rule.erased).map(IssuerRule::of).collect();
+        Self { issuer, audience, subject_claim, jwks_url, ca_file, bearer_token_file, rules, erased_rules }
+    }
+
+    fn request(self) -> Result<IssuerRequest, Failure> {
+        let Self { issuer, audience, subject_claim, jwks_url, ca_file, bearer_token_file, rules, erased_rules } = self;
+        let rules = rules.into_iter().map(IssuerRule::request).collect::<Result<_, _>>()?;
+        let provider = Provider { issuer, jwks_url, ca_file, bearer_token_file };
+        Ok(IssuerRequest { provider, audience, subject_claim, rules, erased_rules })
+    }
+}
+
+/// Checks a body as far as that needs no store. Returns the issuer, and the body as a read would show it.
+pub fn read_issuer(body: &Value) -> Result<(Issuer, Value), Failure> {
+    let issuer = parse_json::<IssuerTerms>(&body.to_string())?.request()?.draft()?;
+    Ok((issuer.clone(), serde_json::json!(IssuerTerms::of(issuer))))
+}
+
 impl IssuerRule {
     fn of(Rule { conditions, when, cluster, account, access, max_connections, .. }: Rule) -> Self {
         let (account_external_id, cluster) = match &account {
@@ -107,12 +134,8 @@ impl IssuerRule {
     responses((status = 200, description = "Its rules are in force. A warning says if no usable key could be fetched.", body = Receipt)),
 )]
 pub async fn put(call: Call) -> Response {
-    call.write(Action::PutIssuer, Scope::Admin, &[], |call, write| async move {
-        let IssuerTerms { issuer, audience, subject_claim, jwks_url, ca_file, bearer_token_file, rules, erased_rules } =
-            call.json().await?;
-        let rules = rules.into_iter().map(IssuerRule::request).collect::<Result<_, _>>()?;
-        let provider = Provider { issuer, jwks_url, ca_file, bearer_token_file };
-        let request = IssuerRequest { provider, audience, subject_claim, rules, erased_rules };
+    call.write(Action::PutIssuer, Scope::Admin, &["owner"], |call, write| async move {
+        let request = call.json::<IssuerTerms>().await?.request()?;
         call.api.accounts.login_edits.put_issuer(&write, call.segment("name"), request).await.map(Json)
     })
     .await
@@ -144,18 +167,16 @@ pub struct IssuerView {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schema(required = false)]
     problems: Vec<String>,
+    #[serde(flatten)]
+    managed: Managed,
 }
 
 impl IssuerView {
     fn of(call: &Call, name: String, record: AuthRecord<Issuer>) -> Self {
         let problems = record.policy.iter().flat_map(|issuer| call.api.logins.oidc.problems_of(issuer)).collect();
-        let policy = record.policy.map(|Issuer { provider, audience, subject_claim, rules }| {
-            let Provider { issuer, jwks_url, ca_file, bearer_token_file } = provider;
-            let erased_rules = rules.iter().filter(|rule| rule.erased).map(Rule::as_erased).collect();
-            let rules = rules.into_iter().filter(|rule| !rule.erased).map(IssuerRule::of).collect();
-            IssuerTerms { issuer, audience, subject_claim, jwks_url, ca_file, bearer_token_file, rules, erased_rules }
-        });
-        Self { name, state: if policy.is_some() { "active" } else { "deleting" }, policy, problems }
+        let managed = Managed::of(&record);
+        let policy = record.policy.map(IssuerTerms::of);
+        Self { name, state: if policy.is_some() { "active" } else { "deleting" }, policy, problems, managed }
     }
 }
 
@@ -166,10 +187,11 @@ impl IssuerView {
     get, path = "/v1/issuers/{name}", operation_id = "get_issuer", tag = "issuers",
     responses((status = 200, description = "The issuer.", body = IssuerView)),
 )]
-pub async fn get(call: Call) -> Result<Json<IssuerView>, Failure> {
+pub async fn get(call: Call) -> Result<Tagged<IssuerView>, Failure> {
     call.caller.require(Scope::Admin, "reading issuers").and(call.read(&[]))?;
     let name = call.segment("name");
-    Ok(Json(IssuerView::of(&call, name.to_owned(), call.api.logins.records.get(&call.caller, name)?)))
+    let record = call.api.logins.records.get(&call.caller, name)?;
+    Ok(Tagged(record.etag(), IssuerView::of(&call, name.to_owned(), record)))
 }
 
 #[derive(Serialize, ToSchema)]

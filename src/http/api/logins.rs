@@ -7,12 +7,12 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{call::Call, fields::AccessFields, problem::malformed};
+use super::{call::Call, fields::AccessFields, problem::malformed, tagged::Tagged};
 use crate::{
-    accounts::{LoginRequest, SetLogin, Write},
+    accounts::{LoginRequest, Managed, SetLogin, Write},
     claims::{AccountRef, UserAccess, UserKey},
     logins::{AccessChange, NewCredential},
-    model::{Action, AuthRecord, Credential, Failure, Login, Method, Receipt, Scope, parse_duration},
+    model::{Action, AuthRecord, Credential, Failure, Login, Method, Receipt, Scope, parse_duration, sha256_hex},
 };
 
 const ONE_CREDENTIAL: &str =
@@ -132,7 +132,7 @@ struct LoginAnswer {
     responses((status = 200, description = "Clients can log in with it, and with no earlier credential.", body = LoginAnswer)),
 )]
 pub async fn put(call: Call) -> Response {
-    call.write(Action::PutLogin, Scope::Issue, &[], |call, write| async move {
+    call.write(Action::PutLogin, Scope::Issue, &["owner"], |call, write| async move {
         set(&call, &write, call.json::<LoginFields>().await?.replacement()?).await
     })
     .await
@@ -148,7 +148,7 @@ pub async fn put(call: Call) -> Response {
     responses((status = 200, description = "Clients can log in with it, and on no earlier terms.", body = LoginAnswer)),
 )]
 pub async fn patch(call: Call) -> Response {
-    call.write(Action::PutLogin, Scope::Issue, &["create"], |call, write| async move {
+    call.write(Action::PutLogin, Scope::Issue, &["create", "owner"], |call, write| async move {
         set(&call, &write, call.json::<LoginFields>().await?.patch(call.flag("create")?)?).await
     })
     .await
@@ -190,6 +190,11 @@ pub struct LoginView {
     nkey: Option<UserKey>,
     #[serde(skip_serializing_if = "Option::is_none")]
     certificate: Option<String>,
+    /// Of the salted hash that is stored. It tells whether that is a given one, and is of no use for guessing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    password_hash_sha256: Option<String>,
+    #[serde(flatten)]
+    managed: Managed,
     #[serde(flatten)]
     access: UserAccess,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -202,7 +207,10 @@ pub struct LoginView {
 
 impl LoginView {
     fn of(call: &Call, name: String, record: AuthRecord<Login>) -> Result<Self, Failure> {
-        let Some(login) = record.policy else { return Ok(Self { name, state: "deleting", ..Self::default() }) };
+        let managed = Managed::of(&record);
+        let Some(login) = record.policy else {
+            return Ok(Self { name, state: "deleting", managed, ..Self::default() });
+        };
         let inbox_prefix = call.api.accounts.reads.inbox_prefix(&login, &name)?;
         let Login { cluster, account, credential, access, session, max_connections } = login;
         let (method, session) = (Some(credential.method()), session.map(|seconds| format!("{seconds}s")));
@@ -212,6 +220,7 @@ impl LoginView {
             account: Some(account),
             cluster: Some(cluster),
             method,
+            managed,
             access,
             inbox_prefix,
             session,
@@ -221,7 +230,8 @@ impl LoginView {
         Ok(match credential {
             Credential::Nkey(key) => Self { nkey: Some(key), ..view },
             Credential::Certificate(name) => Self { certificate: Some(name), ..view },
-            Credential::Password(_) | Credential::Token(_) => view,
+            Credential::Password(hash) => Self { password_hash_sha256: Some(sha256_hex(&hash)), ..view },
+            Credential::Token(_) => view,
         })
     }
 }
@@ -233,10 +243,11 @@ impl LoginView {
     get, path = "/v1/logins/{name}", operation_id = "get_login", tag = "logins",
     responses((status = 200, description = "The login.", body = LoginView)),
 )]
-pub async fn get(call: Call) -> Result<Json<LoginView>, Failure> {
+pub async fn get(call: Call) -> Result<Tagged<LoginView>, Failure> {
     call.read(&[])?;
     let name = call.segment("name");
-    LoginView::of(&call, name.to_owned(), call.api.logins.records.get(&call.caller, name)?).map(Json)
+    let record = call.api.logins.records.get(&call.caller, name)?;
+    Ok(Tagged(record.etag(), LoginView::of(&call, name.to_owned(), record)?))
 }
 
 #[derive(Serialize, ToSchema)]

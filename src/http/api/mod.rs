@@ -3,11 +3,13 @@
 mod account_server;
 mod accounts;
 mod audit;
+mod authenticate;
 mod bans;
 mod body;
 mod call;
 mod clusters;
 mod connections;
+mod expiry;
 mod explain;
 mod fields;
 mod issuers;
@@ -19,7 +21,10 @@ mod roles;
 mod shares;
 mod signing_keys;
 mod state;
+mod tagged;
+mod tenancy;
 mod tenants;
+mod tokens;
 mod users;
 
 use std::sync::Arc;
@@ -36,13 +41,25 @@ use utoipa::OpenApi;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use self::body::MemoryBudget;
-pub use self::state::Api;
+pub use self::{issuers::read_issuer, state::Api};
 use crate::{
     metrics::Metrics,
     model::{Code, Failure},
 };
 
 const RESPONSE_BUDGET_BYTES: usize = 32 * 1024 * 1024;
+
+const TAKE_AN_OWNER: [&str; 9] = [
+    "create_account",
+    "patch_claims",
+    "replace_claims",
+    "put_role",
+    "put_share",
+    "put_login",
+    "patch_login",
+    "put_issuer",
+    "put_ban",
+];
 
 #[derive(OpenApi)]
 #[openapi(
@@ -51,15 +68,23 @@ const RESPONSE_BUDGET_BYTES: usize = 32 * 1024 * 1024;
 )]
 struct Document;
 
-pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
-    let (router, document) = OpenApiRouter::with_openapi(Document::openapi())
+/// The OpenAPI document.
+pub fn document() -> Value {
+    add_common_parts(json!(all_routes().split_for_parts().1))
+}
+
+fn all_routes() -> OpenApiRouter<Arc<Api>> {
+    OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(accounts::list, tenants::create))
         .routes(routes!(accounts::get, accounts::push, tenants::patch, revocations::delete))
         .routes(routes!(tenants::replace_claims))
+        .routes(routes!(accounts::history))
+        .routes(routes!(tenants::roll_back))
         .routes(routes!(users::list_users, users::issue_user))
         .routes(routes!(users::get_user))
         .routes(routes!(users::reissue_user))
         .routes(routes!(roles::list))
+        .routes(routes!(roles::list_all))
         .routes(routes!(roles::get, roles::put, roles::delete))
         .routes(routes!(signing_keys::list))
         .routes(routes!(signing_keys::rotate))
@@ -76,6 +101,8 @@ pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
         .routes(routes!(issuers::get, issuers::put, issuers::delete))
         .routes(routes!(bans::list))
         .routes(routes!(bans::get, bans::put, bans::delete))
+        .routes(routes!(tokens::list))
+        .routes(routes!(tokens::get, tokens::put, tokens::delete))
         .routes(routes!(connections::list))
         .routes(routes!(connections::denials))
         .routes(routes!(explain::explain))
@@ -87,7 +114,10 @@ pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
         .routes(routes!(audit::list))
         .routes(routes!(account_server::pull, account_server::push))
         .routes(routes!(account_server::pull_operator))
-        .split_for_parts();
+}
+
+pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
+    let (router, document) = all_routes().split_for_parts();
     let document = Json(add_common_parts(json!(document)));
     let answers = MemoryBudget::new(RESPONSE_BUDGET_BYTES);
     let bound = move |method: Method, response: Response| {
@@ -121,7 +151,25 @@ fn add_common_parts(mut document: Value) -> Value {
     });
     document["security"] = json!([{"bearer": []}, {"basic": []}]);
     for (path, item) in document["paths"].as_object_mut().into_iter().flatten() {
-        for operation in item.as_object_mut().into_iter().flat_map(|operations| operations.values_mut()) {
+        for (method, operation) in item.as_object_mut().into_iter().flatten() {
+            let mut own = operation["parameters"].as_array().cloned().unwrap_or_default();
+            if method != "get" && path.contains('{') && !path.starts_with("/v1/clusters") {
+                let conditions = [
+                    ("If-Match", "Only if it has this ETag."),
+                    ("If-None-Match", "With `*`, only if it does not exist."),
+                ];
+                own.extend(
+                    conditions.map(
+                        |(name, about)| json!({"name": name, "in": "header", "description": about, "schema": text}),
+                    ),
+                );
+            }
+            if TAKE_AN_OWNER.iter().any(|id| operation["operationId"] == *id) {
+                own.push(json!({"name": "owner", "in": "query", "description": "For `apply --prune` to find it by.", "schema": text}));
+            }
+            if !own.is_empty() {
+                operation["parameters"] = own.into();
+            }
             operation["responses"]["default"] = json!({
                 "description": "A failure. A 503 on a write has Retry-After and the receipt's fields.",
                 "content": {"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}},

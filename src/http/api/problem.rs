@@ -69,6 +69,7 @@ fn status(code: Code) -> StatusCode {
         | NoCallout
         | NeedsOperator
         | NameTaken
+        | ReservedUser
         | RoleInUse
         | ShareConflict
         | Revoked

@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 use super::{
     call::{Call, JwtBody},
     problem::malformed,
+    tagged::Tagged,
 };
 use crate::{
     accounts::RevocationView,
@@ -69,11 +70,18 @@ pub struct RevocationList {
     get, path = "/v1/accounts/{key}/revocations", operation_id = "list_revocations", tag = "revocations",
     responses((status = 200, description = "All of them.", body = RevocationList)),
 )]
-pub async fn list(call: Call) -> Result<Json<RevocationList>, Failure> {
+pub async fn list(call: Call) -> Result<Tagged<RevocationList>, Failure> {
     call.read(&["cluster"])?;
-    Ok(Json(RevocationList {
-        revocations: call.api.accounts.reads.revocations(&call.caller, call.account()?, call.parameter("cluster"))?,
-    }))
+    Ok(Tagged(
+        Some(call.account_etag()?),
+        RevocationList {
+            revocations: call.api.accounts.reads.revocations(
+                &call.caller,
+                call.account()?,
+                call.parameter("cluster"),
+            )?,
+        },
+    ))
 }
 
 /// Lift a revocation

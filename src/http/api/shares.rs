@@ -4,7 +4,7 @@ use axum::{Json, response::Response};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::call::Call;
+use super::{call::Call, tagged::Tagged};
 use crate::{
     accounts::ShareView,
     claims::ShareTerms,
@@ -19,7 +19,7 @@ use crate::{
     responses((status = 200, description = "Every server has both accounts, and reports the import valid.", body = Receipt)),
 )]
 pub async fn put(call: Call) -> Response {
-    call.write(Action::PutShare, Scope::Issue, &[], |call, write| async move {
+    call.write(Action::PutShare, Scope::Issue, &["owner"], |call, write| async move {
         call.api.accounts.shares.put(&write, call.segment("name"), call.json().await?).await.map(Json)
     })
     .await
@@ -46,9 +46,13 @@ pub async fn delete(call: Call) -> Response {
     get, path = "/v1/shares/{name}", operation_id = "get_share", tag = "shares",
     responses((status = 200, description = "The share.", body = ShareView)),
 )]
-pub async fn get(call: Call) -> Result<Json<ShareView>, Failure> {
+pub async fn get(call: Call) -> Result<Tagged<ShareView>, Failure> {
     call.read(&[])?;
-    call.api.accounts.shares.get(&call.caller, call.segment("name")).map(Json)
+    call.api
+        .accounts
+        .shares
+        .get(&call.caller, call.segment("name"))
+        .map(|share| Tagged(share.managed.etag.clone(), share))
 }
 
 #[derive(Serialize, ToSchema)]

@@ -4,7 +4,7 @@ use axum::{Json, response::Response};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{call::Call, problem::malformed};
+use super::{call::Call, problem::malformed, tagged::Tagged};
 use crate::{
     accounts::{KeyView, Rotated},
     model::{Action, Failure, Scope, check_role_name, parse_grace},
@@ -22,10 +22,10 @@ pub struct KeyList {
     get, path = "/v1/accounts/{key}/signing-keys", operation_id = "list_signing_keys", tag = "tenants",
     responses((status = 200, description = "All of them.", body = KeyList)),
 )]
-pub async fn list(call: Call) -> Result<Json<KeyList>, Failure> {
+pub async fn list(call: Call) -> Result<Tagged<KeyList>, Failure> {
     call.read(&["cluster"])?;
     let keys = call.api.accounts.signing_keys.list(&call.caller, call.account()?, call.parameter("cluster"));
-    Ok(Json(KeyList { signing_keys: keys.await? }))
+    Ok(Tagged(Some(call.account_etag()?), KeyList { signing_keys: keys.await? }))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -11,7 +11,7 @@ use crate::{
     delivery::Clusters,
     log::Log,
     logins::Logins,
-    model::{Code, Failure, Scope},
+    model::{Caller, Code, Failure, Scope},
     nsc::NameIndex,
     reconcile::{Reconciler, Services},
     store::Store,
@@ -21,6 +21,9 @@ const MAX_WRITES: usize = 512;
 
 /// Further permits for writes that take access away, which a flood of other writes must not keep out.
 const EXTRA_REVOKE_WRITES: usize = 128;
+
+/// Tenants have permits of their own, so that they cannot keep the platform's writes out.
+const MAX_TENANT_WRITES: usize = 256;
 
 /// Reads that ask the servers or the other replicas.
 const MAX_SEARCHES: usize = 64;
@@ -38,6 +41,7 @@ pub struct Api {
     pub(super) writes: TaskTracker,
     write_permits: Arc<Semaphore>,
     revoke_permits: Arc<Semaphore>,
+    tenant_permits: Arc<Semaphore>,
     search_permits: Arc<Semaphore>,
     pub(super) request_budget: MemoryBudget,
     pub(super) refusals: RefusalLog,
@@ -59,6 +63,7 @@ impl Api {
             writes,
             write_permits: Arc::new(Semaphore::new(MAX_WRITES)),
             revoke_permits: Arc::new(Semaphore::new(EXTRA_REVOKE_WRITES)),
+            tenant_permits: Arc::new(Semaphore::new(MAX_TENANT_WRITES)),
             search_permits: Arc::new(Semaphore::new(MAX_SEARCHES)),
             request_budget: MemoryBudget::new(REQUEST_BUDGET_BYTES),
         }
@@ -69,10 +74,12 @@ impl Api {
         permit.map_err(|_| Failure::new(Code::Overloaded, "too many searches are under way; try again"))
     }
 
-    pub(super) fn write_permit(&self, scope: Scope) -> Result<OwnedSemaphorePermit, Failure> {
-        let spare = (scope == Scope::Revoke).then_some(&self.revoke_permits);
-        let permit =
-            [&self.write_permits].into_iter().chain(spare).find_map(|permits| permits.clone().try_acquire_owned().ok());
+    pub(super) fn write_permit(&self, caller: &Caller, scope: Scope) -> Result<OwnedSemaphorePermit, Failure> {
+        let spare = (scope == Scope::Revoke && !caller.is_tenant()).then_some(&self.revoke_permits);
+        let permit = [if caller.is_tenant() { &self.tenant_permits } else { &self.write_permits }]
+            .into_iter()
+            .chain(spare)
+            .find_map(|permits| permits.clone().try_acquire_owned().ok());
         permit.ok_or_else(|| Failure::new(Code::Overloaded, "too many writes are under way; try again"))
     }
 }

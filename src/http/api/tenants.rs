@@ -42,7 +42,7 @@ struct NewAccount {
     ),
 )]
 pub async fn create(call: Call) -> Response {
-    call.write(Action::Create, Scope::Issue, &[], |call, write| async move {
+    call.write(Action::Create, Scope::Issue, &["owner"], |call, write| async move {
         let text = call.text().await?;
         let NewAccount { name, cluster, external_id, claims, user } = parse_json(text)?;
         // Neither spacing nor the order of fields makes it another request.
@@ -65,11 +65,10 @@ pub async fn create(call: Call) -> Response {
 /// Exports keep their revocations. A `signing_keys` without claimward's own key withdraws that key.
 #[utoipa::path(
     patch, path = "/v1/accounts/{key}", operation_id = "patch_claims", tag = "tenants", request_body = Object,
-    params(("If-Match" = Option<String>, Header, description = "The account's ETag.")),
     responses((status = 200, description = "Every server enforces it.", body = Receipt)),
 )]
 pub async fn patch(call: Call) -> Response {
-    edit(call, Action::Patch, ClaimsEdit::Patch).await
+    edit(call, Action::Patch, &["cluster", "owner"]).await
 }
 
 /// Replace an account's claims
@@ -78,25 +77,48 @@ pub async fn patch(call: Call) -> Response {
 /// stay unless it names them.
 #[utoipa::path(
     put, path = "/v1/accounts/{key}/claims", operation_id = "replace_claims", tag = "tenants", request_body = Object,
-    params(("If-Match" = Option<String>, Header, description = "The account's ETag.")),
+    params(("reset" = Option<bool>, Query, description = "True also takes away the JetStream limits that the body leaves out. It lifts no revocation, and withdraws no key of claimward's.")),
     responses((status = 200, description = "Every server enforces it.", body = Receipt)),
 )]
 pub async fn replace_claims(call: Call) -> Response {
-    edit(call, Action::ReplaceClaims, ClaimsEdit::Replace).await
+    edit(call, Action::ReplaceClaims, &["cluster", "owner", "reset"]).await
 }
 
-async fn edit(call: Call, action: Action, kind: fn(Value) -> ClaimsEdit) -> Response {
-    call.write(action, Scope::Issue, &["cluster"], move |call, write| async move {
-        // An ETag that is not a generation number matches nothing.
-        let generations =
-            |tags: &str| tags.split(',').filter_map(|tag| tag.trim().trim_matches('"').parse().ok()).collect();
-        let expected = call.header("If-Match")?.filter(|tags| tags.trim() != "*").map(generations);
+async fn edit(call: Call, action: Action, parameters: &'static [&str]) -> Response {
+    call.write(action, Scope::Issue, parameters, move |call, write| async move {
         let text = call.text().await?;
         if text.trim().is_empty() {
             // Read as `{}`, an empty body would replace the claims with unlimited ones.
             return Err(malformed("the body is empty"));
         }
-        call.api.accounts.claims.edit_claims(&write, call.account()?, kind(parse_json(text)?), expected).await.map(Json)
+        let edit = match (action, call.flag("reset")?) {
+            (Action::Patch, _) => ClaimsEdit::Patch,
+            (_, false) => ClaimsEdit::Replace,
+            (_, true) => ClaimsEdit::Reset,
+        };
+        call.api.accounts.claims.edit_claims(&write, call.account()?, edit(parse_json(text)?)).await.map(Json)
+    })
+    .await
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Rollback {
+    generation: i64,
+}
+
+/// Roll an account back
+///
+/// Scopes as for a patch. The claims and roles of that generation become a new one. Revocations, a suspension, signing
+/// keys, shares and deleted roles stay as they are.
+#[utoipa::path(
+    post, path = "/v1/accounts/{key}/rollback", operation_id = "roll_back", tag = "tenants", request_body = Rollback,
+    responses((status = 200, description = "Every server enforces it.", body = Receipt)),
+)]
+pub async fn roll_back(call: Call) -> Response {
+    call.write(Action::Rollback, Scope::Issue, &["cluster"], |call, write| async move {
+        let Rollback { generation } = call.json().await?;
+        call.api.accounts.claims.roll_back(&write, call.account()?, generation).await.map(Json)
     })
     .await
 }

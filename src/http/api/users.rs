@@ -6,11 +6,11 @@ use axum::{Json, http::StatusCode, response::Response};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{call::Call, fields::AccessFields, problem::malformed};
+use super::{call::Call, fields::AccessFields, problem::malformed, tagged::Tagged};
 use crate::{
     accounts::{UserAnswer, UserDetails, UserRequest, UserView},
     claims::{UserAccess, UserKey},
-    model::{Action, Failure, Scope, parse_duration},
+    model::{Action, Failure, Scope, etag_of, parse_duration},
 };
 
 /// Without a role, permissions or grants the user may do everything in its account.
@@ -96,13 +96,13 @@ pub async fn list_users(call: Call) -> Result<Json<UserPage>, Failure> {
     get, path = "/v1/accounts/{key}/users/{user}", operation_id = "get_user", tag = "tenants",
     responses((status = 200, description = "The user, and what it was given.", body = UserDetails)),
 )]
-pub async fn get_user(call: Call) -> Result<Json<UserDetails>, Failure> {
+pub async fn get_user(call: Call) -> Result<Tagged<UserDetails>, Failure> {
     call.read(&["cluster"])?;
-    call.api
-        .accounts
-        .reads
-        .user(&call.caller, call.account()?, call.parameter("cluster"), user_in_path(&call)?)
-        .map(Json)
+    details(&call).map(|user| Tagged(Some(etag_of(&user)), user))
+}
+
+fn details(call: &Call) -> Result<UserDetails, Failure> {
+    call.api.accounts.reads.user(&call.caller, call.account()?, call.parameter("cluster"), user_in_path(call)?)
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -124,6 +124,9 @@ struct Reissue {
 pub async fn reissue_user(call: Call) -> Response {
     call.write(Action::ReissueUser, Scope::Issue, &["cluster"], |call, write| async move {
         let expires_in = lifetime(call.json::<Reissue>().await?.expires_in)?;
+        if !write.precondition.is_none() {
+            write.precondition.check(Some(&etag_of(&details(&call)?)))?;
+        }
         call.api.accounts.users.reissue_user(&write, call.account()?, user_in_path(&call)?, expires_in).await.map(Json)
     })
     .await

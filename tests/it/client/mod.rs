@@ -1,8 +1,10 @@
 //! The client commands, run as a person or a script would.
 
 mod accounts;
+mod apply;
 mod calling;
 mod clusters;
+mod documents;
 mod explain;
 mod logins;
 mod roles;

@@ -23,7 +23,7 @@ async fn only_an_account_that_every_server_has_takes_logins_rules_and_roles(setu
             reply.problem(status, code);
         }
     }
-    site.put_login("auth", "orders", cheap_password()).await.problem(409, "name_taken");
+    site.put_login("auth", "orders", cheap_password()).await.problem(409, "reserved_user");
     assert_eq!(site.api.get("/v1/logins").await.ok()["logins"], json!([]));
 
     site.nats.conf.accounts["NEW"] = json!({});
@@ -76,13 +76,13 @@ async fn the_global_account_takes_logins_that_cannot_overhear_the_callout(setup:
 
     let mut guests = [site.enter(&robot).await, site.enter(&member).await];
 
-    for n in 0..2 {
-        guests[n].assert_hears_itself("orders").await;
-        assert!(guests[n].may_subscribe(">").await && !guests[n].may_publish("$SYS.REQ.USER.AUTH").await);
-        assert!(!guests[n].may_publish("$SYS._INBOX.a.b").await);
+    for guest in &mut guests {
+        guest.assert_hears_itself("orders").await;
+        assert!(guest.may_subscribe(">").await && !guest.may_publish("$SYS.REQ.USER.AUTH").await);
+        assert!(!guest.may_publish("$SYS._INBOX.a.b").await);
         site.enter(&member).await;
-        guests[n].assert_open().await;
-        assert!(!guests[n].heard.contains("MSG $SYS.REQ") && !guests[n].heard.contains("MSG $SYS._INBOX"));
+        guest.assert_open().await;
+        assert!(!guest.heard.contains("MSG $SYS.REQ") && !guest.heard.contains("MSG $SYS._INBOX"));
     }
     assert_eq!(column(&site.api.get("/v1/connections?identity=robot").await.ok()["connections"], "account"), ["$G"]);
     assert_eq!(site.explain(json!({"name": "member", "password": PASSWORD})).await["account"], "$G");

@@ -5,7 +5,10 @@ use crate::callout::harness::*;
 const SUBJECTS: [&str; 7] = ["orders.new", "orders.secret", "orders.a.b", "billing", "a#b", "_INBOX.x", "other"];
 
 fn write_files(site: &Site, device: &Key, callout: &str) {
-    let (server, hash) = (&site.nats[0], bcrypt::hash(PASSWORD, 4).unwrap().replace("$2b$", "$2a$"));
+    let (server, hash) = (
+        &site.nats[0],
+        bcrypt::hash_with_salt(PASSWORD, 4, [7; 16]).unwrap().format_for_version(bcrypt::Version::TwoA),
+    );
     site.folder.write(
         "main-0/parts/rights.conf",
         "# Shared by several users.\r\nWRITER = {\r\n  publish = { allow: [\"orders.>\"], deny: orders.secret }\r\n  \
@@ -30,7 +33,7 @@ accounts {{
     users: [
       {{ user: writer, password: {hash}, permissions: $WRITER }},  # a hash is no variable
       {{ user: free, password: $SHARED }}
-      {{ user: service, password: $SHARED, permissions: {{ subscribe: "orders.>", allow_responses: true }} }}
+      {{ user: service, password: $SHARED, permissions: {{ subscribe: "orders.>", allow_responses: {{ max: 1k, expires: "1.5s" }} }} }}
       {{ user: browser, password: $SHARED, allowed_connection_types: [WEBSOCKET] }}
     ]
   }}
@@ -93,9 +96,9 @@ async fn each_imported_user_logs_in_as_before_with_the_same_permissions(setup: S
     site.ward.start().await;
     site.status_when(|status| status["reason"].to_string().contains("no auth_callout")).await;
     // The logins go first, so that nobody is locked out when the servers get the callout.
-    write_files(&site, &device, &callout);
     let said = import(&site, &[]).await.failed();
-    assert!(said.matches("a server lacks the callout").count() == 7 && said.contains("stays in nats.conf"), "{said}");
+    assert!(said.matches("a server lacks the callout").count() == 7 && !said.contains("left out"), "{said}");
+    write_files(&site, &device, &callout);
     site.nats[0].stop().await;
     site.nats[0].start(setup.version).await;
     site.settle().await;
@@ -103,8 +106,13 @@ async fn each_imported_user_logs_in_as_before_with_the_same_permissions(setup: S
 
     assert_eq!(observe(&site, &users).await, before);
     site.ward.wait_for_metric("claimward_callouts_total", &["outcome=allowed"], 6.0).await;
-    site.api.send("PATCH", "/v1/logins/free", json!({"permissions": {"pub": {"deny": [">"]}}})).await.delivered();
     assert_eq!(import(&site, &[]).await.succeeded().matches("exists, unchanged").count(), 7);
+    site.api.send("PATCH", "/v1/logins/free", json!({"permissions": {"pub": {"deny": [">"]}}})).await.delivered();
+    for name in ["writer", "clerk"] {
+        site.api.send("PATCH", &format!("/v1/logins/{name}"), json!({"password": "another"})).await.delivered();
+    }
+    let said = import(&site, &[]).await.failed();
+    assert!(said.contains("other permissions") && said.matches("another credential").count() == 2, "{said}");
     assert!(!site.enter(&users[1]).await.may_publish("other").await);
 }
 

@@ -49,3 +49,33 @@ async fn a_reload_lets_nobody_in_and_strands_nobody(setup: Setup) {
     }
     assert!(site.nats.running().all(|server| !server.process.log().contains("Failed to reload")));
 }
+
+on!(both a_leaf_node_that_outlasts_its_account_makes_the_deletion_of_its_login_a_503: one_config);
+async fn a_leaf_node_that_outlasts_its_account_makes_the_deletion_of_its_login_a_503(setup: Setup) {
+    let (mut site, port) = Site::start_with_leaf_port(setup).await;
+    site.password_login("edge", "orders").await;
+    site.password_login("other", "billing").await;
+    let _leaf = LeafNode::start(&site, &port, "edge", &format!("edge:{PASSWORD}")).await;
+    merge(&mut site.nats.conf.accounts, json!({"orders": null}));
+    site.nats.reload_server(0).await;
+    site.restart_ward().await;
+    assert!(LeafNode::is_linked(&site, "edge").await);
+
+    assert_mentions(&site.api.delete("/v1/logins/edge").await.problem(503, "undelivered")["detail"], "restart it");
+
+    site.api.delete("/v1/logins/other").await.delivered();
+    site.restart_servers().await;
+    site.api.delete("/v1/logins/edge").await.delivered();
+}
+
+on!(both servers_give_a_login_no_default_permissions: one_config);
+async fn servers_give_a_login_no_default_permissions(setup: Setup) {
+    let mut site = Site::prepare(setup);
+    site.nats.conf.accounts["orders"]["default_permissions"] = json!({"publish": "allowed"});
+    site.up().await;
+    let robot = site.token_login("robot", "orders").await;
+
+    assert!(site.enter(&robot).await.may_publish("other").await);
+    let explained = site.explain(json!({"token": robot.options["auth_token"], "publish": ["other"]})).await;
+    assert_eq!((&explained["publish"]["other"], &explained["warnings"]), (&json!(true), &json!([])));
+}

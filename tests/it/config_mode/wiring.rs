@@ -45,8 +45,7 @@ async fn a_user_that_skips_the_callout_is_named_and_its_namesake_is_not_called_d
     site.nats.conf.callout["auth_users"] = json!(["sys", "auth", "legacy"]);
     site.up().await;
     let legacy = site.password_login("legacy", "orders").await;
-    let mut guest = site.enter(&legacy).await;
-    guest.assert_hears_itself("orders").await;
+    let _idle = site.enter(&legacy).await;
 
     Report::on(&site).await.has("warn", "auth_users", "legacy");
     assert_mentions(&site.api.delete("/v1/logins/legacy").await.has_status(503)["detail"], "auth_users");

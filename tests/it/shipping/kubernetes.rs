@@ -15,6 +15,8 @@ async fn the_api_server_admits_both_bases_as_restricted() {
         control_plane.assert_admits_pods(&terminal, namespace, pods).await;
     }
 
+    write_access(&terminal);
+    assert!(!terminal.run("kubectl apply -k access").await.contains("Warning"));
     terminal.as_documented("kubernetes", "maintenance.yaml").await;
     let claim = "kubectl -n nats get pod maintenance -o jsonpath='{..claimName}'";
     terminal.run(&format!("kubectl -n nats get persistentvolumeclaim \"$({claim})\" -o name")).await;
@@ -119,6 +121,38 @@ async fn the_three_pods_provision_a_tenant_and_take_writes_while_one_is_replaced
 }
 
 #[tokio::test]
+async fn the_job_applies_its_config_map() {
+    let (terminal, kubelet, token) = start(1).await;
+    let api = kubelet.apis(&token).await.remove(0);
+    write_access(&terminal);
+    let objects = [kubelet.objects.clone(), terminal.objects("kubectl kustomize access").await].concat();
+    let pod = &object(&objects, "Job", "claimward-apply")["spec"]["template"]["spec"];
+    let container = &pod["containers"][0];
+    for (mount, volume) in list(&container["volumeMounts"]).iter().zip(list(&pod["volumes"])) {
+        for source in volume["projected"]["sources"].as_array().map_or(std::slice::from_ref(volume), Vec::as_slice) {
+            let (kind, field, named) = source
+                .get("secret")
+                .map_or(("ConfigMap", "data", &source["configMap"]), |it| ("Secret", "stringData", it));
+            let files = object(&objects, kind, text(&named["name"]))[field].as_object().unwrap();
+            for (name, content) in files
+                .iter()
+                .filter(|(name, _)| named.get("items").is_none_or(|it| column(it, "key").contains(&&***name)))
+            {
+                terminal.folder.write(&format!("job{}/{name}", text(&mount["mountPath"])), text(content));
+            }
+        }
+    }
+
+    let variables = list(&container["env"]).iter().map(|it| format!("{}={}", text(&it["name"]), text(&it["value"])));
+    let words =
+        ["command", "args"].into_iter().flat_map(|field| list(&container[field])).map(|word| text(word).to_owned());
+    let line = Vec::from_iter(variables.chain(words)).join(" ").replace("/etc/", "job/etc/");
+    terminal.run(&line.replace("claimward:4291", &kubelet.api_port(0).address())).await;
+
+    assert_eq!(api.accounts("owner=git").await[0]["name"], "acme");
+}
+
+#[tokio::test]
 async fn the_overlays_for_config_mode_log_a_client_in() {
     for (replicas, overlay) in [(" --replicas 3", "k8s/config-mode"), ("", "k8s/config-mode-single")] {
         let terminal = Terminal::open(&Folder::temporary());
@@ -188,6 +222,14 @@ async fn the_helm_values_have_the_same_sidecar_and_volumes() {
     assert_eq!(sidecar, pod["initContainers"][0]);
     assert_eq!([&patch[1]["value"], &patch[2]["value"]], [&pod["volumes"][0], &pod["volumes"][1]]);
     assert_eq!(values["podTemplate"]["merge"]["spec"]["securityContext"], pod["securityContext"]);
+}
+
+/// The folder that docs/apply.md describes.
+fn write_access(terminal: &Terminal) {
+    let page = std::fs::read_to_string(in_repository("docs/apply.md")).unwrap();
+    let kustomization = page.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
+    terminal.folder.write("access/kustomization.yaml", kustomization.replace("IMAGE", &format!("{IMAGE:?}")));
+    terminal.folder.write("access/acme.yaml", "kind: Account\nname: acme\n");
 }
 
 /// The page's commands for three pods, or with the changes that it names for one.

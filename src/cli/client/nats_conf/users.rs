@@ -93,9 +93,7 @@ fn login_of(user: &Block, id: &str, account: &str, defaults: Option<&Value>) -> 
     let mut login = Block::new();
     if let Some(written) = get(user, &["permission", "permissions", "authorization"]).or(defaults) {
         let own = permissions(written.as_object().ok_or("its permissions are not a block")?)?;
-        // A server would give a login without any its account's default permissions.
-        let own = if own.is_empty() { json!({"pub": {"allow": [">"]}}) } else { own.into() };
-        login.insert("permissions".into(), own);
+        login.extend((!own.is_empty()).then(|| ("permissions".into(), own.into())));
     }
     let types = texts(get(user, &["allowed_connection_types", "connection_types", "clients"]))?;
     if !types.is_empty() {
@@ -125,7 +123,7 @@ fn permissions(written: &Block) -> Result<Block, String> {
     let (max, ttl) = match get(written, &["allow_responses", "publish_allow_responses"]) {
         None | Some(Value::Bool(false)) => return Ok(permissions),
         Some(Value::Object(limits)) => (
-            get(limits, &["max", "max_msgs", "max_messages", "max_responses"]).map_or(Some(0), Value::as_i64),
+            get(limits, &["max", "max_msgs", "max_messages", "max_responses"]).map_or(Some(0), count),
             get(limits, &["expires", "expiration", "ttl"]).map_or(Some(0), |time| nanoseconds(time.as_str()?)),
         ),
         Some(_) => (Some(0), Some(0)),
@@ -133,6 +131,12 @@ fn permissions(written: &Block) -> Result<Block, String> {
     let (max, ttl) = max.zip(ttl).ok_or("the max or the expires of its allow_responses cannot be read")?;
     permissions.insert("resp".into(), json!({"max": max, "ttl": ttl}));
     Ok(permissions)
+}
+
+/// Servers read `1k` as 1000, and `1kb` as 1024.
+fn count(value: &Value) -> Option<i64> {
+    let written = || value.as_str()?.to_lowercase().replace("kb", "kib").parse::<bytesize::ByteSize>().ok();
+    value.as_i64().or_else(|| written()?.as_u64().try_into().ok())
 }
 
 fn nanoseconds(duration: &str) -> Option<i64> {

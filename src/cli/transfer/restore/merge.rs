@@ -11,8 +11,8 @@ use crate::{
     clock,
     config::Config,
     model::{
-        Account, AuthPolicy, AuthRecord, Ban, Change, Idempotency, Issuer, Lease, LegacyRoster, Login, MasterKeyRecord,
-        NamedRole, ObservedJwt, RawRecord, Record, Share, Signing, SizeLimit, Version,
+        Account, ApiToken, AuthPolicy, AuthRecord, Ban, Change, Idempotency, Issuer, Lease, LegacyRoster, Login,
+        MasterKeyRecord, NamedRole, ObservedJwt, RawRecord, Record, Share, Signing, SizeLimit, Version,
     },
     store::{RowName, Salvaged, Snapshot, Store, StoreError},
 };
@@ -27,7 +27,7 @@ pub struct Merge<'a> {
     /// The replaced store went on from the backup, so where they differ it is the later.
     is_successor: bool,
     position: Version,
-    /// The logins, issuers, roles and shares that the replaced store has, by kind and name.
+    /// The logins, issuers, roles, shares and tokens that the replaced store has, by kind and name.
     seen: HashSet<(String, String)>,
     changes: Vec<Change>,
 }
@@ -54,6 +54,7 @@ impl<'a> Merge<'a> {
             self.delete_unseen::<Issuer>()?;
             self.delete_unseen::<Share>()?;
             self.delete_unseen::<NamedRole>()?;
+            self.delete_unseen::<ApiToken>()?;
         }
         self.report.evidence =
             span.filter(|_| is_whole).map(|(first, last)| ((!self.is_successor).then_some(first), last));
@@ -126,6 +127,7 @@ impl<'a> Merge<'a> {
             Issuer::KIND => self.take_auth_record::<Issuer>(name, theirs)?,
             Share::KIND => self.take_auth_record::<Share>(name, theirs)?,
             NamedRole::KIND => self.take_auth_record::<NamedRole>(name, theirs)?,
+            ApiToken::KIND => self.take_auth_record::<ApiToken>(name, theirs)?,
             _ => return Ok(false),
         }
         Ok(true)
