@@ -1,4 +1,4 @@
-# The configuration and nats-0's store, for what needs claimward stopped. docs/kubernetes.md has the commands.
+# The configuration and nats-0's store, for what needs claimward stopped. docs/how-to/kubernetes.md has the commands.
 apiVersion: v1
 kind: Pod
 metadata:

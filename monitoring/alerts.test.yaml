@@ -17,7 +17,7 @@ tests:
           - exp_labels: {severity: critical, job: claimward, instance: a}
             exp_annotations:
               summary: claimward at a does not answer. Its server can load no account.
-              runbook: docs/alerts.md#claimwarddown
+              runbook: docs/reference/alerts.md#claimwarddown
   - name: the targets vanish
     interval: 1m
     input_series:
@@ -31,7 +31,7 @@ tests:
           - exp_labels: {severity: warning, job: claimward}
             exp_annotations:
               summary: Prometheus has no target with the job claimward, so no other alert can fire.
-              runbook: docs/alerts.md#claimwardnotscraped
+              runbook: docs/reference/alerts.md#claimwardnotscraped
   - name: busy is not stuck, and replicas share one alert
     interval: 1m
     input_series:
@@ -46,7 +46,7 @@ tests:
           - exp_labels: {severity: critical, cluster: main}
             exp_annotations:
               summary: A change in main is stored, and not every server enforces it.
-              runbook: docs/alerts.md#claimwardundelivered
+              runbook: docs/reference/alerts.md#claimwardundelivered
       - {alertname: ClaimwardUndelivered, eval_time: 10m}
   - name: one replica cannot write
     interval: 1m
@@ -62,7 +62,7 @@ tests:
           - exp_labels: {severity: critical, cluster: main, instance: a}
             exp_annotations:
               summary: claimward at a cannot write to main, so revocations fail.
-              runbook: docs/alerts.md#claimwardnotwritable
+              runbook: docs/reference/alerts.md#claimwardnotwritable
   - name: an absent server is noticed before it is forgotten
     interval: 1m
     input_series:
@@ -77,7 +77,7 @@ tests:
           - exp_labels: {severity: critical, cluster: main}
             exp_annotations:
               summary: A server of main is silent, and may still be serving clients.
-              runbook: docs/alerts.md#claimwardserverabsent
+              runbook: docs/reference/alerts.md#claimwardserverabsent
       - {alertname: ClaimwardServerAbsent, eval_time: 8m}
   - name: a rolling restart has an hour
     interval: 1m
@@ -92,7 +92,7 @@ tests:
           - exp_labels: {severity: warning, cluster: main}
             exp_annotations:
               summary: A rotation in main waits for servers to trust the new key.
-              runbook: docs/alerts.md#claimwardrotationwaiting
+              runbook: docs/reference/alerts.md#claimwardrotationwaiting
   - name: a move is left unconfirmed
     interval: 1m
     input_series:
@@ -106,7 +106,7 @@ tests:
           - exp_labels: {severity: warning, cluster: main}
             exp_annotations:
               summary: The URL of main has changed, and nobody has confirmed the move.
-              runbook: docs/alerts.md#claimwardmovepending
+              runbook: docs/reference/alerts.md#claimwardmovepending
   - name: one repair counts, and an old one does not
     interval: 1m
     input_series:
@@ -119,7 +119,7 @@ tests:
           - exp_labels: {severity: warning, cluster: main}
             exp_annotations:
               summary: A server of main held another JWT than the store. It was repaired.
-              runbook: docs/alerts.md#claimwarddrift
+              runbook: docs/reference/alerts.md#claimwarddrift
       - {alertname: ClaimwardDrift, eval_time: 45m}
   - name: the halves of a change may arrive apart
     interval: 1m
@@ -135,7 +135,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: claimward at a has rejected its new configuration, and runs on the old one.
-              runbook: docs/alerts.md#claimwardconfigrejected
+              runbook: docs/reference/alerts.md#claimwardconfigrejected
   - name: wrong passwords and one error are no outage
     interval: 1m
     input_series:
@@ -151,7 +151,7 @@ tests:
           - exp_labels: {severity: critical, cluster: main}
             exp_annotations:
               summary: Logins to main are denied through no fault of the clients.
-              runbook: docs/alerts.md#claimwardcallouterrors
+              runbook: docs/reference/alerts.md#claimwardcallouterrors
   - name: the callout loses its connection
     interval: 1m
     input_series:
@@ -165,7 +165,7 @@ tests:
           - exp_labels: {severity: critical, cluster: main, instance: a}
             exp_annotations:
               summary: claimward at a admits no logins to main.
-              runbook: docs/alerts.md#claimwardcalloutnotready
+              runbook: docs/reference/alerts.md#claimwardcalloutnotready
   - name: an account nears its expiry
     interval: 1m
     input_series:
@@ -179,7 +179,7 @@ tests:
           - exp_labels: {severity: warning, cluster: main}
             exp_annotations:
               summary: Accounts in main have expired, or will within 14 days.
-              runbook: docs/alerts.md#claimwardaccountsexpiring
+              runbook: docs/reference/alerts.md#claimwardaccountsexpiring
   - name: an account's JWT fills up
     interval: 1m
     input_series:
@@ -192,7 +192,7 @@ tests:
           - exp_labels: {severity: warning, cluster: main}
             exp_annotations:
               summary: Account JWTs in main are nearly too large for another revocation.
-              runbook: docs/alerts.md#claimwardaccountsnearlyfull
+              runbook: docs/reference/alerts.md#claimwardaccountsnearlyfull
   - name: the operator JWT expires 14 days and 70 minutes from the start
     interval: 1m
     input_series:
@@ -206,7 +206,7 @@ tests:
           - exp_labels: {severity: critical, cluster: main}
             exp_annotations:
               summary: The operator JWT of main expires within 14 days.
-              runbook: docs/alerts.md#claimwardoperatorexpiring
+              runbook: docs/reference/alerts.md#claimwardoperatorexpiring
   - name: a key is removed too early
     interval: 1m
     input_series:
@@ -220,7 +220,7 @@ tests:
           - exp_labels: {severity: critical, cluster: main}
             exp_annotations:
               summary: Accounts in main are signed by a key that the operator JWT does not list.
-              runbook: docs/alerts.md#claimwarduntrustedaccounts
+              runbook: docs/reference/alerts.md#claimwarduntrustedaccounts
   - name: damage that a replica repairs at once is no alert
     interval: 1m
     input_series:
@@ -233,7 +233,7 @@ tests:
           - exp_labels: {severity: critical, cluster: main, instance: a}
             exp_annotations:
               summary: The store of a has damaged records.
-              runbook: docs/alerts.md#claimwarddamagedrecords
+              runbook: docs/reference/alerts.md#claimwarddamagedrecords
   - name: a replica that catches up now and then is not behind
     interval: 1m
     input_series:
@@ -248,7 +248,7 @@ tests:
           - exp_labels: {severity: warning, cluster: main, replica: nats-2}
             exp_annotations:
               summary: The replica nats-2 of main stays behind the log.
-              runbook: docs/alerts.md#claimwardreplicalagging
+              runbook: docs/reference/alerts.md#claimwardreplicalagging
   - name: a replica is cut off, and in touch with itself
     interval: 1m
     input_series:
@@ -263,7 +263,7 @@ tests:
           - exp_labels: {severity: critical, cluster: main, replica: nats-2}
             exp_annotations:
               summary: The replica nats-2 of main is out of touch with another.
-              runbook: docs/alerts.md#claimwardreplicaoutoftouch
+              runbook: docs/reference/alerts.md#claimwardreplicaoutoftouch
   - name: a pod leaves cleanly, and does not come back
     interval: 1m
     input_series:
@@ -280,7 +280,7 @@ tests:
           - exp_labels: {severity: warning, cluster: main}
             exp_annotations:
               summary: The log of main is on fewer servers than it should be.
-              runbook: docs/alerts.md#claimwardtoofewservers
+              runbook: docs/reference/alerts.md#claimwardtoofewservers
   - name: the log grows, and a replica knows no limit
     interval: 1m
     input_series:
@@ -297,7 +297,7 @@ tests:
           - exp_labels: {severity: warning, cluster: main}
             exp_annotations:
               summary: The replicas' log of main is more than 80% full.
-              runbook: docs/alerts.md#claimwardlogfilling
+              runbook: docs/reference/alerts.md#claimwardlogfilling
   - name: a server boots too early
     interval: 1m
     input_series:
@@ -311,4 +311,4 @@ tests:
           - exp_labels: {severity: warning, cluster: main, instance: a}
             exp_annotations:
               summary: The server beside a started without an account that it needed.
-              runbook: docs/alerts.md#claimwardserverrestartneeded
+              runbook: docs/reference/alerts.md#claimwardserverrestartneeded

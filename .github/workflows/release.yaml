@@ -34,7 +34,7 @@ jobs:
         run: |
           name="claimward-$GITHUB_REF_NAME-linux-$(uname -m)"
           mkdir dist "$name"
-          cp -r target/release/claimward LICENSE README.md docs k8s monitoring systemd "$name"
+          cp -r target/release/claimward LICENSE ./*.md docs k8s monitoring systemd "$name"
           tar -czf "dist/$name.tar.gz" "$name"
           docker save "claimward:$GITHUB_REF_NAME" | gzip >"dist/$name.image.tar.gz"
       - uses: actions/upload-artifact@v4

@@ -134,7 +134,7 @@ impl Background {
             Work::Retirement => return self.signing_keys.retire_due(&op).await,
             Work::Compaction => return Box::pin(self.compactor.compact(&op)).await,
         }
-        info!(cluster, account = %key, "finished a tear-down, sweep, lock-out or purge");
+        info!(cluster, account = %key, "finished work that an earlier request had left");
         Ok(())
     }
 

@@ -68,7 +68,10 @@ impl ClaimEdits {
             if account.source != read.source || account.overlay.roles != read.overlay.roles {
                 return Err(Failure::new(Code::Stale, "the account has just been edited; read its history again"));
             }
-            let claims = claims.clone().with_revocations_of(&account.source_claims()?);
+            let earlier = account.source_claims()?.with_exports(&account.removed_exports);
+            let mut claims = claims.clone().with_revocations_of(&earlier);
+            claims.add_export_revocations_of(&earlier)?;
+            account.note_removed_exports(&earlier, &claims)?;
             let changes_authority = account.replace_claims(claims, clock::now())?;
             roles.iter().try_for_each(|(name, role)| account.put_role(name, role.clone()))?;
             Ok(Edited { changes_authority, warnings: warnings.clone(), ..Edited::default() })

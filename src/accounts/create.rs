@@ -126,12 +126,12 @@ impl Tenants {
             (Ok(Some(State::Active)), Some(created)) => return Ok(created),
             (Ok(_), _) => {
                 if let Err(error) = self.unique_ids.release(&names, key).await {
-                    error!(account = %key, %error, "a failed creation's names will be free only at its deadline");
+                    error!(account = %key, %error, "a tenant's creation failed, and its external_id and idempotency key stay taken until its deadline");
                 }
                 "the account was torn down"
             }
             (Err(error), None) => {
-                error!(account = %key, %error, "a failed creation will be torn down only at its deadline");
+                error!(account = %key, %error, "a tenant's creation failed, and it will be deleted only after its deadline");
                 "the account will be torn down"
             }
             (Err(error), Some(created)) => {

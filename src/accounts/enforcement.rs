@@ -210,7 +210,7 @@ impl Pass<'_> {
             let (cluster, account, connections) = (&self.op.deliverer.cluster.name, self.op.key, ids.len());
             self.session.kick_each(&server.id, ids).await.map_err(|error| on(server, error))?;
             if connections > 0 {
-                info!(cluster, server = server.name, %account, connections, "closed connections that a change missed");
+                info!(cluster, server = server.name, %account, connections, "closed connections that servers left open after a change");
             }
             Ok::<_, String>(server.id.clone())
         });

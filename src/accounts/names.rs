@@ -83,7 +83,7 @@ impl AccountNames {
         if !outcome.as_ref().is_err_and(|failure| failure.code == Code::NoQuorum)
             && let Err(error) = end_claim::<NameClaim>(&self.store, &self.log, id, op.key).await
         {
-            warn!(account = %op.key, %error, "a name stays claimed until its write's deadline");
+            warn!(account = %op.key, %error, "a failed write keeps an account name reserved until its deadline");
         }
         outcome
     }

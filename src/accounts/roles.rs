@@ -53,7 +53,13 @@ pub struct Roles {
 }
 
 impl Roles {
-    pub fn list(&self, caller: &Caller, key: AccountKey, cluster: Option<&str>) -> Result<Vec<RoleView>, Failure> {
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        key: AccountKey,
+        cluster: Option<&str>,
+    ) -> Result<Vec<RoleView>, Failure> {
+        self.store.flush_lazy_writes().await?;
         let account = self.locator.visible(caller, key, cluster)?;
         account.overlay.roles.keys().map(|name| self.view(&account, name)).collect()
     }
@@ -75,13 +81,14 @@ impl Roles {
         Ok((roles.collect::<Result<_, _>>()?, accounts.last().filter(|_| more).map(|last| last.key.to_string())))
     }
 
-    pub fn get(
+    pub async fn get(
         &self,
         caller: &Caller,
         key: AccountKey,
         cluster: Option<&str>,
         name: &str,
     ) -> Result<RoleView, Failure> {
+        self.store.flush_lazy_writes().await?;
         self.view(&self.locator.visible(caller, key, cluster)?, name)
     }
 

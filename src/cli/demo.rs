@@ -43,10 +43,12 @@ pub struct Demo {
     nats: Vec<String>,
     dir: PathBuf,
     mode: Mode,
+    /// Nothing runs afterwards, so there is nothing to try next.
+    once: bool,
 }
 
 impl Demo {
-    pub fn new(replicas: &[Arc<Config>], dir: &Path) -> Result<Self, Error> {
+    pub fn new(replicas: &[Arc<Config>], dir: &Path, once: bool) -> Result<Self, Error> {
         let cluster = replicas.first().and_then(|config| config.clusters.get(config.default_cluster.as_ref()?));
         let cluster = cluster.ok_or("dev needs a default_cluster")?;
         let path = dir.join(init::TOKEN);
@@ -58,6 +60,7 @@ impl Demo {
             token_file: shell_word(&path),
             dir: dir.to_owned(),
             mode: cluster.mode(),
+            once,
             nats: cluster.url.servers().map(str::to_owned).collect(),
         })
     }
@@ -90,13 +93,12 @@ impl Demo {
         self.send(Method::PUT, path.into(), login).await?;
         let client = self.log_in(None, Some(password), CancellationToken::new()).await?;
         let (api, url, token_file, file) = (&self.apis[0], &self.nats[0], &self.token_file, shell_word(&file));
-        say(format!(
+        say("\n4. The login is back, and a client is logged in as demo.")?;
+        self.suggest(format!(
             r#"
-4. The login is back, and a client is logged in as demo.
-
 Try next:
 
-  nats -s {url} --user demo --password "$(cat {file})" pub greetings hello
+  claimward connect --server {url} --name demo --password-file {file} --echo greetings
   auth="Authorization: Bearer $(cat {token_file})"
   curl -H "$auth" {api}/v1/connections?account=APP
   curl -H "$auth" {api}/v1/logins/app -X PUT -d '{{"account": "APP", "token": true}}'
@@ -136,7 +138,7 @@ Try next:
         say("\n5. DELETE /v1/logins/demo closed that connection, and the password no longer works.")?;
 
         let (api, token_file) = (&self.apis[0], &self.token_file);
-        say(format!(
+        self.suggest(format!(
             r#"
 Try next:
 
@@ -148,6 +150,10 @@ Try next:
   curl -H "$auth" {api}/v1/audit
 "#
         ))
+    }
+
+    fn suggest(&self, commands: String) -> Result<(), Error> {
+        say(if self.once { "\nTo keep both running and try your own requests, leave out --once." } else { &commands })
     }
 
     async fn send(&self, method: Method, path: String, body: Value) -> Result<Value, Error> {

@@ -61,7 +61,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let mut logged_in = None;
     let outcome = tokio::select! {
         () = signals.stop() => Ok(false),
-        shown = demonstrate(&mut pods, &dir) => shown.map(|client| logged_in = client).map(|()| !once),
+        shown = demonstrate(&mut pods, &dir, once) => shown.map(|client| logged_in = client).map(|()| !once),
     };
     let outcome = match outcome {
         // A signal that came just as the demonstration ended has reached only this listener.
@@ -95,7 +95,7 @@ fn prepare(dir: &Path, setup: &init::Setup) -> Result<(), Error> {
 }
 
 /// Returns the client that the demonstration leaves connected, if there is one.
-async fn demonstrate(pods: &mut [Pod], dir: &Path) -> Result<Option<async_nats::Client>, Error> {
+async fn demonstrate(pods: &mut [Pod], dir: &Path, once: bool) -> Result<Option<async_nats::Client>, Error> {
     let mut starts_left = 1;
     if pods.len() > 1 {
         starts_left = CLUSTER_STARTS;
@@ -114,7 +114,7 @@ async fn demonstrate(pods: &mut [Pod], dir: &Path) -> Result<Option<async_nats::
     // Logging starts only now: until the servers are up it would show nothing but failed connections.
     logging::Options::text(Level::ERROR).install();
     let configs: Vec<_> = pods.iter().map(|pod| pod.service.reconciler.config()).collect();
-    let demo = Demo::new(&configs, dir)?;
+    let demo = Demo::new(&configs, dir, once)?;
     tokio::select! {
         shown = demo.run() => shown,
         (ended, ..) = select_all(pods.iter_mut().map(|pod| Box::pin(pod.server.ended()))) => Err(ended),

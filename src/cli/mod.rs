@@ -9,6 +9,8 @@ mod files;
 mod init;
 mod logging;
 mod output;
+#[cfg(test)]
+mod reference;
 mod rekey;
 mod serve;
 mod transfer;
@@ -24,7 +26,10 @@ use self::{
 
 /// A sidecar for nats-server that answers 200 only when every server enforces the change
 #[derive(Parser)]
-#[command(version)]
+#[command(
+    version,
+    after_help = "New here? Run `claimward dev` for a demonstration, or `claimward init site` to set up your own."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -46,7 +51,7 @@ enum Command {
         #[command(flatten)]
         options: init::Options,
     },
-    /// Run claimward beside a nats-server, and show a tenant's life
+    /// Run claimward beside a nats-server, and show a tenant, a client and a revocation
     Dev(dev::Options),
     /// Change the master key. claimward must be stopped
     Rekey(rekey::Options),

@@ -289,7 +289,7 @@ impl Adopter {
             (Err(failure), _) if failure.code.is_temporary() => return Err(failure),
             // Claimward's own access comes first, and nothing is pushed of an account that is not stored.
             (Err(error), stored) if stored.is_none() || error.code == Code::ProtectedAccount => {
-                warn!(cluster = cluster.name, account = %key, %error, "a server's JWT was not adopted");
+                warn!(cluster = cluster.name, account = %key, %error, "an account JWT on a server was not copied into the store; mend it, and push it");
                 return Ok(false);
             }
             (Err(error), _) => {
@@ -318,7 +318,7 @@ impl Adopter {
                 _ => Err("it is of another account, or not every server trusts its issuer".to_owned()),
             }
         };
-        let refused = |error: &String| warn!(cluster = self.cluster.name, account = %key, error, "a server's JWT was not adopted");
+        let refused = |error: &String| warn!(cluster = self.cluster.name, account = %key, error, "an account JWT on a server was not copied into the store; mend it, and push it");
         let mut found: Vec<ObservedJwt> =
             tokens.into_iter().filter_map(|token| read(token).inspect_err(refused).ok()).collect();
         found.retain(|found| !found.is_provisional());

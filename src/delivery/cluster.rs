@@ -13,6 +13,7 @@ use tokio::{
     sync::{Notify, watch},
     time::Instant,
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{
     config_mode::OwnAccounts,
@@ -50,6 +51,8 @@ pub struct Cluster {
     pub own_accounts: Mutex<Option<OwnAccounts>>,
     pub(super) store: Store,
     pub(super) wakeups: Wakeups,
+    /// Cancelled when claimward stops, and closes its connections itself.
+    pub(super) stopping: CancellationToken,
     settings: watch::Sender<Arc<Settings>>,
 }
 
@@ -121,6 +124,7 @@ impl Cluster {
             own_accounts: Mutex::default(),
             store,
             wakeups: Wakeups::default(),
+            stopping: CancellationToken::new(),
             settings: watch::Sender::new(Arc::new(settings)),
         }
     }

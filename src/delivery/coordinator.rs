@@ -171,7 +171,7 @@ impl Coordinator {
             let now = link.until(|link| Some(summary(link)).filter(|now| *now != logged)).await;
             let (holder, present, absent) = &now;
             match *holder == logged.0 {
-                true => info!(cluster, present, ?absent, "the roster has changed"),
+                true => info!(cluster, present, ?absent, "the list of servers has changed"),
                 false => info!(cluster, holder, "the lease has changed hands"),
             }
             logged = now;

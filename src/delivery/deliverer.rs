@@ -100,6 +100,7 @@ impl Deliverer {
 
     /// To be called while the background work still runs.
     pub async fn stop(&self) {
+        self.cluster.stopping.cancel();
         self.coordinator.resign(Instant::now() + RESIGN_WITHIN).await;
         news::say_goodbye(&self.cluster.log).await;
     }

@@ -112,7 +112,7 @@ impl<'a> DriftCheck<'a> {
                 continue;
             };
             if let Err(error) = self.verify_all(&session, keys.into_iter().collect(), false, Repush::Importers).await {
-                warn!(cluster = self.cluster.name, %error, "a recent change could not be read back; the drift check will");
+                warn!(cluster = self.cluster.name, %error, "a recent change could not be read back; the next drift check will compare it");
                 self.cluster.wakeups.check_drift.notify_one();
             }
         }
@@ -213,7 +213,7 @@ impl<'a> DriftCheck<'a> {
             Ok(false) => {}
             Err(failure) if failure.code != Code::Undelivered => return Err(failure),
             Err(error) => {
-                error!(cluster = self.cluster.name, %error, "a server differs from the store");
+                error!(cluster = self.cluster.name, %error, "a server holds another JWT than the store, which cannot be adopted or replaced yet");
                 return Ok(true);
             }
         }

@@ -141,7 +141,7 @@ impl<'a> Heartbeats<'a> {
                 info!(replica = name, "a replica is in touch");
                 self.whole_at = Instant::now();
             }
-            Heard::TooMany => warn!(replica = name, "there are too many replicas"),
+            Heard::TooMany => warn!(replica = name, "there are too many replicas, so one is ignored"),
             Heard::Known | Heard::Duplicate => {}
         }
         heard == Heard::Duplicate || (heard == Heard::Newcomer && self.heard_holder().is_none())
@@ -149,7 +149,7 @@ impl<'a> Heartbeats<'a> {
 
     async fn speak(&mut self) {
         if let Err(error) = self.report() {
-            error!(%error, "the other replicas cannot be told how this one is doing");
+            error!(%error, "cannot send a heartbeat to the other replicas");
         }
         let (hello, peers) = (Box::new(self.replica.peers.hello()), &self.replica.peers);
         if self.is_holder() {
@@ -232,7 +232,11 @@ impl<'a> Heartbeats<'a> {
         let (Replica { peers, progress, .. }, link) = (self.replica, &self.deliverer.cluster.link);
         let lapsed = Vec::from_iter(peers.table.borrow().lapsed(Instant::now()).map(|(hello, at)| (hello.clone(), at)));
         for (hello, _) in lapsed.into_iter().filter(|(_, certain_at)| progress.is_current_since(*certain_at)) {
-            warn!(replica = hello.name, has_left = hello.is_leaving, "a replica is out of touch");
+            warn!(
+                replica = hello.name,
+                has_left = hello.is_leaving,
+                "a replica is out of touch; writes fail while its server runs"
+            );
             self.deliverer.coordinator.handle(Event::Fence(hello.report.connections));
             peers.table.send_modify(|table| table.stop_awaiting(&hello.name));
         }

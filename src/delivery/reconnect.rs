@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::{Instant, sleep};
-use tracing::error;
+use tracing::{error, info};
 
 use super::cluster::Cluster;
 use crate::{
@@ -14,6 +14,8 @@ use crate::{
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// Servers start after claimward, so for this long it is no error that none has answered yet.
+const SERVERS_START_WITHIN: Duration = Duration::from_secs(60);
 
 /// Why a session is no longer used.
 pub enum Ended {
@@ -33,8 +35,10 @@ pub async fn stay_connected<F: Future<Output = Ended>>(
     let (mut pauses, mut throttle, mut settings) =
         (backoff.build(), LogThrottle::default(), cluster.settings_changes());
     let (mut advertised, mut next) = (Vec::new(), None);
+    let (started, mut has_had_answer) = (Instant::now(), false);
     loop {
         let (target, mut session) = (cluster.settings().target(role), None);
+        let has_target = matches!(target, Some(Ok(_)));
         let hold = async {
             let (url, endpoint) = match &target {
                 None => return std::future::pending().await,
@@ -45,6 +49,7 @@ pub async fn stay_connected<F: Future<Output = Ended>>(
                 Some(session) => Ok(session),
                 None => connect(cluster, url, endpoint, &advertised).await,
             };
+            has_had_answer |= !matches!(connected, Err(NatsError::Unreachable(..)));
             match connected {
                 Ok(connected) => serve(session.insert(connected).clone(), url.clone()).await,
                 Err(error) => Ended::Because(error.to_string()),
@@ -73,13 +78,17 @@ pub async fn stay_connected<F: Future<Output = Ended>>(
             }
             Ended::Because(reason) => {
                 on_loss(&reason);
-                if target.is_some() && throttle.is_due(&reason) {
+                if target.is_some() && !cluster.stopping.is_cancelled() && throttle.is_due(&reason) {
                     let consequence = match role {
                         Role::System => "no system connection: writes fail, lookups go on",
                         Role::Callout => "no callout connection: nobody can log in through it",
                         Role::Replica => "no connection to the log: writes fail, lookups go on",
                     };
-                    error!(cluster = cluster.name, reason, "{consequence}");
+                    if has_target && !has_had_answer && started.elapsed() < SERVERS_START_WITHIN {
+                        info!(cluster = cluster.name, reason, "waiting for nats-server to start; {consequence}");
+                    } else {
+                        error!(cluster = cluster.name, reason, "{consequence}; will try again");
+                    }
                 }
                 sleep(pauses.next().unwrap_or(LONGEST_PAUSE)).await;
             }

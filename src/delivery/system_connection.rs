@@ -82,7 +82,7 @@ impl SystemConnection<'_> {
                     // A replica's ping finds nobody if its server is just stopping.
                     Err(NatsError::NoResponders) if !is_shared => break NOT_SYSTEM.into(),
                     Err(error) => break error.to_string(),
-                    Ok(None) => warn!(cluster = cluster.name, "a reply to the roll call could not be read"),
+                    Ok(None) => warn!(cluster = cluster.name, "a server's reply to a ping could not be read"),
                     Ok(Some(presence)) => {
                         coordinator.handle(Event::Answer(presence));
                         if !std::mem::replace(&mut is_shared, true) {
@@ -152,7 +152,10 @@ impl SystemConnection<'_> {
         let is_open = self.session.is_open(server, *client).await?;
         if is_open {
             self.session.kick(server, *client).await?;
-            warn!(cluster = self.cluster.name, server, client, "closed an earlier connection of ours");
+            warn!(
+                cluster = self.cluster.name,
+                server, client, "closed an earlier connection of claimward's, so that no old push arrives late"
+            );
         }
         Ok(is_open)
     }
@@ -176,7 +179,10 @@ impl SystemConnection<'_> {
         let before = self.cluster.link.read(|link| link.roster.get(id).map(|member| member.wiring.clone()));
         match &wiring {
             _ if before.as_ref() == Some(&wiring) => {}
-            Wiring::Broken(reason) => error!(cluster, server, reason, "a server is not wired"),
+            Wiring::Broken(reason) => error!(
+                cluster,
+                server, reason, "a server is not wired to this claimward, so writes fail; run `claimward doctor`"
+            ),
             Wiring::Unreached => {
                 warn!(cluster, server, "no known address leads to a server, so its callout is not proven")
             }

@@ -64,7 +64,7 @@ impl Direct {
             false => self.take(&deliverer, &session, &message).await,
         };
         if let Err(error) = outcome {
-            warn!(cluster = deliverer.cluster.name, %error, "a direct push could not be dealt with; the drift check will");
+            warn!(cluster = deliverer.cluster.name, %error, "a push over NATS could not be checked; the next drift check will repair it");
         }
     }
 

@@ -56,10 +56,11 @@ impl Author<'_> {
         edit: impl FnOnce(Option<&T>) -> Result<Option<T>, Failure>,
     ) -> Result<AuthRecord<T>, Failure> {
         stored.iter().try_for_each(|record| require_reach(self.caller, name, record))?;
-        self.precondition.check(stored.as_ref().and_then(AuthRecord::etag).as_deref())?;
-        let mut record = match edit(stored.as_ref().and_then(|record| record.policy.as_ref()))? {
-            None if stored.is_none() => return Err(not_found::<T>(name)),
-            policy => AuthRecord::with(stored, policy, clock::now()),
+        let holds = self.precondition.check(stored.as_ref().and_then(AuthRecord::etag).as_deref());
+        let mut record = match edit(stored.as_ref().and_then(|record| record.policy.as_ref())) {
+            // Before the precondition, as for another tenant's, so that the two look alike.
+            Ok(None) if stored.is_none() => return Err(not_found::<T>(name)),
+            policy => AuthRecord::with(stored, holds.and(policy)?, clock::now()),
         };
         if record.policy.is_some() && (self.owner.is_some() || !T::KEEPS_OWNER) {
             record.managed_by = self.owner.map(str::to_owned);

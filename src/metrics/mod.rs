@@ -91,10 +91,10 @@ pub struct ReplicaLevels {
 type Gauge = (&'static str, &'static str, Option<&'static str>, fn(&Levels) -> Vec<(Option<String>, i64)>);
 
 const GAUGES: &[Gauge] = &[
-    ("accounts", "Accounts, by state.", Some("state"), |levels| {
+    ("accounts", "Accounts that are pending, active, suspended or deleted.", Some("state"), |levels| {
         levels.accounts.iter().map(|(state, count)| (Some(state.name()), *count)).collect()
     }),
-    ("servers", "Servers in the roster.", Some("state"), |levels| {
+    ("servers", "Known servers that are present or absent.", Some("state"), |levels| {
         vec![(Some("present".into()), levels.present_servers), (Some("absent".into()), levels.absent_servers)]
     }),
     ("undelivered_accounts", "Accounts that not every server has confirmed.", None, |levels| one(levels.undelivered)),
@@ -120,7 +120,12 @@ const GAUGES: &[Gauge] = &[
     ("untrusted_accounts", "Accounts whose issuer the operator JWT does not list.", None, |levels| {
         one(levels.untrusted)
     }),
-    ("damaged_records", "Records that were found to fail their checksum.", None, |levels| one(levels.damaged)),
+    (
+        "damaged_records",
+        "Records that failed their checksum, and are not repaired.",
+        None,
+        |levels| one(levels.damaged),
+    ),
     ("operator_expiry_timestamp_seconds", "When the operator JWT expires, if it does.", None, |levels| {
         levels.operator_expires_at.map(one).unwrap_or_default()
     }),
@@ -169,7 +174,11 @@ impl Metrics {
         let callout = HistogramOpts::from(options("callout_seconds", "From receiving an auth callout to its answer."))
             .buckets(vec![0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0]);
         Self {
-            callouts: counter("callouts_total", "Auth callouts, by how they ended.", &["cluster", "method", "outcome"]),
+            callouts: counter(
+                "callouts_total",
+                "Auth callouts: allowed, denied, or error if the fault is claimward's.",
+                &["cluster", "method", "outcome"],
+            ),
             callout_denials: counter(
                 "callout_denials_total",
                 "Auth callouts that did not admit, by reason.",
@@ -183,11 +192,19 @@ impl Metrics {
             callout_seconds: register(&registry, HistogramVec::new(callout, &["cluster"])),
             pushes: counter(
                 "pushes_total",
-                "Requests that write to an account, by how they ended.",
+                "Writes to accounts: delivered, undelivered (503) or rejected (4xx).",
                 &["cluster", "outcome"],
             ),
-            acks: counter("acks_total", "Servers' replies to pushes.", &["cluster", "outcome"]),
-            lookups: counter("lookups_total", "Accounts that servers asked for.", &["cluster", "via", "outcome"]),
+            acks: counter(
+                "acks_total",
+                "Servers' replies to pushes: confirmed, refused, wrong_account, malformed or silent.",
+                &["cluster", "outcome"],
+            ),
+            lookups: counter(
+                "lookups_total",
+                "Accounts that servers asked for, via http or nats: hit, miss or error.",
+                &["cluster", "via", "outcome"],
+            ),
             revocations: counter("revocations_total", "Revocations that were stored.", &["cluster"]),
             resigned: counter("resigned_total", "Stored account JWTs that claimward signed again.", &["cluster"]),
             drift_repaired: counter(
@@ -240,6 +257,33 @@ impl Metrics {
             delivery_seconds: self.delivery_seconds.with_label_values(&[name]),
             acks: outcomes.map(|outcome| (outcome, self.acks.with_label_values(&[name, &outcome.name()]))),
         }
+    }
+
+    /// Also those that have no sample yet, which a registry leaves out.
+    #[cfg(test)]
+    pub fn families(&self) -> Vec<prometheus::core::Desc> {
+        let gauges = self.gauges.lock();
+        let others: [&dyn Collector; 15] = [
+            &self.pushes,
+            &self.acks,
+            &self.lookups,
+            &self.revocations,
+            &self.resigned,
+            &self.drift_repaired,
+            &self.delivery_seconds,
+            &self.callouts,
+            &self.callout_denials,
+            &self.server_denials,
+            &self.callout_seconds,
+            &self.responses,
+            &self.refused_connections,
+            &self.config_rejected,
+            &self.tasks,
+        ];
+        let all = others.into_iter().chain(gauges.iter().map(|gauge| gauge as &dyn Collector));
+        let mut families = Vec::from_iter(all.flat_map(Collector::desc).cloned());
+        families.sort_by(|one, other| one.fq_name.cmp(&other.fq_name));
+        families
     }
 
     /// Prometheus text, with gauges for the given clusters only.

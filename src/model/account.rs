@@ -35,6 +35,9 @@ pub struct Account {
     pub enforcement: Option<Enforcement>,
     #[serde(default)]
     pub history: Generations,
+    /// Exports that an edit has removed, for their revocations, which hold again if the export comes back.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed_exports: Vec<serde_json::Value>,
     /// The `owner` that a request has given it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub managed_by: Option<String>,
@@ -229,6 +232,7 @@ impl Account {
             imports: BTreeSet::new(),
             enforcement: None,
             history: Generations::default(),
+            removed_exports: Vec::new(),
             managed_by: None,
         }
     }

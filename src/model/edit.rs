@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Account, Code, Failure};
-use crate::claims::{AccountClaims, Target, UnixTime};
+use crate::claims::{AccountClaims, MAX_JWT_BYTES, Target, UnixTime};
 
 pub enum ClaimsEdit {
     /// A merge patch on the source's claims.
@@ -32,19 +32,22 @@ pub struct Edited {
 impl Account {
     pub fn edit_claims(&mut self, edit: &ClaimsEdit, now: UnixTime) -> Result<Edited, Failure> {
         let (source, body, mut edited) = (self.source_claims()?, edit.body(), Edited::default());
+        let earlier = source.clone().with_exports(&self.removed_exports);
         let mut claims = match edit {
             ClaimsEdit::Patch(patch) => source.patched(patch)?,
             ClaimsEdit::Replace(claims) => source.replaced(self.key, claims)?,
             ClaimsEdit::Reset(claims) => {
                 let mut claims = source.reset(self.key, claims)?;
-                claims.add_export_revocations_of(&source)?;
+                claims.add_export_revocations_of(&earlier)?;
+                self.note_removed_exports(&earlier, &claims)?;
                 return Ok(Edited { changes_authority: self.replace_claims(claims, now)?, ..edited });
             }
         };
         let names = |field: &str| body["nats"].get(field).is_some();
         if names("exports") {
-            edited.changes_authority |= claims.keep_export_revocations(&source)?;
+            edited.changes_authority |= claims.keep_export_revocations(&earlier)?;
         }
+        self.note_removed_exports(&earlier, &claims)?;
         if names("signing_keys") {
             self.withdraw_omitted_keys(&claims, &mut edited)?;
         }
@@ -60,6 +63,15 @@ impl Account {
             edited.warnings.push(warning);
         }
         Ok(edited)
+    }
+
+    pub fn note_removed_exports(&mut self, earlier: &AccountClaims, claims: &AccountClaims) -> Result<(), Failure> {
+        self.removed_exports = earlier.exports_removed_by(claims);
+        if Value::from(self.removed_exports.clone()).to_string().len() > MAX_JWT_BYTES {
+            let detail = "nats.exports: the revocations of removed exports take more than 1 MiB; lift some first";
+            return Err(Failure::new(Code::TooLarge, detail));
+        }
+        Ok(())
     }
 
     /// Callers see claimward's own signing key in the served claims, so a `signing_keys` that leaves it out withdraws it.

@@ -1,5 +1,5 @@
 //! What servers leave undone when an account's claims change, and which open connections must be closed for it.
-//! docs/claims.md goes through the fields.
+//! docs/reference/claims.md goes through the fields.
 
 use std::{collections::BTreeSet, time::Duration};
 

@@ -96,19 +96,22 @@ impl Account {
         }
         let present = self.editable()?;
         let (mut state, mut since) = (json!(present), Vec::new());
+        // A role that was deleted and made again is another role.
+        let mut lasting = Vec::from_iter(present.roles.keys());
         let damaged = |_| Failure::new(Code::StoreUnavailable, "the account's history is damaged");
         let later = self.history.entries.iter().rev().filter(|entry| entry.generation > generation);
         for undo in later.filter_map(|entry| entry.undo.as_ref()) {
             since.push(AccountClaims::deserialize(&state["claims"]).map_err(damaged)?);
             merge_patch(&mut state, undo);
+            lasting.retain(|name| state["roles"].get(name).is_some());
         }
         let Editable { mut claims, mut roles } = serde_json::from_value(state).map_err(damaged)?;
         since.iter().try_for_each(|later| claims.add_export_revocations_of(later))?;
         let mut warnings =
             Vec::from_iter(claims.keep_authority_of(&present.claims).map(|field| format!("{field} stays as it is")));
-        let deleted = roles.keys().filter(|name| !present.roles.contains_key(*name));
+        let deleted = roles.keys().filter(|name| !lasting.contains(name));
         warnings.extend(deleted.map(|name| format!("role {name} was deleted, and its users stay out")));
-        roles.retain(|name, _| present.roles.contains_key(name));
+        roles.retain(|name, _| lasting.contains(&name));
         Ok((Editable { claims, roles }, warnings))
     }
 

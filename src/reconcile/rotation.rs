@@ -148,7 +148,9 @@ impl Controller {
             Err(error) if error.code.is_temporary() && !self.services.store.is_damaged(&cluster.name, key) => {
                 return Err(error);
             }
-            Err(error) => warn!(cluster = cluster.name, account = %key, %error, "an account keeps its old signature"),
+            Err(error) => {
+                warn!(cluster = cluster.name, account = %key, %error, "an account could not be signed with the new key, and keeps its old signature")
+            }
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Drives `protocol` against a model of servers and replicas, from a seed. docs/testing.md says how to run it.
+//! Drives `protocol` against a model of servers and replicas, from a seed. CONTRIBUTING.md says how to run it.
 
 mod accounts;
 mod network;

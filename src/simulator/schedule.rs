@@ -193,7 +193,7 @@ fn forget(world: &mut World, server: usize) {
     }
 }
 
-/// docs/delivery.md lists these as outside the promise. They still have to converge.
+/// docs/promise.md lists these as outside the promise. They still have to converge.
 fn excuse(world: &mut World, server: usize) {
     world.servers.all[server].is_excused |=
         world.is_alone() || world.servers.all[server].accounts.resolver != Resolver::Url;

@@ -118,7 +118,7 @@ impl Store {
         if let Err(StoreError::Damaged(name)) = &outcome {
             let mut rows = self.0.damage.rows.lock();
             if rows.len() < MAX_NAMED && rows.insert(name.clone()) {
-                error!(record = %name, "a record fails its checksum, and is not used");
+                error!(record = %name, "a record fails its checksum, and is not used; check the disk, and restore a backup");
                 self.0.damage.found.notify_one();
             }
         }

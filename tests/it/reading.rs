@@ -166,10 +166,10 @@ async fn the_committed_openapi_document_matches_the_routes() {
     let served = rig.api.anonymous().get("/openapi.json").await.ok();
 
     assert!(served["paths"]["/v1/accounts/{key}"]["put"].is_object());
-    if std::env::var("UPDATE_OPENAPI").is_ok_and(|value| value == "1") {
+    if std::env::var("UPDATE_DOCS").is_ok_and(|value| value == "1") {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(&path, format!("{served:#}\n")).unwrap();
     }
     let committed: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
-    assert!(served == committed, "docs/openapi.json is stale: run this test with UPDATE_OPENAPI=1");
+    assert!(served == committed, "docs/openapi.json is stale: run this test with UPDATE_DOCS=1");
 }

@@ -54,7 +54,7 @@ async fn a_rollback_undoes_no_denial_of_any_kind() {
     rig.push(&account).await.delivered();
     let id = account.id.clone();
     let wide = json!({"permissions": {"pub": {"allow": ["a", "b"]}}});
-    for role in ["edited", "deleted"] {
+    for role in ["edited", "deleted", "remade"] {
         rig.api.put_role(&id, role, wide.clone()).await.delivered();
     }
     let (member, former) = (
@@ -74,6 +74,9 @@ async fn a_rollback_undoes_no_denial_of_any_kind() {
     rig.api.patch(&id, json!({"nats": {"exports": null}})).await.delivered();
     rig.api.put_role(&id, "edited", json!({"permissions": {"pub": {"allow": ["a"]}}})).await.delivered();
     rig.api.delete(&format!("/v1/accounts/{id}/roles/deleted?force=true")).await.delivered();
+    rig.api.delete(&format!("/v1/accounts/{id}/roles/remade")).await.delivered();
+    rig.api.put_role(&id, "remade", json!({"permissions": {"pub": {"allow": ["a"]}}})).await.delivered();
+    let newcomer = rig.api.user_with(&id, json!({"role": "remade"})).await;
     rig.api.rotate_key(&id, json!({"grace": "0s"})).await.delivered();
     rig.api.suspend(&id).await.delivered();
 
@@ -83,6 +86,7 @@ async fn a_rollback_undoes_no_denial_of_any_kind() {
     rig.nats.assert_refuses(&member).await;
     rig.api.resume(&id).await.delivered();
     assert!(rig.nats[0].connect(&member).await.may_publish("b").await && rig.nats[0].admits(&account.user()).await);
+    assert!(!rig.nats[0].connect(&newcomer).await.may_publish("b").await);
     for user in [&retired, &former, &rotated] {
         rig.nats.assert_refuses(user).await;
     }

@@ -97,7 +97,7 @@ async fn the_documented_confined_user_can_work_under_its_prefix_and_nowhere_else
     let rig = Rig::start(setup.with_jetstream()).await;
     let account = Account::named("shop").with_storage(8 * MIB);
     rig.push(&account).await.delivered();
-    let example = std::fs::read(in_repository("docs/confined-user.json")).unwrap();
+    let example = std::fs::read(in_repository("docs/examples/confined-user.json")).unwrap();
     let user = User::issued(&rig.api.issue(&account.id, serde_json::from_slice(&example).unwrap()).await.created());
     let (mut client, mut service) = (rig.nats[0].connect(&user).await, rig.nats[0].connect(&user).await);
     client.inbox_prefix = "_INBOX_orders".to_owned();

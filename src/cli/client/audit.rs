@@ -13,7 +13,7 @@ use crate::model::parse_time;
 
 #[derive(Args)]
 pub struct Filter {
-    /// Only about this account, by name or public key
+    /// Only about this account, by name, external id or public key
     #[arg(long)]
     account: Option<String>,
     /// Only by the token with this name, or by claimward itself

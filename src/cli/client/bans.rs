@@ -17,7 +17,10 @@ pub enum Command {
     /// List bans
     List,
     /// Show a ban
-    Get { name: String },
+    Get {
+        /// The ban's name
+        name: String,
+    },
     /// Close the connections of one person or one device on every server, and keep it out
     #[command(group = ArgGroup::new("whom").required(true))]
     Set {
@@ -32,6 +35,7 @@ pub enum Command {
         /// The fingerprint of the device's client certificate
         #[arg(long, value_name = "HEX", group = "whom")]
         certificate_sha256: Option<String>,
+        /// Why, for whoever reads the list
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
         /// Lift it after this long, such as 24h
@@ -39,7 +43,10 @@ pub enum Command {
         expires_in: Option<String>,
     },
     /// Lift a ban
-    Delete { name: String },
+    Delete {
+        /// The ban's name
+        name: String,
+    },
 }
 
 pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Error> {

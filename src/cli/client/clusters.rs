@@ -34,11 +34,17 @@ pub enum Command {
     /// Confirm a cluster's move to the URL that is now configured
     Move(Move),
     /// Stop waiting for an absent server. Be sure that it no longer serves clients
-    Forget { cluster: String, server: String },
+    Forget {
+        /// The cluster's name
+        cluster: String,
+        /// The server's name, as `clusters status` shows it
+        server: String,
+    },
 }
 
 #[derive(Args)]
 pub struct Move {
+    /// The cluster's name
     cluster: String,
     /// What becomes of the accounts on the old cluster
     #[arg(long, value_name = "FATE")]
@@ -69,14 +75,17 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
         }
         Command::Status { cluster, watch, timeout } => {
             let limit = checked("--timeout", parse_duration(&timeout))?;
-            let route = clusters.join(match cluster {
-                Some(name) => name,
-                None => only_cluster(api).await?,
-            });
+            let read = async || {
+                let name = match &cluster {
+                    Some(name) => name.clone(),
+                    None => only_cluster(api).await?,
+                };
+                api.get(clusters.clone().join(name)).await
+            };
             if !watch {
-                return output.show(&api.get(route).await?, describe);
+                return output.show(&read().await?, describe);
             }
-            let status = watch::until_ready(api, route, limit, output).await?;
+            let status = watch::until_ready(read, limit, output).await?;
             output::warn(&status);
             if output.json { Ok(()) } else { say("").and_then(|()| describe(&status)) }
         }

@@ -13,7 +13,7 @@ use super::{
 
 #[derive(Args)]
 pub struct Filter {
-    /// Only in this account, by name or public key
+    /// Only in this account, by name, external id or public key
     #[arg(long)]
     account: Option<String>,
     /// Only of this login, user or issuer/NAME/SUBJECT

@@ -22,15 +22,20 @@ pub enum Command {
     /// List issuers
     List,
     /// Show an issuer and its rules
-    Get { name: String },
+    Get {
+        /// The issuer's name
+        name: String,
+    },
     /// Create an issuer, or replace the whole of it. A change ends the connections whose outcome it changes
     Set {
+        /// The issuer's name
         name: String,
         /// JSON with "issuer", "audience" and "rules", or - for standard input
         file: PathBuf,
     },
     /// Delete an issuer and end its connections
     Delete {
+        /// The issuer's name
         name: String,
         #[command(flatten)]
         consent: Consent,
@@ -84,9 +89,7 @@ async fn definition(api: &Api, file: &Path) -> Result<Value, Error> {
     let mut definition = input::object("the issuer", file)?;
     // What `get --json` prints can be edited and set again.
     if let Some(fields) = definition.as_object_mut() {
-        fields.retain(|field, _| {
-            !matches!(field.as_str(), "name" | "state" | "problems" | "etag" | "owner" | "enforced")
-        });
+        fields.retain(|field, _| !matches!(field.as_str(), "name" | "state" | "problems"));
     }
     for rule in definition.get_mut("rules").and_then(Value::as_array_mut).into_iter().flatten() {
         let cluster = rule["cluster"].as_str().map(str::to_owned);

@@ -26,18 +26,22 @@ use crate::{
 pub enum Command {
     /// List logins
     List {
-        /// Only those of this account, by name or public key
+        /// Only those of this account, by name, external id or public key
         #[arg(long)]
         account: Option<String>,
     },
     /// Show a login, without its secret
-    Get { name: String },
+    Get {
+        /// The login's name
+        name: String,
+    },
     /// Create a login, or change what is named and keep the rest. A change ends its connections
     Set(Box<Login>),
     /// Take over the users of a nats.conf, for a cluster in config mode
     Import(Import),
     /// Delete a login and end its connections
     Delete {
+        /// The login's name
         name: String,
         #[command(flatten)]
         consent: Consent,
@@ -47,8 +51,9 @@ pub enum Command {
 #[derive(Args)]
 #[command(group = ArgGroup::new("credential"))]
 pub struct Login {
+    /// The login's name
     name: String,
-    /// The account that clients enter, by name or public key. A new login needs it, and a credential
+    /// The account that clients enter, by name, external id or public key. A new login needs it, and a credential
     #[arg(long)]
     account: Option<String>,
     #[command(flatten)]

@@ -7,6 +7,7 @@ mod audit;
 mod bans;
 mod cells;
 mod clusters;
+mod connect;
 mod connections;
 mod credentials;
 mod declared;
@@ -80,6 +81,8 @@ pub enum Command {
     },
     /// Print the JSON Schema of the documents, for editors
     Schema,
+    /// Connect to nats-server as a client, to try a credential
+    Connect(connect::Attempt),
     /// Show who is connected, on every server
     Connections {
         #[command(flatten)]
@@ -106,7 +109,7 @@ pub enum Command {
     },
     /// Show clusters, confirm a move, forget a server
     Clusters(Call<clusters::Command>),
-    /// Refill the log that replicas share
+    /// Rebuild the stream that replicas share
     Replication(Call<replication::Command>),
     /// Show who did what, oldest first
     Audit {
@@ -116,7 +119,10 @@ pub enum Command {
         options: Options,
     },
     /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]
@@ -157,6 +163,7 @@ pub async fn run(command: Command) -> Result<(), Error> {
         },
         Command::Dump { owner, options } => options.run(owner, declared::dump).await,
         Command::Schema => declared::print_schema(),
+        Command::Connect(attempt) => connect::run(attempt).await,
         Command::Connections { filter, options } => options.run(filter, connections::list).await,
         Command::Denials { filter, limit, options } => options.run((filter, limit), connections::denials).await,
         Command::Explain { login, options } => options.run(login, explain::run).await,

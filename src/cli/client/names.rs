@@ -100,7 +100,7 @@ struct NoSuchAccount(String);
 pub fn check_is_no_secret(name: &str) -> Result<(), Error> {
     if text::looks_like_seed(name.trim()) || name.trim().starts_with("eyJ") || name.contains("-----BEGIN ") {
         let found = text::describe(name.trim());
-        return Err(wrong_call(format!("expected an account's name or public key, found {found}")));
+        return Err(wrong_call(format!("expected an account's name, external id or public key, found {found}")));
     }
     Ok(())
 }

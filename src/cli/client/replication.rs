@@ -14,7 +14,7 @@ use super::{
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Refill a log that is lost, from the replica that is furthest ahead. A log that is whole is left alone
+    /// Rebuild a lost stream from the replica that is furthest ahead. A healthy stream is left alone
     Reseed {
         /// Seed from the replica at --url, whatever the others hold. Those that hold more stop following
         #[arg(long)]

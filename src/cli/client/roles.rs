@@ -26,13 +26,15 @@ pub enum Command {
     Get {
         #[command(flatten)]
         account: AccountArg,
+        /// The role's name
         role: String,
     },
-    /// Create a role, or replace the whole of it. A change closes its users' connections, and binds when they return
+    /// Create a role, or replace the whole of it. A change closes its users' connections, and they reconnect with the new role
     #[command(group = ArgGroup::new("whole").args(["file"]).conflicts_with("PrivilegeFlags"))]
     Set {
         #[command(flatten)]
         account: AccountArg,
+        /// The role's name
         role: String,
         /// The role as JSON, or - for standard input, in place of the flags
         file: Option<PathBuf>,
@@ -43,6 +45,7 @@ pub enum Command {
     Delete {
         #[command(flatten)]
         account: AccountArg,
+        /// The role's name
         role: String,
         /// Delete it all the same, and shut its users out
         #[arg(long)]

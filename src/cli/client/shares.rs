@@ -17,16 +17,20 @@ use crate::claims::text::quote;
 pub enum Command {
     /// List shares
     List {
-        /// Only those from or to this account, by name or public key
+        /// Only those from or to this account, by name, external id or public key
         #[arg(long)]
         account: Option<String>,
     },
     /// Show a share
-    Get { name: String },
+    Get {
+        /// The share's name
+        name: String,
+    },
     /// Let one account use a stream or a service of another
     Set(Share),
     /// Withdraw a share
     Delete {
+        /// The share's name
         name: String,
         #[command(flatten)]
         consent: Consent,
@@ -36,8 +40,9 @@ pub enum Command {
 #[derive(Args)]
 #[command(group = ArgGroup::new("kind").required(true))]
 pub struct Share {
+    /// The share's name
     name: String,
-    /// The account that publishes or answers, by name or public key
+    /// The account that publishes or answers, by name, external id or public key
     #[arg(long, value_name = "ACCOUNT")]
     from: String,
     /// The account that gets to use it

@@ -21,9 +21,13 @@ pub enum Command {
     /// List the tokens that were made through the API
     List,
     /// Show what a token may do
-    Get { name: String },
+    Get {
+        /// The token's name
+        name: String,
+    },
     /// Make a token. An earlier one of this name stops working
     Set {
+        /// The token's name
         name: String,
         /// What it may do, separated by commas
         #[arg(long, required = true, value_delimiter = ',', value_parser = PossibleValuesParser::new(["read", "push", "issue", "revoke", "purge", "admin"]))]
@@ -41,7 +45,10 @@ pub enum Command {
         cluster: ClusterArg,
     },
     /// Delete a token
-    Delete { name: String },
+    Delete {
+        /// The token's name
+        name: String,
+    },
 }
 
 pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Error> {

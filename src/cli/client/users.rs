@@ -64,7 +64,7 @@ pub enum Command {
 #[command(override_usage = "claimward users revoke [OPTIONS] <ACCOUNT> <USER>
        claimward users revoke [OPTIONS] <--jwt <FILE>|--creds <FILE>>")]
 pub struct Revocation {
-    /// The account's name or public key
+    /// The account's name, external id or public key
     #[arg(requires = "user")]
     account: Option<String>,
     /// The user's public key, or '*' for every JWT issued until now
@@ -85,7 +85,7 @@ pub struct Revocation {
 #[derive(Args)]
 #[command(group = ArgGroup::new("whom").required(true).args(["account", "creds"]))]
 pub struct Reissue {
-    /// The account's name or public key
+    /// The account's name, external id or public key
     #[arg(requires = "user")]
     account: Option<String>,
     /// The user's public key. Then --out gets only the JWT

@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     Error,
-    api::{Api, Refusal, Route, Unanswered},
+    api::{Refusal, Unanswered},
     cells::{cell, items, json_text},
     output::{Output, note},
     say,
@@ -17,9 +17,13 @@ use super::{
 const POLL: Duration = Duration::from_millis(500);
 
 /// Prints a line for each change, and returns the last status.
-pub async fn until_ready(api: &Api, route: Route, limit: Duration, output: Output) -> Result<Value, Error> {
+pub async fn until_ready(
+    read: impl AsyncFn() -> Result<Value, Error>,
+    limit: Duration,
+    output: Output,
+) -> Result<Value, Error> {
     let mut watch = Watch { output, latest: None, bar: None };
-    let outcome = timeout(limit, watch.follow(api, route)).await;
+    let outcome = timeout(limit, watch.follow(read)).await;
     watch.hide_bar();
     outcome.unwrap_or_else(|_| {
         let latest = watch.latest.as_deref().unwrap_or("no answer");
@@ -35,9 +39,9 @@ struct Watch {
 }
 
 impl Watch {
-    async fn follow(&mut self, api: &Api, route: Route) -> Result<Value, Error> {
+    async fn follow(&mut self, read: impl AsyncFn() -> Result<Value, Error>) -> Result<Value, Error> {
         loop {
-            match api.get(route.clone()).await {
+            match read().await {
                 Ok(status) => {
                     // The exit status says whether the cluster got ready, so a closed pipe is a failure here.
                     self.show(&status).map_err(|error| format!("cannot print the status: {error}"))?;
@@ -45,8 +49,8 @@ impl Watch {
                         return Ok(status);
                     }
                 }
-                // claimward may be restarted during a rotation. A first failure is more likely a wrong URL.
-                Err(error) if self.latest.is_some() && is_transient(&error) => {
+                // claimward may still be starting, or be restarted during a rotation.
+                Err(error) if is_transient(&error) => {
                     if self.has_changed(error.to_string()) {
                         self.hide_bar();
                         note(&format!("warning: {error}"));

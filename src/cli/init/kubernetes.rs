@@ -86,6 +86,6 @@ pub(super) fn next_steps(dir: &str, &Setup { mode, replicas, .. }: &Setup) -> St
 it out of version control. The API speaks TLS, and its clients need {dir}/{CERTIFICATE}.
 
 Apply it and {dir}/{CONFIG_MAP} together with {base}{count}.
-docs/kubernetes.md has the commands."
+docs/how-to/kubernetes.md has the commands."
     )
 }

@@ -84,10 +84,10 @@ pub(super) fn files(keys: Keys, setup: &Setup) -> Result<Vec<NewFile>, Error> {
     Ok(files)
 }
 
-pub(super) fn next_steps(dir: &Path, setup: &Setup) -> String {
+pub(super) fn next_steps(dir: &Path, setup: &Setup) -> Result<String, Error> {
     let order = match setup.replicas {
-        _ if setup.mode == Mode::Config => "Start both, in any order:",
-        1 => "Start claimward first, since nats-server exits if its resolver does not answer:",
+        _ if setup.mode == Mode::Config => "Start both, each in a terminal of its own:",
+        1 => "Start both, each in a terminal of its own. claimward comes first, or nats-server exits:",
         _ => "Start each claimward, and its nats-server once /readyz on its ops port answers 200:",
     };
     let commands = pod_folders(dir, setup.replicas).into_iter().map(|pod| {
@@ -95,13 +95,27 @@ pub(super) fn next_steps(dir: &Path, setup: &Setup) -> String {
         format!("\n\n  claimward serve --config {pod}/{CONFIG}\n  (cd {pod} && nats-server -c {SERVER_CONFIG})")
     });
     let (commands, dir): (String, _) = (commands.collect(), shell_word(dir));
-    match setup.mode {
-        Mode::Operator => format!("Back up {dir}/master.key apart from the data folder.\n\n{order}{commands}"),
-        Mode::Config => format!(
-            "\n{order}{commands}\n\nThen make a login:\n\n  \
-             claimward logins set robot --account APP --generate-token --out robot.token --token-file {dir}/{TOKEN}"
+    let pods = setup.ports.assign(setup.replicas)?;
+    let (api, server) = (pods[0].api, pods[0].nats);
+    let (reminder, issue, credential) = match setup.mode {
+        Mode::Operator => (
+            format!("Back up {dir}/master.key apart from the data folder.\n"),
+            "accounts create orders --out app.creds",
+            "--creds app.creds",
         ),
-    }
+        Mode::Config => (
+            String::new(),
+            "logins set app --account APP --generate-token --out app.token",
+            "--login-token-file app.token",
+        ),
+    };
+    Ok(format!(
+        "{reminder}\n{order}{commands}\n\nThen connect a client:\n\n  \
+         export CLAIMWARD_URL=http://127.0.0.1:{api} CLAIMWARD_API_TOKEN_FILE={dir}/{TOKEN}\n  \
+         claimward clusters status --watch\n  \
+         claimward {issue}\n  \
+         claimward connect {credential} --server nats://127.0.0.1:{server} --echo greetings"
+    ))
 }
 
 /// A server before 2.11.2 refuses to start with `default_sentinel`. One that cannot be run here is taken to be as old.

@@ -58,7 +58,7 @@ pub fn run(dir: &Path, options: &Options) -> Result<(), Error> {
         kubernetes::next_steps(&shown, &options.setup)
     } else {
         write(dir, &options.setup)?;
-        local::next_steps(dir, &options.setup)
+        local::next_steps(dir, &options.setup)?
     };
     let first = match options.setup.mode {
         Mode::Operator => format!(

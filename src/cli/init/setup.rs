@@ -18,7 +18,7 @@ pub struct Setup {
     /// How many servers there are, each with a claimward beside it: 1, 3 or 5
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = replicas)]
     pub replicas: usize,
-    /// The nats-server that will run, 2.10 or later. Its version decides whether `default_sentinel` is set
+    /// The nats-server that will run, 2.10.17 or later. Its version decides whether `default_sentinel` is set
     #[arg(long, value_name = "PATH", default_value = "nats-server")]
     pub nats_server: PathBuf,
     #[command(flatten)]

@@ -173,7 +173,7 @@ impl Call {
             outcome.map_err(|failure| Failure { detail: write.caller.redact(&failure.detail), ..failure })
         });
         task.await.map(IntoResponse::into_response).unwrap_or_else(|error| {
-            error!(%error, "a write was cut short");
+            error!(%error, "a write ended without an answer; the caller should repeat it");
             interrupted().into_response()
         })
     }

@@ -19,7 +19,7 @@ use crate::{
     model::{Action, AuthRecord, ExternalIdTemplate, Failure, Issuer, Provider, Receipt, Rule, RuleAccount, Scope},
 };
 
-#[derive(Serialize, Deserialize, ToSchema)]
+#[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct IssuerTerms {
     /// The tokens' `iss`. Without a `jwks_url` the keys are discovered from it.
@@ -42,6 +42,16 @@ struct IssuerTerms {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schema(value_type = Vec<Object>, required = false)]
     erased_rules: Vec<Map<String, Value>>,
+    // What a read shows is sent back to keep its erased rules, so these are passed over.
+    #[serde(default, skip_serializing, rename = "etag")]
+    #[schema(ignore)]
+    _etag: Value,
+    #[serde(default, skip_serializing, rename = "owner")]
+    #[schema(ignore)]
+    _owner: Value,
+    #[serde(default, skip_serializing, rename = "enforced")]
+    #[schema(ignore)]
+    _enforced: Value,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -79,11 +89,22 @@ impl IssuerTerms {
         let Provider { issuer, jwks_url, ca_file, bearer_token_file } = provider;
         let erased_rules = rules.iter().filter(|rule| rule.erased).map(Rule::as_erased).collect();
         let rules = rules.into_iter().filter(|rule| !rule.erased).map(IssuerRule::of).collect();
-        Self { issuer, audience, subject_claim, jwks_url, ca_file, bearer_token_file, rules, erased_rules }
+        Self {
+            issuer,
+            audience,
+            subject_claim,
+            jwks_url,
+            ca_file,
+            bearer_token_file,
+            rules,
+            erased_rules,
+            ..Self::default()
+        }
     }
 
     fn request(self) -> Result<IssuerRequest, Failure> {
-        let Self { issuer, audience, subject_claim, jwks_url, ca_file, bearer_token_file, rules, erased_rules } = self;
+        let Self { issuer, audience, subject_claim, jwks_url, ca_file, bearer_token_file, rules, erased_rules, .. } =
+            self;
         let rules = rules.into_iter().map(IssuerRule::request).collect::<Result<_, _>>()?;
         let provider = Provider { issuer, jwks_url, ca_file, bearer_token_file };
         Ok(IssuerRequest { provider, audience, subject_claim, rules, erased_rules })

@@ -41,6 +41,8 @@ use utoipa::OpenApi;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use self::body::MemoryBudget;
+#[cfg(test)]
+pub use self::problem::status as status_of;
 pub use self::{issuers::read_issuer, state::Api};
 use crate::{
     metrics::Metrics,

@@ -44,7 +44,7 @@ impl IntoResponse for Failure {
     }
 }
 
-fn status(code: Code) -> StatusCode {
+pub fn status(code: Code) -> StatusCode {
     use Code::*;
     match code {
         Malformed => StatusCode::BAD_REQUEST,

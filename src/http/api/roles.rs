@@ -68,7 +68,7 @@ pub async fn get(call: Call) -> Result<Tagged<RoleView>, Failure> {
     let (accounts, name) = (&call.api.accounts, call.segment("role"));
     let role = match call.named_account()? {
         Some((found, account)) => accounts.named_roles.get(&found.cluster.name, account, name)?,
-        None => accounts.roles.get(&call.caller, call.account()?, call.parameter("cluster"), name)?,
+        None => accounts.roles.get(&call.caller, call.account()?, call.parameter("cluster"), name).await?,
     };
     Ok(Tagged(role.managed.etag.clone(), role))
 }
@@ -89,7 +89,7 @@ pub async fn list(call: Call) -> Result<Json<RoleList>, Failure> {
     call.read(&["cluster"])?;
     let roles = match call.named_account()? {
         Some((found, account)) => call.api.accounts.named_roles.list_checked(&found.cluster, account).await?,
-        None => call.api.accounts.roles.list(&call.caller, call.account()?, call.parameter("cluster"))?,
+        None => call.api.accounts.roles.list(&call.caller, call.account()?, call.parameter("cluster")).await?,
     };
     Ok(Json(RoleList { roles }))
 }

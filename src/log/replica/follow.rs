@@ -26,6 +26,8 @@ use crate::{
     store::{ReceivedEntry, Store, StoreError},
 };
 
+/// Servers that have just started elect a leader first, and replicas then race to create the stream.
+const JETSTREAM_STARTS_WITHIN: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 
 const INSPECT_EVERY: Duration = Duration::from_secs(2);
@@ -46,12 +48,17 @@ pub(super) struct Follower<'a> {
 
 impl Follower<'_> {
     pub async fn run(&self, session: &Session) {
-        let mut throttle = LogThrottle::default();
+        let (mut throttle, mut has_followed) = (LogThrottle::default(), false);
         loop {
             let Err(error) = self.follow(&self.progress.stream(session.clone())).await;
             let was_current = self.progress.state.borrow().confirmed_at.is_some();
+            has_followed |= was_current;
             if throttle.is_due(&error.to_string()) || was_current {
-                error!(reason = %error, "not following the log: writes fail, lookups go on");
+                if has_followed || error.is_lasting() || session.opened_at().elapsed() > JETSTREAM_STARTS_WITHIN {
+                    error!(reason = %error, "not following the log: writes fail, lookups go on");
+                } else {
+                    info!(reason = %error, "waiting for JetStream; not following the log: writes fail, lookups go on");
+                }
             }
             let pause = if error.is_lasting() { RETRY_AFTER * 3 } else { RETRY_AFTER };
             self.progress.stop(error);

@@ -149,7 +149,7 @@ impl Rpc {
                 Ok(ask) if !ask.to.contains(&self.peers.name) => continue,
                 Ok(ask) if under_way.len() < MAX_UNDER_WAY => ask,
                 _ => {
-                    warn!("a replica's question could not be read, or was one too many");
+                    warn!("dropped another replica's request: it is unreadable, or too many are waiting");
                     continue;
                 }
             };

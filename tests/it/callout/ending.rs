@@ -64,7 +64,8 @@ async fn a_patch_changes_what_it_names_and_keeps_the_rest(setup: Setup) {
     let read_only = json!({"permissions": {"pub": {"deny": [">"]}}, "session": "1h"});
     site.put_login("alice", &first, merged(cheap_password(), read_only)).await.delivered();
     let patch = async |body| site.api.send("PATCH", "/v1/logins/alice", body).await;
-    let read = async || site.api.get("/v1/logins/alice").await.ok();
+    let digests = json!({"etag": null, "password_hash_sha256": null});
+    let read = async || merged(site.api.get("/v1/logins/alice").await.ok(), digests.clone());
     let (old, new) = (site.password("alice", PASSWORD), site.password("alice", "another-password"));
     let (mut guest, mut expected) = (site.enter(&old).await, read().await);
 

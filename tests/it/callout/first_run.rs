@@ -1,4 +1,4 @@
-//! The callout as `init` and `dev` set it up, and the clients in docs/clients.
+//! The callout as `init` and `dev` set it up, and the clients in docs/examples.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -61,7 +61,7 @@ async fn the_documented_clients_log_in_by_password_and_by_token(setup: Setup) {
     member.subscribe("greetings").await;
     site.folder.write("sentinel.creds", site.sentinel.creds());
     let run = async |kind: &str, secrets: &[(&str, &str)]| {
-        let mut command = node(&site.folder, &format!("docs/clients/{kind}.mjs"));
+        let mut command = node(&site.folder, &format!("docs/examples/{kind}.mjs"));
         command.envs(secrets.iter().copied());
         command.env("NATS_URL", site.nats.url()).env("NATS_SENTINEL", site.folder.path("sentinel.creds"));
         Finished::run(&mut command).await

@@ -57,7 +57,7 @@ async fn logins_are_listed_by_account_and_page_without_their_secrets() {
     let login = site.api.get("/v1/logins/a").await.ok();
     assert_eq!(login, logins[0]);
     let expected = json!({"account": orders, "cluster": "main", "nkey": nkey, "state": "active"});
-    assert_eq!(merged(login.clone(), expected), login);
+    assert_eq!(merged(login.clone(), expected), merged(login.clone(), json!({})));
     assert!(login["permissions"]["pub"]["allow"] == json!(["orders.>"]) && !login["session"].is_null(), "{login}");
 }
 

@@ -59,7 +59,7 @@ async fn mqtt_js_and_a_websocket_client_log_in_with_tokens(setup: Setup) {
     let by_mqtt = async |token: &str| {
         let fields = if is_new || !setup.has_operator { [token, "device"] } else { [&sentinel, token] };
         Finished::run(
-            node(&site.folder, "tests/clients/mqtt.mjs").arg(format!("mqtt://{}", mqtt.address())).args(fields),
+            node(&site.folder, "docs/examples/mqtt.mjs").arg(format!("mqtt://{}", mqtt.address())).args(fields),
         )
         .await
     };

@@ -223,6 +223,68 @@ async fn a_field_that_is_taken_out_goes_back_to_its_default_and_imports_go_by_na
 }
 
 #[tokio::test]
+async fn a_login_gets_into_another_account_only_with_the_files_own_credential() {
+    let site = Site::start(Setup::plain()).await;
+    site.piped("apply -f -", "[{kind: Account, name: a}, {kind: Account, name: b}]").await.ok();
+    let login = json!({"account": key_of(&site.api, "a").await, "token": true});
+    site.api.put("/v1/logins/billing", login.to_string()).await.delivered();
+    let moved = |spec: &str| format!("kind: Login\nname: billing\nspec: {{account: b, {spec}}}");
+    let nkey = format!("nkey: {}", Key::user().public());
+
+    site.piped("apply -f - --owner git", moved(&nkey)).await.exits(1, "another account has a login of this name");
+    site.piped("apply -f - --owner git --adopt", moved("token: true")).await.exits(1, "a login that moves needs");
+
+    assert_eq!(site.api.get("/v1/logins/billing").await.ok()["account"], login["account"]);
+    site.piped("apply -f - --owner git --adopt", moved(&nkey)).await.prints(&["1 changes"]);
+}
+
+#[tokio::test]
+async fn changes_that_depend_on_each_other_are_done_in_one_run() {
+    let site = Site::start(Setup::plain()).await;
+    let keys = [(); 3].map(|()| Key::user().public());
+    let documents = |role: Value, has_role: bool, [one, two]: [usize; 2]| {
+        let login = |name: &str, key: usize| json!({"kind": "Login", "name": name, "spec": {"account": "a", "nkey": keys[key], "role": has_role.then_some("r")}});
+        let account =
+            json!({"kind": "Account", "name": "a", "spec": {"claims": {"nats": {"description": "\n\nb\n\n"}}}});
+        json!([account, {"kind": "Role", "name": "r", "account": "a", "spec": role}, login("one", one), login("two", two)])
+            .to_string()
+    };
+    site.piped("apply -f -", documents(json!({}), true, [0, 1])).await.ok();
+
+    let ran = site.piped("apply -f -", documents(json!({"limits": {"subs": 5}}), false, [1, 2])).await;
+
+    assert!(ran.code == Some(0) && ran.stderr.contains("may do all that its account allows"), "{}", ran.stderr);
+    let role = format!("/v1/accounts/{}/roles/r", key_of(&site.api, "a").await);
+    site.api.put(&role, "{}").await.delivered();
+    assert_eq!(site.api.get(&role).await.ok()["enforced"], true);
+    site.piped("apply -f -", documents(json!({}), false, [2, 1])).await.exits(1, "if two documents swap");
+    assert_dump_is_no_change(&site).await;
+}
+
+#[tokio::test]
+async fn an_export_that_comes_back_has_its_revocations() {
+    let (rig, importer) = (Rig::start(Setup::plain()).await, Key::account().public());
+    let export = |subject: &str| json!({"subject": subject, "type": "stream", "token_req": true});
+    let apply = async |exports: Value| {
+        let document = json!({"kind": "Account", "name": "a", "spec": {"claims": {"nats": {"exports": exports}}}});
+        rig.piped("apply -f -", document.to_string()).await.ok();
+        account(&rig.api, "a").await["claims"]["nats"]["exports"][0]["revocations"][&importer].is_i64()
+    };
+    let set = async |subject: &str, time: Value| {
+        let mut export = export(subject);
+        export["revocations"] = json!({&importer: time});
+        rig.api.patch(&key_of(&rig.api, "a").await, json!({"nats": {"exports": [export]}})).await.delivered();
+    };
+    assert!(!apply(json!([export("a.>")])).await);
+    set("a.>", json!(now())).await;
+
+    assert!(!apply(json!([])).await);
+    assert!(apply(json!([export("a.b")])).await && apply(json!([export("a.c")])).await);
+    set("a.c", Value::Null).await;
+    assert!(!apply(json!([export("a.c.>")])).await);
+}
+
+#[tokio::test]
 async fn apply_exits_with_0_only_when_a_frozen_server_has_woken() {
     let mut rig = Rig::prepare(Setup::three_url(Version::Newest).impatient());
     let url = rig.nats[0].url();

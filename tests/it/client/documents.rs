@@ -76,6 +76,8 @@ async fn a_mistake_is_named_with_its_file_and_line_and_nothing_is_changed() {
             "b.yaml:6: spec.claims.nats.limits.con: there is no such field; the nearest is conn",
         ),
         (limits("limits: {conn: many}"), "b.yaml:6: spec.claims.nats.limits.conn: must be a whole number"),
+        (limits("limits:\n        # conn: 5"), "b.yaml:6: spec.claims.nats.limits: has no value"),
+        ("kind: Role\nname: r\naccount: acme\nspec:\n  grants:\n".into(), "b.yaml:5: spec.grants: has no value"),
         (limits("revocations: {'*': 5}"), "b.yaml:6: nats.revocations: a file holds none"),
         (limits("default_permissions: {pub: {allow: []}}"), "b.yaml:6: nats.default_permissions"),
         ("kind: Account\nname: 7".into(), "b.yaml:2: name: must be text; put it in quotes"),
@@ -134,12 +136,12 @@ async fn an_account_goes_by_its_external_id_too_and_an_ambiguous_one_is_refused(
 async fn the_committed_schema_is_the_generated_one() {
     let (printed, path) =
         (Finished::run(Ward::command().arg("schema")).await.succeeded(), in_repository("docs/schema.json"));
-    if std::env::var("UPDATE_OPENAPI").is_ok_and(|value| value == "1") {
+    if std::env::var("UPDATE_DOCS").is_ok_and(|value| value == "1") {
         fs::write(&path, &printed).unwrap();
     }
     assert!(
         printed == fs::read_to_string(path).unwrap(),
-        "docs/schema.json is stale: run this test with UPDATE_OPENAPI=1"
+        "docs/schema.json is stale: run this test with UPDATE_DOCS=1"
     );
     assert!(printed.contains("disk_storage") && !printed.contains("$ref"));
 }

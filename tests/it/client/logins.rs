@@ -81,7 +81,9 @@ async fn issuers_are_set_listed_and_deleted() {
     let mut edited = rig.cli("issuers get sso --json").await.json();
     edited["audience"] = json!("other");
     rig.piped("issuers set sso -", edited.to_string()).await.ok();
-    assert_eq!(rig.api.get("/v1/issuers/sso").await.ok(), edited);
+    let stored = rig.api.get("/v1/issuers/sso").await.ok();
+    assert_ne!(stored["etag"], std::mem::replace(&mut edited["etag"], stored["etag"].clone()));
+    assert_eq!(stored, edited);
     rig.api.delete_account(&account.id).await.delivered();
     rig.cli("issuers get sso").await.prints(&["denied", "team"]);
     rig.piped("issuers set sso -", rig.cli("issuers get sso --json").await.ok()).await.ok();

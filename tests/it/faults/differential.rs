@@ -53,7 +53,7 @@ async fn no_user_is_issued_under_a_limit_that_overflows_on_a_server() {
     assert_mentions(&json!(said), "maximum account active connections");
 }
 
-/// Why claimward refuses claims that this server loads, if it means to. docs/limits.md has the list.
+/// Why claimward refuses claims that this server loads, if it means to. docs/reference/limits.md has the list.
 fn deliberate(refusal: &str, claims: &Value, version: Version) -> Option<&'static str> {
     let says = |parts: &[&str]| parts.iter().any(|part| refusal.contains(part));
     let is_at = |places: &[&str]| places.iter().any(|place| refusal.starts_with(place));

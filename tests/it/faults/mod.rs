@@ -1,4 +1,4 @@
-//! What breaks around claimward: the disk, the clock, the load, and the claims. docs/testing.md has the long runs.
+//! What breaks around claimward: the disk, the clock, the load, and the claims. CONTRIBUTING.md has the long runs.
 
 // They read /proc, and set another process's limits.
 #![cfg(target_os = "linux")]

@@ -170,7 +170,9 @@ async fn only_work_that_is_divided_shares_a_subscription() {
     }
     assert_eq!(holders.keys().filter(|(subject, _)| subject == "$SYS.SERVER.*.SHUTDOWN").count(), 3);
     for ((subject, _), count) in &holders {
-        let is_divided = ["$SYS.REQ.CLAIMS.PACK", "$SYS.ACCOUNT.*.CONNECT", "$SYS.REQ.USER.AUTH"].contains(&&**subject);
+        let is_divided = ["CLAIMS.PACK", "*.CONNECT", "*.DISCONNECT", "CLIENT.AUTH.ERR", "USER.AUTH"]
+            .iter()
+            .any(|end| subject.ends_with(end));
         assert!(*count == 1 || is_divided, "{count} connections share {subject}");
     }
 }

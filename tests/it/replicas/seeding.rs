@@ -53,7 +53,10 @@ async fn a_single_node_becomes_the_first_replica(setup: Setup) {
     pods.nats.start().await;
     pods.settle().await;
     let filled = pods.fill(&pods.apis[1]).await;
-    let before = pods.contents(1).await;
+    let mut before = pods.contents(1).await;
+    // The configuration is about to make it the replication account.
+    before["accounts"].as_array_mut().unwrap().iter_mut().find(|it| it["name"] == "LOG").unwrap()["protected"] =
+        true.into();
 
     // The empty ones come first, and must not make a log of their own.
     for n in [0, 2] {

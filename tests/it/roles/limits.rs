@@ -28,7 +28,7 @@ async fn mqtt_js_and_a_websocket_client_connect_as_bearers(setup: Setup) {
     rig.push(&account).await.delivered();
     let by_mqtt = async |user: &User| {
         Finished::run(
-            node(&rig.folder, "tests/clients/mqtt.mjs").args([&format!("mqtt://{}", mqtt.address()), &user.jwt]),
+            node(&rig.folder, "docs/examples/mqtt.mjs").args([&format!("mqtt://{}", mqtt.address()), &user.jwt]),
         )
         .await
     };

@@ -1,4 +1,4 @@
-//! k8s/helm with the official chart, by the commands of docs/helm.md. They need helm on PATH, and the chart in `NATS_CHART`.
+//! k8s/helm with the official chart, by the commands of docs/how-to/helm.md. They need helm on PATH, and the chart in `NATS_CHART`.
 
 use super::harness::*;
 
@@ -7,7 +7,7 @@ use super::harness::*;
 async fn a_new_release_is_admitted_and_provisions_a_tenant() {
     let (terminal, control_plane) = start().await;
 
-    let said = terminal.as_documented("helm", "claimward init").await;
+    let said = terminal.as_documented("how-to/helm", "claimward init").await;
 
     assert!(!said.contains("Warning"), "{said}");
     let pods = control_plane.assert_admits_pods(&terminal, "nats", 3).await;
@@ -21,7 +21,7 @@ async fn a_new_release_is_admitted_and_provisions_a_tenant() {
 #[ignore = "needs the official chart in NATS_CHART"]
 async fn a_new_release_in_config_mode_logs_a_client_in() {
     let (terminal, control_plane) = start().await;
-    let commands = documented("helm", "claimward init").replace("--kubernetes", "--kubernetes --mode config");
+    let commands = documented("how-to/helm", "claimward init").replace("--kubernetes", "--kubernetes --mode config");
 
     terminal.run(&commands.replace("values.yaml", "values.yaml -f k8s/helm/config-mode.yaml")).await;
 
@@ -60,13 +60,13 @@ async fn two_upgrades_take_a_running_release_from_the_full_resolver() {
     drop(client);
     write_keys(&terminal, &operator, &log).await;
 
-    terminal.as_documented("helm", "keep-resolver").await;
+    terminal.as_documented("how-to/helm", "keep-resolver").await;
     upgrade(&terminal, &mut kubelet).await;
     let api = kubelet.apis(ADMIN_TOKEN).await.remove(0);
     api.get_when(&format!("/v1/accounts/{}", tenant.id), |account| account["name"] == "orders").await;
     api.revoke(&tenant.id, &leaving.id).await.delivered();
 
-    terminal.as_documented("helm", "mine.yaml -f k8s/helm/values.yaml --set").await;
+    terminal.as_documented("how-to/helm", "mine.yaml -f k8s/helm/values.yaml --set").await;
     upgrade(&terminal, &mut kubelet).await;
 
     assert_mentions(&object(&kubelet.objects, "ConfigMap", "nats-config")["data"], "URL(");
@@ -103,7 +103,7 @@ async fn write_keys(terminal: &Terminal, operator: &Operator, log: &Account) {
     ] {
         terminal.folder.write(&format!("keys/{name}"), content);
     }
-    terminal.as_documented("kubernetes", "openssl req").await;
+    terminal.as_documented("how-to/kubernetes", "openssl req").await;
     terminal.run("mv api.crt keys/public && mv api.key keys/secret").await;
 }
 

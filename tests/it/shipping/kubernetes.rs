@@ -1,6 +1,7 @@
-//! The manifests in k8s/, by the commands of docs/kubernetes.md.
+//! The manifests in k8s/, by the commands of docs/how-to/kubernetes.md.
 
 use super::harness::*;
+use crate::callout::harness::Site;
 
 #[tokio::test]
 async fn the_api_server_admits_both_bases_as_restricted() {
@@ -17,7 +18,7 @@ async fn the_api_server_admits_both_bases_as_restricted() {
 
     write_access(&terminal);
     assert!(!terminal.run("kubectl apply -k access").await.contains("Warning"));
-    terminal.as_documented("kubernetes", "maintenance.yaml").await;
+    terminal.as_documented("how-to/kubernetes", "maintenance.yaml").await;
     let claim = "kubectl -n nats get pod maintenance -o jsonpath='{..claimName}'";
     terminal.run(&format!("kubectl -n nats get persistentvolumeclaim \"$({claim})\" -o name")).await;
 
@@ -39,10 +40,43 @@ async fn the_api_server_admits_both_bases_as_restricted() {
         })
         .await;
     }
-    terminal.as_documented("kubernetes", "k8s/monitoring").await;
+    terminal.as_documented("how-to/kubernetes", "k8s/monitoring").await;
     terminal.run("kubectl -n nats get prometheusrule claimward -o jsonpath='{.spec}' >applied.json").await;
     let check = async |file: &str| terminal.run(&format!("promtool check rules {file} | grep SUCCESS")).await;
     assert_eq!(check("applied.json").await, check("monitoring/alerts.yaml").await);
+}
+
+#[tokio::test]
+#[ignore = "run scripts/test --all"]
+async fn a_service_account_logs_in_with_a_token_from_the_api_server() {
+    const MOUNTED: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+    let mut site = Site::prepare(Setup::plain());
+    let mut terminal = Terminal::open(&site.folder);
+    let control_plane = ControlPlane::start(&terminal).await;
+    for namespace in ["nats", "shop", "other"] {
+        terminal
+            .run(&format!("kubectl create namespace {namespace}; kubectl -n {namespace} create serviceaccount app"))
+            .await;
+    }
+    terminal.run("cp kube.crt ca.crt; kubectl -n nats create token app >token").await;
+    let (folder, url) = (site.folder.path("token").parent().unwrap().display().to_string(), control_plane.url());
+    site.ward.config["issuer_files"] = json!([format!("{folder}/ca.crt")]);
+    site.ward.config["issuer_tokens"] = json!({format!("{folder}/token"): [url]});
+    site.up().await;
+    site.api.tenant("staff").await;
+    terminal.set("CLAIMWARD_URL", format!("http://{}", site.ward.api_port.address()));
+    terminal.set("CLAIMWARD_API_TOKEN_FILE", "admin.token");
+
+    let commands = documented("how-to/oidc", "kubernetes").replace(MOUNTED, &folder);
+    let said =
+        terminal.run(&commands.replace("https://kubernetes.default.svc.cluster.local/", &format!("{url}/"))).await;
+
+    assert!(!said.contains("warning"), "{said}");
+    let token = async |flags: &str| site.token(terminal.run(&format!("kubectl create token app {flags}")).await.trim());
+    let mut pod = site.enter(&token("-n shop --audience nats").await).await;
+    assert!(pod.may_publish("app.news").await && !pod.may_publish("other.news").await);
+    site.assert_denied(&token("-n other --audience nats").await, "no_rule").await;
+    site.assert_denied(&token("-n shop").await, "invalid_token").await;
 }
 
 #[tokio::test]
@@ -51,10 +85,10 @@ async fn the_single_pod_provisions_a_tenant_and_takes_a_changed_secret_in_place(
     assert_provisions(&kubelet, &token).await;
     // In place of the port-forward.
     terminal
-        .run(&documented("kubernetes", "accounts create").replace(":4291", &format!(":{}", kubelet.api_port(0))))
+        .run(&documented("how-to/kubernetes", "accounts create").replace(":4291", &format!(":{}", kubelet.api_port(0))))
         .await;
     assert!(!Http::at(kubelet.api_port(0)).with_token(&token).answers("/v1/clusters").await, "it answers in the clear");
-    let in_pod = documented("kubernetes", "accounts list");
+    let in_pod = documented("how-to/kubernetes", "accounts list");
     let line =
         in_pod.lines().find(|line| line.contains("accounts list")).unwrap().split_once("-- claimward").unwrap().1;
     assert!(kubelet.exec(0, line).await.succeeded().contains("orders"));
@@ -88,7 +122,7 @@ async fn the_certificate_has_the_services_names_and_can_be_replaced_in_place() {
     };
     assert_verifies(kubelet.api_port(0), "site/api.crt").await;
 
-    terminal.as_documented("kubernetes", "openssl req").await;
+    terminal.as_documented("how-to/kubernetes", "openssl req").await;
     for name in ["api.crt", "api.key"] {
         let fields = kubelet.objects.iter_mut().flat_map(|object| object.as_object_mut().unwrap().values_mut());
         *fields.filter_map(|field| field.get_mut(name)).next().unwrap() = json!(terminal.folder.read(name));
@@ -224,9 +258,9 @@ async fn the_helm_values_have_the_same_sidecar_and_volumes() {
     assert_eq!(values["podTemplate"]["merge"]["spec"]["securityContext"], pod["securityContext"]);
 }
 
-/// The folder that docs/apply.md describes.
+/// The folder that docs/how-to/apply.md describes.
 fn write_access(terminal: &Terminal) {
-    let page = std::fs::read_to_string(in_repository("docs/apply.md")).unwrap();
+    let page = std::fs::read_to_string(in_repository("docs/how-to/apply.md")).unwrap();
     let kustomization = page.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
     terminal.folder.write("access/kustomization.yaml", kustomization.replace("IMAGE", &format!("{IMAGE:?}")));
     terminal.folder.write("access/acme.yaml", "kind: Account\nname: acme\n");
@@ -234,7 +268,7 @@ fn write_access(terminal: &Terminal) {
 
 /// The page's commands for three pods, or with the changes that it names for one.
 fn setup(pods: usize) -> String {
-    let commands = documented("kubernetes", "claimward init");
+    let commands = documented("how-to/kubernetes", "claimward init");
     if pods == 1 { commands.replace(" --replicas 3", "").replace("k8s/replicated", "k8s/single") } else { commands }
 }
 

@@ -8,7 +8,8 @@ use super::harness::*;
 fn every_link_leads_to_a_file_and_a_heading() {
     let docs = files_under(&in_repository("docs"));
     assert!(!docs.is_empty(), "there is no manual");
-    let pages = docs.into_iter().chain([in_repository("README.md")]);
+    let pages =
+        docs.into_iter().chain(["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md"].map(in_repository));
     let mut broken = Vec::new();
     for page in pages.filter(|path| path.extension().is_some_and(|extension| extension == "md")) {
         let text = fs::read_to_string(&page).unwrap();
@@ -25,11 +26,11 @@ fn every_link_leads_to_a_file_and_a_heading() {
 }
 
 #[test]
-fn the_readme_lists_every_page() {
-    let readme = fs::read_to_string(in_repository("README.md")).unwrap();
-    for entry in fs::read_dir(in_repository("docs")).unwrap() {
-        let name = entry.unwrap().file_name().into_string().unwrap();
-        assert!(!name.ends_with(".md") || readme.contains(&format!("(docs/{name})")), "{name}");
+fn the_index_lists_every_page() {
+    let (docs, index) = (in_repository("docs"), fs::read_to_string(in_repository("docs/README.md")).unwrap());
+    for path in files_under(&docs) {
+        let name = path.strip_prefix(&docs).unwrap().to_str().unwrap();
+        assert!(!name.ends_with(".md") || name == "README.md" || index.contains(&format!("({name})")), "{name}");
     }
 }
 
@@ -41,9 +42,9 @@ fn every_alert_has_a_runbook_entry_and_a_test() {
 
     assert!(!alerts.is_empty(), "there is no alert");
     let entries: Vec<_> = alerts.iter().map(|alert| alert.to_lowercase()).collect();
-    assert_eq!(anchors(&in_repository("docs/alerts.md"))[1..], entries);
+    assert_eq!(anchors(&in_repository("docs/reference/alerts.md"))[1..], entries);
     for (alert, entry) in alerts.iter().zip(entries) {
-        assert!(rules.contains(&format!("runbook: docs/alerts.md#{entry}\n")), "{alert}");
+        assert!(rules.contains(&format!("runbook: docs/reference/alerts.md#{entry}\n")), "{alert}");
         assert!(tests.contains(&format!("- alertname: {alert}\n")), "{alert}");
     }
 }

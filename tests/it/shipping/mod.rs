@@ -2,10 +2,12 @@
 
 mod harness;
 
+mod examples;
 mod helm;
 mod kubernetes;
 mod manual;
 mod monitoring;
+mod pages;
 mod replicas;
 mod runbooks;
 mod systemd;

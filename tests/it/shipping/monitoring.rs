@@ -100,7 +100,7 @@ fn selectors(query: &str) -> impl Iterator<Item = &str> {
 
 /// Three replicas with a callout, under an operator JWT that expires. Also returns the sentinel.
 async fn start_with_every_metric(terminal: &Terminal) -> (Kubelet, User) {
-    terminal.run(documented("kubernetes", "claimward init").split("kubectl").next().unwrap()).await;
+    terminal.run(documented("how-to/kubernetes", "claimward init").split("kubectl").next().unwrap()).await;
     let read = |name: &str| terminal.folder.read(&format!("site/{name}")).trim().to_owned();
     let mut objects = terminal.objects("kubectl kustomize site").await;
     let operator = objects.iter_mut().find_map(|object| object.pointer_mut("/data/operator.jwt")).unwrap();

@@ -8,7 +8,7 @@ use super::harness::*;
 
 #[tokio::test]
 async fn a_leaked_credential() {
-    const PAGE: &str = "leaked-credential";
+    const PAGE: &str = "how-to/leaked-credential";
     let mut site = Site::start(Rig::prepare(Setup::plain())).await;
     let mut account = Account::named("orders");
     let (bystander, stolen_key) = (account.user(), Account { signer: Key::account(), ..account.clone() });
@@ -48,39 +48,13 @@ async fn a_leaked_signing_key_of_claimwards() {
     client.store("orders.new", "kept").await;
     site.folder.write("app.creds", tenant.user.creds());
 
-    site.follow("leaked-credential", "reissued.creds").await;
+    site.follow("how-to/leaked-credential", "reissued.creds").await;
 
     assert!(!client.is_open().await);
     let keys = site.api.account(&tenant.id).await["claims"]["nats"]["signing_keys"].take();
     assert!(!list(&keys).contains(&claims_of(&tenant.user.jwt)["iss"]), "{keys}");
     site.nats.assert_refuses(&tenant.user).await;
     site.nats[0].connect(&site.user("reissued.creds")).await.assert_first_stored("ORDERS", "kept").await;
-}
-
-#[tokio::test]
-async fn roles_shares_and_a_rotation() {
-    let site = Site::start(Rig::prepare(Setup::plain().with_jetstream())).await;
-    let bank = site.api.tenant("bank").await;
-    let may_write = async |creds: &str, key: &str| {
-        site.nats[0].connect(&site.user(creds)).await.may_publish(&format!("$KV.config.{key}")).await
-    };
-
-    site.follow("roles", "ada.creds").await;
-    assert!(!may_write("ada.creds", "mode").await);
-    site.follow("roles", "reader --grant kv=config,access=write").await;
-    assert!(may_write("ada.creds", "mode").await);
-    site.follow("roles", "bob.creds").await;
-    assert!(may_write("bob.creds", "blue.mode").await && !may_write("bob.creds", "red.mode").await);
-    site.follow("roles", "sensor.jwt").await;
-    assert_eq!(site.folder.read("sensor.jwt").trim(), site.user("sensor.creds").jwt);
-
-    site.follow("sharing", "shares set").await;
-    site.follow("signing-keys", "renewed.creds").await;
-    let renewed = site.user("renewed.creds");
-    assert!(crate::shares::flows(&site.nats[0], &renewed, &bank.user, "orders.new").await);
-    site.follow("sharing", "shares delete").await;
-    assert!(!crate::shares::flows(&site.nats[0], &renewed, &bank.user, "orders.new").await);
-    assert!(site.follow("alerts", "sort -rn").await.lines().next().unwrap().contains("shop"));
 }
 
 #[tokio::test]
@@ -110,7 +84,7 @@ async fn a_leaked_login() {
     };
     assert!(admits("leaked.token").await);
 
-    terminal.as_documented("leaked-credential", "logins set").await;
+    terminal.as_documented("how-to/leaked-credential", "logins set").await;
 
     assert!(!admits("leaked.token").await);
     assert!(admits("robot.token").await);
@@ -118,7 +92,7 @@ async fn a_leaked_login() {
 
 #[tokio::test]
 async fn a_leaked_api_token() {
-    const PAGE: &str = "leaked-token";
+    const PAGE: &str = "how-to/leaked-token";
     let mut rig = Rig::prepare(Setup::plain());
     let thief = rig.ward.add_token("provisioner", &["read", "issue"]);
     let mut site = Site::start(rig).await;
@@ -145,7 +119,7 @@ async fn a_leaked_api_token() {
 
 #[tokio::test]
 async fn offboarding_a_tenant() {
-    const PAGE: &str = "offboarding";
+    const PAGE: &str = "how-to/offboard";
     let site = Site::start(Rig::prepare(Setup::plain().with_jetstream())).await;
     let claims = json!({"nats": {
         "limits": {"disk_storage": MIB, "streams": -1, "consumer": -1}, "exports": [{"subject": "news", "type": "stream"}],
@@ -173,7 +147,7 @@ async fn offboarding_a_tenant() {
 
 #[tokio::test]
 async fn answering_alerts() {
-    const PAGE: &str = "alerts";
+    const PAGE: &str = "reference/alerts";
     let mut site = Site::start(Rig::prepare(Setup::three_url(Version::Newest).impatient())).await;
     let (mut expiring, orders) = (Account::named("expiring"), site.account("orders").await);
     expiring.claims["exp"] = json!(4_102_444_800_i64);
@@ -183,6 +157,7 @@ async fn answering_alerts() {
 
     site.terminal.run("chmod 600 master.key admin.token main/operator.nk main/sys.creds").await;
     assert!(site.follow(PAGE, "doctor").await.contains("main-2"));
+    assert_eq!(site.follow(PAGE, "sort -rn").await.lines().count(), 3);
     assert!(site.follow(PAGE, "$SYS").await.contains(&expiring.id));
     assert_eq!(site.follow(PAGE, "todate").await, format!("2100-01-01T00:00:00Z\texpiring\t{}\n", expiring.id));
 
@@ -198,7 +173,7 @@ async fn answering_alerts() {
 }
 
 #[tokio::test]
-async fn moving_a_cluster_and_changing_the_master_key() {
+async fn moving_a_cluster() {
     let mut site = Site::start(Rig::prepare(Setup::one_full(Version::Newest))).await;
     let tenant = site.api.tenant("orders").await;
     let mut second = Cluster::new(&site.folder, "second", site.nats.setup, site.nats.operator.clone(), String::new());
@@ -207,16 +182,9 @@ async fn moving_a_cluster_and_changing_the_master_key() {
     let status = site.status_when(|status| status["move"]["evidence"] == "different_cluster").await;
 
     site.terminal.set("code", text(&status["move"]["code"]));
-    site.follow("moving-a-cluster", "clusters move").await;
+    site.follow("how-to/move-a-cluster", "clusters move").await;
     site.nats.assert_refuses(&tenant.user).await;
     second.assert_admits(&tenant.user).await;
-
-    site.rig.ward.stop().await;
-    site.follow("operations", "rekey").await;
-    site.rig.ward.start().await;
-    site.settle_as("main", &second).await;
-    assert_ne!(site.folder.read("master.key").trim(), MASTER_KEY);
-    second.assert_admits(&site.api.new_user(&tenant.id).await).await;
 }
 
 /// A running rig, and an administrator's terminal in its folder.

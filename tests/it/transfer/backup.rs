@@ -1,27 +1,15 @@
-//! Backups, and the restore as docs/backup.md describes it.
+//! Backups, and their restore.
 
 use std::{
     cell::{Cell, RefCell},
     fs,
     os::unix::fs::PermissionsExt,
-    path::Path,
-    process::Command,
 };
 
 use futures_util::future::join_all;
 
 use super::{assert_says, run};
 use crate::rig::*;
-
-/// Runs the page's shell block that has these words.
-pub async fn as_documented(rig: &Rig, words: &str) -> Finished {
-    let page = fs::read_to_string(in_repository("docs/backup.md")).unwrap();
-    let mut blocks = page.split("```sh").skip(1).filter_map(|rest| rest.split("```").next());
-    let script = blocks.find(|block| block.contains(words)).unwrap();
-    let binaries = Path::new(env!("CARGO_BIN_EXE_claimward")).parent().unwrap();
-    let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
-    Finished::run(Command::new("sh").args(["-ec", script]).env("PATH", path).current_dir(rig.folder.path(""))).await
-}
 
 on!(a_backup_taken_under_load_restores_whole: one_url);
 async fn a_backup_taken_under_load_restores_whole(setup: Setup) {
@@ -50,7 +38,7 @@ async fn a_backup_taken_under_load_restores_whole(setup: Setup) {
     rig.ward.kill();
     rig.nats.stop().await;
     fs::remove_dir_all(rig.folder.path("data")).unwrap();
-    assert_says(&as_documented(&rig, "claimward restore").await.succeeded(), "there is no store");
+    assert_says(&run(&rig, "restore", &["claimward.backup"]).await.succeeded(), "there is no store");
     rig.up().await;
     for account in &before_backup {
         assert_eq!(rig.stored(&account.id).await, rig.sign(account));

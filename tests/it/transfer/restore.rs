@@ -214,7 +214,7 @@ async fn the_restore_command_keeps_every_denial_without_the_servers_help(setup: 
     assert_eq!(database.execute("DELETE FROM records WHERE id = 'forgotten'", []).unwrap(), 1);
     drop(database);
 
-    let said = super::backup::as_documented(&site, "claimward restore").await.succeeded();
+    let said = super::run(&site, "restore", &["claimward.backup"]).await.succeeded();
 
     for line in [
         &format!("Kept the revocation of {} in account {home}.", denied.revoked.id),

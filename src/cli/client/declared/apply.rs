@@ -64,15 +64,18 @@ impl Run<'_> {
             let steps = stream::iter(stage).take_while(|_| std::future::ready(!has_failed.get()));
             let mut answers = steps.map(async |step| (step, send(api, state, step).await)).buffer_unordered(AT_ONCE);
             let (mut failures, mut is_outdated) = (Vec::new(), stage[0].stage() == 0);
+            let (changes_before, mut conflicts) = (self.changes.len(), Vec::new());
             while let Some((step, answer)) = answers.next().await {
                 match answer {
                     Ok(receipt) if receipt["created"] == false => {}
                     Ok(receipt) => self.report(state, step, receipt)?,
                     Err(error) if is_overtaken(step, &error) => is_outdated = true,
                     Err(error) => {
-                        has_failed.set(true);
+                        let is_taken = matches!(Refusal::code_of(&error), Some("credential_in_use" | "share_conflict"));
+                        has_failed.set(has_failed.get() || !is_taken);
                         let place = step.document.as_ref().map(|(place, _)| format!("{place}: ")).unwrap_or_default();
-                        failures.push(format!("\n{}: {error}", escape(&format!("{place}{}", step.label(state)))));
+                        let line = format!("\n{}: {error}", escape(&format!("{place}{}", step.label(state))));
+                        if is_taken { &mut conflicts } else { &mut failures }.push(line);
                     }
                 }
             }
@@ -83,8 +86,13 @@ impl Run<'_> {
                     failures.concat()
                 )
                 .into());
-            } else if is_outdated {
+            } else if is_outdated || (!conflicts.is_empty() && self.changes.len() > changes_before) {
+                // Another step may have freed what was taken.
                 return Ok(false);
+            } else if !conflicts.is_empty() {
+                let advice = "if two documents swap a credential or a subject, give one of them another in between";
+                let count = self.changes.len();
+                return Err(format!("stopped after {count} changes; {advice}{}", conflicts.concat()).into());
             }
         }
         Ok(true)

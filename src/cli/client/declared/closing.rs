@@ -1,4 +1,4 @@
-//! Which open connections a step would close. docs/claims.md has the rules for an account's claims.
+//! Which open connections a step would close. docs/reference/claims.md has the rules for an account's claims.
 
 use std::{collections::BTreeSet, fmt};
 

@@ -45,7 +45,10 @@ pub async fn dump(owner: Option<String>, api: &Api, output: Output) -> Result<()
         (Kind::ALL.iter().position(|kind| json!(kind) == it["kind"]), json!([it["account"], it["name"]]).to_string())
     });
     output.show(&json!(documents), |_| {
-        documents.iter().try_for_each(|it| say(format!("---\n{}", serde_saphyr::to_string(it)?.trim_end())))
+        documents.iter().try_for_each(|document| {
+            let yaml = serde_saphyr::to_string(document)?;
+            say(format!("---\n{}", yaml.strip_suffix('\n').unwrap_or(&yaml)))
+        })
     })
 }
 

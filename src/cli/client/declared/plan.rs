@@ -52,6 +52,8 @@ pub struct Step {
     pub owner: Option<String>,
     /// Of the resource that the step was worked out for.
     pub etag: Option<String>,
+    /// It leaves a role, which may then be changed in a way that would not have suited it.
+    pub leaves_a_role: bool,
     /// The file and line, and the hash that `after` has only a digest of.
     pub document: Option<(String, Value)>,
 }
@@ -88,6 +90,7 @@ impl Plan {
         for (id, view) in state.resources.iter().filter(|(id, _)| !wanted.contains_key(id)) {
             mistakes.extend(plan.add_undeclared(id, view, policy).err().map(|problem| problem.to_string()));
         }
+        plan.mark_who_leaves_a_role();
         plan.steps.sort_by_key(Step::stage);
         plan.drop_roles_of_deleted_accounts();
         mistakes.extend(references::check(state, &wanted, &plan));
@@ -118,6 +121,14 @@ impl Plan {
         if id.kind == Kind::Account {
             check_new_claims(&before, &after)?;
         }
+        if id.kind == Kind::Login && view.is_some() && before["account"] != after["account"] {
+            check_move(&wanted.document.spec, is_ours || adopts)?;
+        }
+        let is_confined = |spec: &Value| ["grants", "permissions", "role"].iter().any(|it| !spec[it].is_null());
+        if is_confined(&before) && !is_confined(&after) {
+            let warning = "it loses its last grant, permission or role, so it may do all that its account allows";
+            self.warnings.push(wanted.document.mistake_at("name", warning));
+        }
         let action = match view {
             None if id.kind == Kind::Ban && end(&after) <= now => None,
             None => Some(Action::Create),
@@ -128,7 +139,16 @@ impl Plan {
         let owner = (view.is_none() || adopts || (is_ours && id.kind == Kind::Ban)).then(|| policy.owner.to_owned());
         let document = Some((wanted.document.location(), wanted.document.spec["password_hash"].clone()));
         let etag = view.and_then(|view| view["etag"].as_str()).map(str::to_owned);
-        self.steps.extend(action.map(|action| Step { id: id.clone(), action, before, after, owner, etag, document }));
+        self.steps.extend(action.map(|action| Step {
+            id: id.clone(),
+            action,
+            before,
+            after,
+            owner,
+            etag,
+            leaves_a_role: false,
+            document,
+        }));
         Ok(())
     }
 
@@ -146,8 +166,28 @@ impl Plan {
         let before = if exists { spec::of_view(id.kind, view)? } else { Value::Null };
         let after = if action == Action::Confirm { before.clone() } else { Value::Null };
         let etag = view["etag"].as_str().map(str::to_owned);
-        self.steps.push(Step { id: id.clone(), action, before, after, owner: None, etag, document: None });
+        self.steps.push(Step {
+            id: id.clone(),
+            action,
+            before,
+            after,
+            owner: None,
+            etag,
+            leaves_a_role: false,
+            document: None,
+        });
         Ok(())
+    }
+
+    /// Not those that go to a role which is still to be changed.
+    fn mark_who_leaves_a_role(&mut self) {
+        let is_edit = |step: &&Step| step.id.kind == Kind::Role && step.action == Action::Update;
+        let edited = BTreeSet::from_iter(self.steps.iter().filter(is_edit).map(|step| step.id.name.clone()));
+        let has_one = |spec: &Value| {
+            let mut holders = std::iter::once(spec).chain(spec["rules"].as_array().into_iter().flatten());
+            holders.any(|holder| holder["role"].as_str().is_some_and(|role| edited.contains(role)))
+        };
+        self.steps.iter_mut().for_each(|step| step.leaves_a_role = has_one(&step.before) && !has_one(&step.after));
     }
 
     /// Those go with their account, whoever has them.
@@ -171,13 +211,15 @@ impl Step {
         match (self.id.kind, self.action) {
             (Kind::Account, Action::Create) => 0,
             (Kind::Share | Kind::Login, Action::Delete) => 1,
-            (Kind::Issuer | Kind::Ban, Action::Delete) => 6,
-            (Kind::Role, Action::Delete) => 7,
-            (Kind::Account, Action::Delete) => 8,
+            (Kind::Issuer | Kind::Ban, Action::Delete) => 8,
+            (Kind::Role, Action::Delete) => 9,
+            (Kind::Account, Action::Delete) => 10,
             (Kind::Account, _) => 2,
-            (Kind::Role, _) => 3,
-            (Kind::Share | Kind::Login | Kind::Issuer, _) => 4,
-            (Kind::Ban, _) => 5,
+            (Kind::Role, Action::Create) => 3,
+            _ if self.leaves_a_role => 4,
+            (Kind::Role, _) => 5,
+            (Kind::Share | Kind::Login | Kind::Issuer, _) => 6,
+            (Kind::Ban, _) => 7,
         }
     }
 
@@ -293,6 +335,17 @@ fn read(state: &State, document: &Document, now: UnixTime) -> Result<(Id, Value)
         }
     };
     read.map(|spec| (id, spec)).map_err(|problem| document.mistake(problem))
+}
+
+/// Whoever holds a login's credential would get into the new account, and a tenant may have chosen it.
+fn check_move(spec: &Value, is_ours: bool) -> Result<(), Error> {
+    if !is_ours {
+        Err("account: another account has a login of this name; choose another name, or take it with --adopt".into())
+    } else if spec::CREDENTIALS.iter().all(|name| !spec[name].is_string()) {
+        Err("account: a login that moves needs its password_hash, nkey or certificate; or use `logins set`".into())
+    } else {
+        Ok(())
+    }
 }
 
 /// What no version of nats-server would enforce, unless the account has it already.

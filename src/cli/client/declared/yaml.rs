@@ -31,9 +31,10 @@ pub fn read(text: &str) -> Result<Vec<(Value, Lines)>, (u64, String)> {
     });
     let flatten = |node: Spanned<Node>| {
         let mut lines = Lines::from([(String::new(), node.referenced.line())]);
-        (node.value.into_value("", &mut lines), lines)
+        node.value.into_value("", &mut lines).map(|value| (value, lines))
     };
-    Ok(documents.map(flatten).filter(|(value, _)| !value.is_null()).collect())
+    let documents = documents.map(flatten).collect::<Result<Vec<_>, _>>()?;
+    Ok(documents.into_iter().filter(|(value, _)| !value.is_null()).collect())
 }
 
 pub fn join(path: &str, field: &str) -> String {
@@ -43,28 +44,33 @@ pub fn join(path: &str, field: &str) -> String {
 enum Node {
     Scalar(Value),
     List(Vec<Spanned<Node>>),
-    Map(Vec<(Spanned<String>, Node)>),
+    Map(Vec<(Spanned<String>, Spanned<Node>)>),
 }
 
 impl Node {
-    fn into_value(self, path: &str, lines: &mut Lines) -> Value {
+    fn into_value(self, path: &str, lines: &mut Lines) -> Result<Value, (u64, String)> {
         let mut place = |path: String, line, node: Self| {
             lines.insert(path.clone(), line);
             node.into_value(&path, lines)
         };
         match self {
-            Self::Scalar(value) => value,
+            Self::Scalar(value) => Ok(value),
             Self::List(items) => items
                 .into_iter()
                 .enumerate()
                 .map(|(n, it)| place(format!("{path}[{n}]"), it.referenced.line(), it.value))
                 .collect(),
             Self::Map(fields) => {
-                let field = |(name, node): (Spanned<String>, Self)| {
-                    let value = place(join(path, &name.value), name.referenced.line(), node);
-                    (name.value, value)
+                let field = |(name, node): (Spanned<String>, Spanned<Self>)| {
+                    let (path, line) = (join(path, &name.value), name.referenced.line());
+                    // What is left when a field's last line is commented out. As null, `grants:` would allow everything.
+                    if matches!(node.value, Self::Scalar(Value::Null)) && node.defined.span().is_empty() {
+                        let advice = "has no value; remove the line for the default, or write [] or {} for none";
+                        return Err((line, scrub(&format!("{path}: {advice}"))));
+                    }
+                    Ok((name.value, place(path, line, node.value)?))
                 };
-                Map::from_iter(fields.into_iter().map(field)).into()
+                fields.into_iter().map(field).collect::<Result<Map<_, _>, _>>().map(Value::Object)
             }
         }
     }

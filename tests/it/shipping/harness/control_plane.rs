@@ -6,7 +6,7 @@ use super::*;
 
 pub struct ControlPlane {
     _processes: [Process; 3],
-    _ports: [Port; 3],
+    ports: [Port; 3],
 }
 
 impl ControlPlane {
@@ -46,7 +46,8 @@ impl ControlPlane {
                 "--etcd-servers {store} --bind-address 127.0.0.1 --secure-port {} --advertise-address 127.0.0.1
                  --endpoint-reconciler-type none --tls-cert-file kube.crt --tls-private-key-file kube.key
                  --token-auth-file tokens.csv --anonymous-auth=false --service-cluster-ip-range 10.0.0.0/24
-                 --service-account-issuer https://127.0.0.1 --service-account-key-file kube.crt
+                 --service-account-issuer https://kubernetes.default.svc.cluster.local
+                 --service-account-key-file kube.crt
                  --service-account-signing-key-file kube.key",
                 ports[2]
             ),
@@ -63,7 +64,11 @@ impl ControlPlane {
             "kube-controller-manager",
             "--kubeconfig kubeconfig --secure-port 0 --leader-elect=false --controllers statefulset,serviceaccount",
         );
-        Self { _processes: [controllers, server, etcd], _ports: ports }
+        Self { _processes: [controllers, server, etcd], ports }
+    }
+
+    pub fn url(&self) -> String {
+        format!("https://{}", self.ports[2].address())
     }
 
     /// Waits until the StatefulSet's pods have been admitted, and checks that admission is as strict as it should be.

@@ -2,12 +2,13 @@
 
 mod control_plane;
 mod kubelet;
+mod reader;
 mod relocation;
 mod terminal;
 
 use std::path::PathBuf;
 
-pub use self::{control_plane::*, kubelet::*, terminal::*};
+pub use self::{control_plane::*, kubelet::*, reader::*, terminal::*};
 pub use crate::rig::*;
 
 pub fn tool(name: &str) -> PathBuf {
