@@ -3,6 +3,7 @@
 //! `scripts/bench` starts it, and docs/performance.md explains the method.
 
 // The library exports none of this. The bare cost of a signature must be that of the code which claimward signs with.
+mod chart;
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/claims/mod.rs"]
 mod claims;
@@ -41,6 +42,9 @@ struct Options {
     /// The revocations in a turn
     #[arg(long, default_value_t = 20, value_parser = count)]
     revocations: usize,
+    /// Draw the goals into this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
     /// Another build of claimward to measure
     #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_claimward"), hide_default_value = true)]
     claimward: PathBuf,
@@ -63,10 +67,12 @@ struct Options {
 enum Row {
     Lookup,
     Push,
+    Replicas,
     Callout,
     Start,
     Rotation,
     Revocation,
+    Store,
 }
 
 fn main() -> ExitCode {
@@ -96,13 +102,15 @@ async fn measure(mut options: Options) -> Result {
         match row {
             Row::Lookup => rows::lookup::measure(options).await?,
             Row::Push => rows::push::measure(options).await?,
+            Row::Replicas => rows::replicas::measure(options).await?,
+            Row::Store => rows::store::measure(options).await?,
             Row::Callout => rows::callout::measure(options).await?,
             Row::Start => rows::start::measure(options).await?,
             Row::Rotation => rows::rotation::measure(options).await?,
             Row::Revocation => rows::revocation::measure(options).await?,
         }
     }
-    Ok(())
+    options.chart.iter().try_for_each(|file| Ok(std::fs::write(file, chart::draw(&report::judged()))?))
 }
 
 impl Options {

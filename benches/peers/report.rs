@@ -1,6 +1,6 @@
 //! Collects each round's figures, and prints their medians, ranges and ratios as Markdown.
 
-use std::{fmt, ops::Div};
+use std::{cell::RefCell, fmt, ops::Div};
 
 pub struct Table {
     title: String,
@@ -16,6 +16,21 @@ pub enum Goal {
     AtMost(f64),
     AtLeast(f64),
     None,
+}
+
+/// How far a figure is from its goal: 1 meets it exactly, and 2 is twice as bad.
+#[derive(Clone)]
+pub struct Judged {
+    pub what: String,
+    pub rounds: Vec<f64>,
+}
+
+thread_local! {
+    static JUDGED: RefCell<Vec<Judged>> = RefCell::default();
+}
+
+pub fn judged() -> Vec<Judged> {
+    JUDGED.with_borrow(Vec::clone)
 }
 
 impl Table {
@@ -71,6 +86,12 @@ impl Rounds {
             Goal::AtLeast(limit) => println!("- {what}: {self}; at least {limit}: {}", verdict(median >= limit)),
             Goal::None => println!("- {what}: {self}"),
         }
+        let rounds = match goal {
+            Goal::AtMost(limit) => self.0.iter().map(|found| found / limit).collect(),
+            Goal::AtLeast(limit) => self.0.iter().map(|found| limit / found).collect(),
+            Goal::None => return,
+        };
+        JUDGED.with_borrow_mut(|judged| judged.push(Judged { what: what.to_owned(), rounds }));
     }
 
     /// Round by round, since neighbours in time have seen the same noise.

@@ -5,7 +5,7 @@
 //   node kv.mjs CREDS INBOX_PREFIX BUCKET put KEY VALUE
 
 import { readFileSync } from "node:fs";
-import { argv, env, stdout } from "node:process";
+import { argv, env, exit, stderr, stdout } from "node:process";
 
 import { Kvm } from "@nats-io/kv";
 import { connect, credsAuthenticator } from "@nats-io/transport-node";
@@ -19,11 +19,16 @@ const connection = await connect({
 });
 
 const buckets = new Kvm(connection);
-if (action === "put") {
-  await (await buckets.create(name)).put(key, value);
-} else {
-  // A grant with `keys` works only through direct gets.
-  const entry = await (await buckets.open(name, { allow_direct: true })).get(key);
-  stdout.write(`${key}: ${entry?.string()}\n`);
+try {
+  if (action === "put") {
+    await (await buckets.create(name)).put(key, value);
+  } else {
+    // A grant with `keys` works only through direct gets.
+    const entry = await (await buckets.open(name, { allow_direct: true })).get(key);
+    stdout.write(`${key}: ${entry?.string()}\n`);
+  }
+} catch (error) {
+  stderr.write(`failed: ${error instanceof Error ? error.message : error}\n`);
+  exit(1);
 }
 await connection.close();

@@ -180,6 +180,7 @@ impl Tenants {
 
         let mut receipt = self.confirmer.deliver(op, &account).await?;
         receipt.warnings.extend(self.warnings.warnings(op, &account, &claims).await?);
+        receipt.warnings.extend(self.warnings.name_is_ambiguous(&account).await?);
         await_replicas(cluster).await.map_err(|failure| failure.with_receipt(Receipt::stored(&account)))?;
         // The user is signed last, or the waits above would use up its lifetime.
         let (user, record) = sign()?.unzip();

@@ -12,7 +12,7 @@ use crate::{
     clock,
     model::{Account, Failure, State},
     nats::Facts,
-    store::Store,
+    store::{AccountFilter, Store},
 };
 
 /// JetStream keeps no more copies of a stream.
@@ -24,6 +24,15 @@ pub(super) struct Warnings {
 }
 
 impl Warnings {
+    /// Mostly the same request was sent twice.
+    pub async fn name_is_ambiguous(&self, new: &Account) -> Result<Option<String>, Failure> {
+        let (clusters, name) = (Some(vec![new.cluster.clone()]), Some(new.served.name.clone()));
+        let filter = AccountFilter { clusters, name, state: Some(State::Active), limit: 1, ..Default::default() };
+        let other = self.store.list_accounts(filter).await?.0.into_iter().find(|other| other.key != new.key);
+        Ok(other
+            .map(|other| format!("account {} has this name too, so commands need a key or an external id", other.key)))
+    }
+
     pub async fn warnings(
         &self,
         op: &Operation,

@@ -19,7 +19,7 @@ pub fn read(lookup: Lookup, inputs: &mut Inputs) -> Parsed {
 
 fn settings(variables: &Variables, inputs: &mut Inputs) -> Result<Settings, ConfigError> {
     let required = |name| {
-        let problem = format!("is not set; set it or {name}_FILE, or give a configuration file with --config");
+        let problem = format!("is not set; give a configuration file with --config, or else set it or {name}_FILE");
         variables.input(name)?.ok_or_else(|| ConfigError::new(name, problem))
     };
     let operator_jwt_file = Some(required("NATS_OPERATOR_JWT")?);

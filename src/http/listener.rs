@@ -48,7 +48,8 @@ pub struct Listener {
 impl Listener {
     pub async fn bind(name: &'static str, address: SocketAddr, limits: Listen, metrics: &Metrics) -> io::Result<Self> {
         let named = |error: io::Error| {
-            io::Error::new(error.kind(), format!("cannot listen on {address} for listen.{name}: {error}"))
+            let advice = if error.kind() == io::ErrorKind::AddrInUse { "; is another claimward running?" } else { "" };
+            io::Error::new(error.kind(), format!("cannot listen on {address} for listen.{name}: {error}{advice}"))
         };
         let socket = TcpListener::bind(address).await.map_err(named)?;
         info!(listener = name, address = %socket.local_addr()?, "listening");

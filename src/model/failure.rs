@@ -48,7 +48,7 @@ pub enum Code {
     Malformed,
     /// The token is missing, unknown or expired.
     Unauthenticated,
-    /// The token lacks the scope, the cluster or the account.
+    /// The token lacks the scope or the cluster, or is a tenant's and may not do this.
     Forbidden,
     /// There is no such route or resource, or it is another tenant's.
     NotFound,
@@ -85,7 +85,7 @@ pub enum Code {
     CannotLockOut,
     /// The server still answers, so it cannot be forgotten.
     ServerPresent,
-    /// The cluster has no auth callout in the configuration.
+    /// The cluster has no auth callout, or it cannot serve this login. The detail says why.
     NoCallout,
     /// The cluster is in config mode, which does not have this.
     NeedsOperator,
@@ -125,9 +125,9 @@ pub enum Code {
     Expired,
     /// The JWT is dated ahead. Check the signer's clock.
     NotYetValid,
-    /// Servers would refuse or ignore a value. The detail names it.
+    /// Servers would refuse or ignore a value, or a replayed user is no longer admitted.
     InvalidClaims,
-    /// The `Idempotency-Key` was used for another request, or its answer no longer works.
+    /// The `Idempotency-Key` was used for another request.
     IdempotencyMismatch,
     /// Not every server has confirmed. The receipt names them.
     Undelivered,
@@ -145,7 +145,7 @@ pub enum Code {
     NoQuorum,
     /// The disk is full or failing, or a record is damaged.
     StoreUnavailable,
-    /// Too many requests are waiting.
+    /// Too many requests are waiting, or another is changing the same thing.
     Overloaded,
 }
 

@@ -8,7 +8,7 @@ pub enum NatsError {
     LoginRefused(String),
     #[error("{0} refused claimward's user; check its credential, and that nats.conf has it among the auth_users")]
     UserRefused(String),
-    #[error("cannot connect to {0}: {1}")]
+    #[error("cannot connect to {0}: {1}; check the URL, and that nats-server runs")]
     Unreachable(String, String),
     #[error("the connection to NATS was lost")]
     Closed,

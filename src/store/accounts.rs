@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     claims::{AccountKey, AccountRef, OperatorKey, Reservation, UnixTime},
-    model::{Account, AuditEntry, State, Version, Versioned},
+    model::{Account, AuditEntry, Source, State, Version, Versioned},
 };
 
 /// As [`account`] expects them.
@@ -195,6 +195,12 @@ impl Store {
 
 pub(super) fn write_account(db: &Connection, mut account: Account, version: Version) -> Result<(), StoreError> {
     let jwt = std::mem::take(&mut account.served.jwt);
+    // Most JWTs are served as they were pushed. With both copies, only one such row would fit a page.
+    if let Source::Pushed { jwt: pushed } = &mut account.source
+        && *pushed == jwt
+    {
+        pushed.clear();
+    }
     let served = &account.served;
     let columns: [&dyn ToSql; 13] = [
         &account.key.as_str(),
@@ -231,5 +237,10 @@ pub(super) fn account(row: &Row) -> Result<Versioned<Account>, StoreError> {
     verify_account(row)?;
     let mut account: Account = serde_json::from_str(&row.get::<_, String>(3)?)?;
     account.served.jwt = row.get(2)?;
+    if let Source::Pushed { jwt: pushed } = &mut account.source
+        && pushed.is_empty()
+    {
+        pushed.clone_from(&account.served.jwt);
+    }
     Ok(Versioned { version: row.get(4)?, value: account })
 }

@@ -30,6 +30,10 @@ impl Http {
         self.send(request, Bytes::new()).await
     }
 
+    pub async fn get(&mut self, path: &str) -> Result<Bytes> {
+        self.send(Request::get(path), Bytes::new()).await
+    }
+
     pub async fn call(&mut self, method: &str, path: &str, body: impl Into<Bytes>) -> Result<Value> {
         let request =
             Request::builder().method(method).uri(path).header("authorization", format!("Bearer {API_TOKEN}"));

@@ -35,11 +35,16 @@ impl Account {
         Self::issued_later(name, nats, 0)
     }
 
+    pub fn with_limits(name: &str, limits: Value) -> Self {
+        Self::new(name, json!({"limits": limits}))
+    }
+
     pub fn issued_later(name: &str, mut nats: Value, seconds: usize) -> Self {
         let key = Key::account(name).public();
-        nats["limits"] = json!({
+        let none = json!({
             "subs": -1, "data": -1, "payload": -1, "imports": -1, "exports": -1, "wildcards": true, "conn": -1, "leaf": -1,
         });
+        crate::claims::merge_patch(&mut nats, &json!({"limits": none}));
         let claims = json!({"iat": ISSUED_AT + seconds as i64, "name": name, "sub": key, "nats": nats});
         Self { jwt: SIGNING_KEY.issue("account", claims).into(), key }
     }

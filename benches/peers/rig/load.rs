@@ -22,7 +22,7 @@ pub enum Until {
     Done(usize),
 }
 
-pub struct KeyedGuard {
+pub struct Turn {
     elapsed: Duration,
     milliseconds: Vec<f64>,
     cpu: Vec<(&'static str, Duration)>,
@@ -34,7 +34,7 @@ pub async fn drive<C>(
     until: Until,
     watched: &[(&'static str, &Process)],
     operation: impl AsyncFn(&mut C, usize) -> Result,
-) -> Result<KeyedGuard> {
+) -> Result<Turn> {
     let before = watched.iter().map(|(_, process)| process.cpu()).collect::<Result<Vec<_>>>()?;
     let (next, milliseconds, started) = (Cell::new(0), RefCell::new(Vec::new()), Instant::now());
     let run = async |mut client: C| -> Result {
@@ -51,13 +51,15 @@ pub async fn drive<C>(
     try_join_all(clients.into_iter().map(run)).await?;
     let elapsed = started.elapsed();
     let cpu = watched.iter().zip(before).map(|((name, process), before)| Ok((*name, process.cpu()? - before)));
-    Ok(KeyedGuard { elapsed, milliseconds: milliseconds.take(), cpu: cpu.collect::<Result<_>>()? })
+    Ok(Turn { elapsed, milliseconds: milliseconds.take(), cpu: cpu.collect::<Result<_>>()? })
 }
 
-impl KeyedGuard {
+impl Turn {
     pub fn figures(&self) -> Vec<(&'static str, f64)> {
         let count = self.milliseconds.len() as f64;
-        let cpu = self.cpu.iter().map(|(name, time)| (*name, micros(*time) / count));
+        // Several processes may count under one name.
+        let alike = self.cpu.chunk_by(|one, other| one.0 == other.0);
+        let cpu = alike.map(|alike| (alike[0].0, micros(alike.iter().map(|(_, time)| time).sum()) / count));
         cpu.chain([(RATE, count / self.elapsed.as_secs_f64()), (P99, quantile(&self.milliseconds, 0.99))]).collect()
     }
 }

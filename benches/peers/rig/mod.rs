@@ -5,6 +5,7 @@ pub mod http;
 pub mod keys;
 pub mod load;
 pub mod nats;
+pub mod pods;
 pub mod prepared;
 pub mod process;
 pub mod signatures;

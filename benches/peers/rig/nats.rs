@@ -1,11 +1,15 @@
 //! Clients of nats-server: a system user, and a bare socket whose login and end can be timed.
 
-use async_nats::{Client, ConnectOptions};
+use std::time::Duration;
+
+use async_nats::{Client, ConnectOptions, Subscriber};
 use bytes::Bytes;
+use futures_util::StreamExt;
 use serde_json::Value;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::TcpStream,
+    time::timeout,
 };
 
 use super::keys::{self, Account};
@@ -27,15 +31,41 @@ impl System {
     /// Waits for the first server's reply.
     pub async fn push(&self, account: &Account) -> Result {
         let reply = self.ask(format!("$SYS.REQ.ACCOUNT.{}.CLAIMS.UPDATE", account.key), account.jwt.clone()).await?;
-        if reply["data"]["code"] != 200 || reply["data"]["account"] != account.key {
-            return Err(format!("a push was refused: {reply}").into());
+        check_push(&reply, account)
+    }
+
+    /// Waits for the replies of this many servers.
+    pub async fn push_to_all(&self, account: &Account, servers: usize, replies: &mut Replies) -> Result {
+        let subject = format!("$SYS.REQ.ACCOUNT.{}.CLAIMS.UPDATE", account.key);
+        self.0.publish_with_reply(subject, replies.inbox.clone(), account.jwt.clone()).await?;
+        for _ in 0..servers {
+            let reply =
+                timeout(Duration::from_secs(10), replies.messages.next()).await?.ok_or("the connection ended")?;
+            check_push(&serde_json::from_slice(&reply.payload)?, account)?;
         }
         Ok(())
+    }
+
+    pub async fn replies(&self) -> Result<Replies> {
+        let inbox = self.0.new_inbox();
+        Ok(Replies { messages: self.0.subscribe(inbox.clone()).await?, inbox })
     }
 
     pub async fn ask(&self, subject: String, body: Bytes) -> Result<Value> {
         Ok(serde_json::from_slice(&self.0.request(subject, body).await?.payload)?)
     }
+}
+
+pub struct Replies {
+    inbox: String,
+    messages: Subscriber,
+}
+
+fn check_push(reply: &Value, account: &Account) -> Result {
+    if reply["data"]["code"] != 200 || reply["data"]["account"] != account.key {
+        return Err(format!("a push was refused: {reply}").into());
+    }
+    Ok(())
 }
 
 pub struct Guest(BufReader<TcpStream>);

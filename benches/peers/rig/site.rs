@@ -83,15 +83,28 @@ impl<'a> Site<'a> {
         let mut claimward = self.start_claimward()?;
         claimward.until(async || Http::connect(self.resolver_port()).await?.look_up("").await).await?;
         let started = self.run_servers(servers, Resolver::Claimward).await?;
-        let is_ready = |status: Value| {
-            let wired = status["servers"].as_array().into_iter().flatten().filter(|server| server["wired"] == true);
-            let holds = status["writable"] == true
-                && wired.count() == usize::from(servers)
-                && status["undelivered_accounts"] == 0;
-            ensure(holds, &format!("the cluster is not ready: {status}"))
-        };
+        let is_ready =
+            |status| ensure(Self::is_ready(&status, servers), &format!("the cluster is not ready: {status}"));
         claimward.until(async || is_ready(self.status().await?)).await?;
         Ok(Running { claimward, servers: started })
+    }
+
+    pub fn is_ready(status: &Value, servers: u16) -> bool {
+        let wired = status["servers"].as_array().into_iter().flatten().filter(|server| server["wired"] == true);
+        status["writable"] == true && wired.count() == usize::from(servers) && status["undelivered_accounts"] == 0
+    }
+
+    /// Returns when the copy is on disk, or claimward's first checkpoint would wait for all of it.
+    pub fn copy_store(&self, store: &Path) -> Result {
+        let folder = self.folder.join("data");
+        renew(&folder)?;
+        for entry in fs::read_dir(store)? {
+            let entry = entry?;
+            let copy = folder.join(entry.file_name());
+            fs::copy(entry.path(), &copy)?;
+            fs::File::open(copy)?.sync_all()?;
+        }
+        Ok(())
     }
 
     pub fn start_claimward(&self) -> Result<Process> {
@@ -118,6 +131,11 @@ impl<'a> Site<'a> {
     }
 
     pub fn start_server(&self, number: u16, count: u16, resolver: Resolver) -> Result<Process> {
+        let routes = (0..count).map(|peer| self.route(peer)).collect();
+        self.start_server_with(number, &self.server_config(number, routes, resolver))
+    }
+
+    pub fn server_config(&self, number: u16, routes: Vec<String>, resolver: Resolver) -> Value {
         let (name, port, system) = (format!("nats-{number}"), self.nats_port(number), Account::system());
         let preload = |accounts: &[&Account]| {
             json!(
@@ -134,7 +152,8 @@ impl<'a> Site<'a> {
             Resolver::Claimward => {
                 config["resolver"] = format!("URL(http://127.0.0.1:{}/jwt/v1/accounts/)", self.resolver_port()).into();
             }
-            Resolver::Full(directory) => {
+            Resolver::Full(first) => {
+                let directory = if number == 0 { first.to_owned() } else { self.folder.join(format!("jwt-{number}")) };
                 (config["resolver"], config["resolver_preload"]) =
                     (json!({"type": "full", "dir": directory}), preload(&[&system]));
             }
@@ -142,11 +161,15 @@ impl<'a> Site<'a> {
                 (config["resolver"], config["resolver_preload"]) = ("MEMORY".into(), preload(&[&system, account]));
             }
         }
-        if count > 1 {
-            let routes: Vec<_> = (0..count).map(|peer| format!("nats://127.0.0.1:{}", self.route_port(peer))).collect();
+        if routes.len() > 1 {
             config["cluster"] =
                 json!({"name": "bench", "listen": format!("127.0.0.1:{}", self.route_port(number)), "routes": routes});
         }
+        config
+    }
+
+    pub fn start_server_with(&self, number: u16, config: &Value) -> Result<Process> {
+        let (name, port) = (format!("nats-{number}"), self.nats_port(number));
         let file = format!("{name}.conf");
         self.write(&file, format!("{config:#}"))?;
         let mut command = Command::new(&self.options.nats_server);
@@ -169,6 +192,10 @@ impl<'a> Site<'a> {
         self.first_port + server
     }
 
+    pub fn route(&self, server: u16) -> String {
+        format!("nats://127.0.0.1:{}", self.route_port(server))
+    }
+
     fn route_port(&self, server: u16) -> u16 {
         self.first_port + 3 + server
     }
@@ -181,7 +208,7 @@ impl<'a> Site<'a> {
         self.first_port + 7
     }
 
-    fn ops_port(&self) -> u16 {
+    pub fn ops_port(&self) -> u16 {
         self.first_port + 8
     }
 }

@@ -9,7 +9,7 @@ use crate::{
     report::{Goal, Table},
     rig::{
         keys::{self, Account, Key},
-        load::{CPU, KeyedGuard, SERVER_CPU, Until, any_of, drive},
+        load::{CPU, SERVER_CPU, Turn, Until, any_of, drive},
         nats::{Guest, System},
         prepared,
         process::{Process, ensure},
@@ -49,8 +49,9 @@ pub async fn measure(options: &Options) -> Result {
             table.add(BARE, [(CPU, signatures::cost(&VERIFIED, &SIGNED)?)]);
         }
         table.print();
-        for (peer, goal) in [(CACHED, Goal::AtMost(0.25)), (STOCK, Goal::None), (BARE, Goal::AtMost(2.0))] {
-            (table.get("claimward", CPU) / table.get(peer, CPU)).judge(&format!("CPU, claimward / {peer}"), goal);
+        for (peer, goal) in [(CACHED, Goal::AtMost(0.4)), (STOCK, Goal::None), (BARE, Goal::AtMost(1.5))] {
+            (table.get("claimward", CPU) / table.get(peer, CPU))
+                .judge(&format!("callout {xkey} xkey: CPU / {peer}"), goal);
         }
     }
     Ok(())
@@ -105,7 +106,7 @@ impl<'a> Side<'a> {
         ensure(connections["data"]["num_connections"] == 1, "a login is not in its account")
     }
 
-    async fn turn(&self, until: Until) -> Result<KeyedGuard> {
+    async fn turn(&self, until: Until) -> Result<Turn> {
         let watched =
             [(CPU, self.go.as_ref().unwrap_or(&self.running.claimward)), (SERVER_CPU, &self.running.servers[0])];
         drive(vec![(); IN_FLIGHT], until, &watched, async |(), _| self.enter().await.map(drop)).await

@@ -12,7 +12,7 @@ use crate::{
         bare,
         http::Http,
         keys::Account,
-        load::{CPU, KeyedGuard, Until, any_of, drive},
+        load::{CPU, Turn, Until, any_of, drive},
         nats::System,
         prepared,
         process::{Process, ensure},
@@ -63,7 +63,7 @@ pub async fn measure(options: &Options) -> Result {
     table.add("claimward", [("peak MB", running.claimward.peak_megabytes()?)]);
     table.print();
     for (peer, goal) in [(BARE, Goal::AtMost(1.5)), (FULL, Goal::None), (ACCOUNT_SERVER, Goal::None)] {
-        (table.get("claimward", CPU) / table.get(peer, CPU)).judge(&format!("CPU, claimward / {peer}"), goal);
+        (table.get("claimward", CPU) / table.get(peer, CPU)).judge(&format!("lookup: CPU / {peer}"), goal);
     }
     running.claimward.stop()
 }
@@ -74,7 +74,7 @@ async fn over_http(
     until: Until,
     accounts: &[Account],
     fixed: Option<&Bytes>,
-) -> Result<KeyedGuard> {
+) -> Result<Turn> {
     let clients = try_join_all((0..IN_FLIGHT).map(|_| Http::connect(site.resolver_port()))).await?;
     drive(clients, until, &[(CPU, process)], async |client, _| {
         let account = any_of(accounts);

@@ -3,6 +3,8 @@
 pub mod callout;
 pub mod lookup;
 pub mod push;
+pub mod replicas;
 pub mod revocation;
 pub mod rotation;
 pub mod start;
+pub mod store;

@@ -52,7 +52,7 @@ pub async fn measure(options: &Options) -> Result {
     }
     table.print();
     for (peer, goal) in [(FULL, Goal::AtLeast(1.5)), (CEILING, Goal::None)] {
-        (table.get("claimward", RATE) / table.get(peer, RATE)).judge(&format!("rate, claimward / {peer}"), goal);
+        (table.get("claimward", RATE) / table.get(peer, RATE)).judge(&format!("pushes: rate / {peer}"), goal);
     }
     Ok(())
 }

@@ -57,7 +57,7 @@ pub async fn measure(options: &Options) -> Result {
     table.add("claimward", [(CPU, micros(running.claimward.cpu()? - cpu) / count as f64)]);
     table.print();
     let gap = table.get("claimward", MEDIAN).combine(table.get(BARE, MEDIAN), |ours, bare| ours - bare);
-    gap.judge("median ms, claimward less the bare push", Goal::AtMost(5.0));
+    gap.judge("revocation: median ms more than a bare push", Goal::AtMost(5.0));
     Ok(())
 }
 

@@ -59,8 +59,8 @@ pub async fn measure(options: &Options) -> Result {
         check(&answer, &account.jwt)?;
     }
     table.print();
-    (table.get(&small, TIME) / table.get(&full, TIME)).judge("time, claimward / `full` resolver", Goal::AtMost(0.01));
-    table.get(&large, MEMORY).judge("claimward's peak MB with the larger store", Goal::AtMost(30.0));
+    (table.get(&small, TIME) / table.get(&full, TIME)).judge("start: time / `full` resolver", Goal::AtMost(0.01));
+    table.get(&large, MEMORY).judge("start: peak MB with the larger store", Goal::AtMost(30.0));
     for figure in [TIME, MEMORY] {
         (table.get(&large, figure) / table.get(&small, figure))
             .judge(&format!("{figure}, larger / smaller store"), Goal::None);

@@ -79,7 +79,12 @@ impl Attempt {
     /// Also returns the server's errors, and the connection's end.
     async fn connect(&self) -> Result<(Client, Receiver<String>), Error> {
         let url: ClusterUrl = self.server.parse().map_err(|problem| wrong_call(format!("--server: {problem}")))?;
-        let creds = self.creds.as_ref().map(|path| input::parse("--creds", path, |it| Credentials::read(it, it)));
+        let creds = self.creds.as_ref().map(|path| {
+            input::parse("--creds", path, |it| {
+                Credentials::read(it, it)
+                    .map_err(|error| format!("{error}; give a creds file, as `users issue` writes it"))
+            })
+        });
         let token = self
             .login_token_file
             .as_ref()
@@ -117,7 +122,11 @@ impl Attempt {
             Err(error) if error.kind() == ConnectErrorKind::AuthorizationViolation => {
                 Err("the server refused the login; `claimward denials` says why".into())
             }
-            Err(error) => Err(format!("cannot connect to {url}: {}", escape(&text::scrub(&error.to_string()))).into()),
+            Err(error) => Err(format!(
+                "cannot connect to {url}: {}; check --server, and that nats-server runs",
+                escape(&text::scrub(&error.to_string()))
+            )
+            .into()),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! `claimward users`.
 
-use std::path::PathBuf;
+use std::{fmt::Display, path::PathBuf, str::FromStr};
 
 use clap::{ArgGroup, Args, Subcommand};
 use reqwest::Method;
@@ -110,7 +110,7 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
             output.list(api, route, "users", &["key", "issued_at", "expires_at", "state", "role", "name"]).await
         }
         Command::Get { account, user } => {
-            let user = user_key(&user)?;
+            let user = parse_user::<UserKey>(&user)?;
             output.show(&api.get(account.route(api).await?.join("users").join(user)).await?, |user| {
                 let own =
                     ["key", "name", "issued_at", "expires_at", "state", "signing_key", "role", "tags", "inbox_prefix"];
@@ -137,7 +137,7 @@ pub async fn run(command: Command, api: &Api, output: Output) -> Result<(), Erro
             })
         }
         Command::Lift { account, user } => {
-            let user = target(&user)?;
+            let user = parse_user::<Target>(&user)?;
             let receipt = api.call(Method::DELETE, account.route(api).await?.join("revocations").join(user)).await?;
             output.receipt(&format!("Lifted the revocation of {user}"), &receipt)
         }
@@ -154,7 +154,7 @@ impl Revocation {
                 (user.key.to_string(), self.cluster.route("revocations"), json!({"jwt": user.jwt.token()}))
             }
             (None, Some(account), Some(user)) => {
-                let user = target(&user)?.to_string();
+                let user = parse_user::<Target>(&user)?.to_string();
                 let before = checked("--before", self.before.as_deref().map(parse_time).transpose())?;
                 let route = AccountArg { account, cluster: self.cluster }.route(api).await?.join("revocations");
                 (user.clone(), route, json!({"user": user, "before": before}))
@@ -172,7 +172,7 @@ impl Reissue {
         let creds = self.creds.as_deref().map(read).transpose()?;
         let (account, user) = match (&creds, self.account, self.user) {
             (Some(Credentials { user, .. }), ..) => (user.account.to_string(), user.key),
-            (None, Some(account), Some(user)) => (account, user_key(&user)?),
+            (None, Some(account), Some(user)) => (account, parse_user::<UserKey>(&user)?),
             _ => return Err(wrong_call("give an account and a user, or --creds")),
         };
         let route =
@@ -186,10 +186,6 @@ impl Reissue {
     }
 }
 
-fn user_key(user: &str) -> Result<UserKey, Error> {
-    checked("the user", user.trim().parse())
-}
-
-fn target(user: &str) -> Result<Target, Error> {
-    checked("the user", user.trim().parse())
+fn parse_user<T: FromStr<Err: Display>>(user: &str) -> Result<T, Error> {
+    checked("the user", user.trim().parse().map_err(|error| format!("{error}; `users list` shows the keys")))
 }

@@ -53,7 +53,7 @@ impl Watch {
                 Err(error) if is_transient(&error) => {
                     if self.has_changed(error.to_string()) {
                         self.hide_bar();
-                        note(&format!("warning: {error}"));
+                        note(&format!("waiting for claimward: {error}"));
                     }
                 }
                 Err(error) => return Err(error),

@@ -62,7 +62,9 @@ pub fn resolver(server: &str, looks_up_over_nats: &Result<bool, NatsError>, writ
             format!("set resolver: URL(\"{url}\"), with no \"mem\" in host or path, or use a full or cache resolver"),
         ),
         (_, Err(error)) => Verdict::unchecked(format!("the probe failed: {error}"), ASK_AGAIN),
-        (Writes::Possible, Ok(false)) => Verdict::ok("the running claimward has seen it ask for an account"),
+        (Writes::Possible, Ok(false)) => {
+            Verdict::ok("it has a URL resolver, and the running claimward has seen it ask for an account")
+        }
         (Writes::NotWired { .. } | Writes::Refused(_), Ok(false)) => Verdict::unchecked(
             "the running claimward tells only the first reason why it cannot write",
             "mend writes first",

@@ -45,6 +45,6 @@ fn unknown() -> Failure {
     debug!("a request had no known token");
     Failure::new(
         Code::Unauthenticated,
-        "send an API token as `Authorization: Bearer TOKEN`, or as the password of Basic",
+        "the API token is missing, unknown or expired; send a valid one as `Authorization: Bearer TOKEN`, or as the password of Basic",
     )
 }

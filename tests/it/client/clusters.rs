@@ -35,7 +35,7 @@ async fn a_watch_follows_a_rotation_across_a_restart() {
     let waiting = "0 of 2 accounts have the new key; waiting for main-0";
     eventually("it shows who is waited for", async || watch.log().contains(waiting)).await;
     rig.ward.stop().await;
-    eventually("it misses claimward", async || watch.log().contains("warning: no answer")).await;
+    eventually("it misses claimward", async || watch.log().contains("waiting for claimward: no answer")).await;
     rig.ward.start().await;
     rig.nats.restart().await;
 

@@ -110,7 +110,7 @@ async fn logins_and_shutting_out_one_person_with_a_node_js_provider() {
     reader.follow_until(&how_to("oidc"), "kubernetes").await;
 
     let page = blocks(&how_to("shut-out-one-person"));
-    let (shut_out, let_in) = page.split_at(page.len() - 1);
+    let (shut_out, let_in) = page.split_at(page.len() - 2);
     reader.follow_blocks(shut_out).await;
     for (file, reason) in [("erin.token", "unknown_login"), ("alice.token", "banned"), ("device.crt", "banned")] {
         let said = reader.run(&format!("claimward explain {file}")).await;

@@ -224,7 +224,7 @@ async fn the_restore_command_keeps_every_denial_without_the_servers_help(setup: 
         "Kept the deletion of login forgotten.",
         "Kept the change of login changed.",
         "Removed login added",
-        "There is no evidence from 20",
+        "has no records from 20",
     ] {
         assert_says(&said, line);
     }
@@ -304,7 +304,7 @@ async fn a_restore_that_fails_or_is_cut_short_loses_nothing() {
     fs::remove_dir_all(rig.folder.path("data")).unwrap();
     Connection::open(rig.folder.path(BACKUP)).unwrap().execute("UPDATE audit SET time = 0", []).unwrap();
     for _ in 0..2 {
-        assert_says(&run(&rig, "restore", &[BACKUP]).await.succeeded(), "no evidence from 1970");
+        assert_says(&run(&rig, "restore", &[BACKUP]).await.succeeded(), "no records from 1970");
     }
 }
 

@@ -41,7 +41,7 @@ impl Report {
     }
 
     pub fn summary(&self) -> String {
-        format!("kept {} denials; no evidence {}", self.kept().count(), self.gaps())
+        format!("kept {} denials; no records {}", self.kept().count(), self.gaps())
     }
 
     fn kept(&self) -> impl Iterator<Item = String> {
@@ -87,6 +87,10 @@ impl fmt::Display for Report {
         for row in &self.damaged {
             line(format!("In the replaced store {row} is damaged, so changes to it since the backup may be lost."))?;
         }
-        write!(f, "There is no evidence {}. Repeat what was denied in that time.", self.gaps())
+        write!(
+            f,
+            "The replaced store has no records {}. If you revoked, banned or deleted anything in that time, do it again.",
+            self.gaps()
+        )
     }
 }

@@ -1,0 +1,53 @@
+//! What an account takes on disk, and how long a replica with an empty folder needs to get them all.
+
+use std::{fs, time::Instant};
+
+use crate::{
+    Options, Result,
+    report::{Goal, Table},
+    rig::{
+        http::Http,
+        load::{CPU, any_of, micros},
+        pods::Pods,
+        prepared,
+        process::ensure,
+        site::{Site, renew},
+    },
+    rows::lookup::check,
+};
+
+const COPY: &str = "copying the store";
+const REPLICA: &str = "a new replica";
+
+pub async fn measure(options: &Options) -> Result {
+    let accounts = prepared::accounts(options, options.accounts).await?;
+    let store = prepared::store(options, &accounts).await?;
+    let bytes = fs::read_dir(&store)?.map(|file| Ok(file?.metadata()?.len())).sum::<Result<u64>>()?;
+    let mut table = Table::new(format!("A store of {} accounts", accounts.len()));
+    table.add("claimward", [("kB each", bytes as f64 / 1e3 / accounts.len() as f64)]);
+
+    let (mut pods, spare) = (Pods::start(options, Some(&store)).await?, Site::new(options, 3)?);
+    for _ in 0..options.slow_rounds() {
+        pods.replicas.remove(2).stop()?;
+        renew(&pods.sites[2].folder.join("data"))?;
+        let started = Instant::now();
+        pods.replicas.push(pods.sites[2].start_claimward()?);
+        let (site, replica) = (&pods.sites[2], &mut pods.replicas[2]);
+        replica.until_logged("caught up with the log").await?;
+        let each = micros(replica.cpu()?) / accounts.len() as f64;
+        table.add(REPLICA, [("seconds", started.elapsed().as_secs_f64()), (CPU, each)]);
+        ensure(site.status().await?["accounts"] == accounts.len() + 2, "the replica lacks accounts")?;
+        let (account, port) = (any_of(&accounts), site.resolver_port());
+        pods.until_ready(2).await?;
+        check(&Http::connect(port).await?.look_up(&account.key).await?, &account.jwt)?;
+
+        let started = Instant::now();
+        spare.copy_store(&store)?;
+        table.add(COPY, [("seconds", started.elapsed().as_secs_f64())]);
+    }
+    table.print();
+    table.get("claimward", "kB each").judge("disk: kB for each account", Goal::AtMost(2.0));
+    (table.get(REPLICA, "seconds") / table.get(COPY, "seconds"))
+        .judge("new replica: time / copying the store", Goal::AtMost(5.0));
+    Ok(())
+}
