@@ -109,3 +109,10 @@ async fn a_name_cannot_garble_the_output() {
     eventually("the refusal is logged", async || rig.ward.process.log().contains("[2J")).await;
     assert!(!rig.ward.process.log().contains(['\u{1b}', '\r', '\u{202e}', '\u{9b}']));
 }
+
+#[tokio::test]
+async fn a_second_account_of_one_name_is_warned_of() {
+    let rig = Rig::start(Setup::plain()).await;
+    assert_eq!(rig.cli("accounts create shop").await.stderr, "");
+    rig.cli("accounts create shop").await.exits(0, "has this name too");
+}

@@ -4,6 +4,7 @@ mod accounts;
 mod apply;
 mod calling;
 mod clusters;
+mod connect;
 mod documents;
 mod explain;
 mod logins;
