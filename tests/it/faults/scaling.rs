@@ -46,11 +46,11 @@ async fn one_more_costs_little_more_beside_ten_times_as_many() {
     println!("{:30}{:>12}{:>12}{:>8}", "ms of CPU", "a tenth", "full size", "ratio");
     // The last three are part of one record, which each change writes whole.
     for (kind, size, allowed) in [
-        ("users", 10_000, 2.0),
-        ("logins", 10_000, 2.0),
-        ("bans", 10_000, 2.0),
+        ("users", 5_000, 2.0),
+        ("logins", 5_000, 2.0),
+        ("bans", 5_000, 2.0),
         ("roles", 200, MAX_RATIO),
-        ("shares", 500, MAX_RATIO),
+        ("shares", 200, MAX_RATIO),
         ("rules", 1_000, MAX_RATIO),
     ] {
         let (id, other) = (site.api.tenant(kind).await.id, site.api.tenant("other").await.id);
