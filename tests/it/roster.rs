@@ -144,6 +144,8 @@ async fn a_lame_duck_that_is_only_silent_still_counts(setup: Setup) {
     let tenant = rig.api.tenant("orders").await;
     let mut witness = rig.nats[0].connect(&rig.nats.operator.system.user()).await;
     witness.subscribe("$SYS.SERVER.*.LAMEDUCK").await;
+    // A server can refuse logins that arrive together while it loads their account.
+    rig.nats.assert_admits(&tenant.user).await;
     // It closes about one a second, and so lasts.
     let _clients = futures_util::future::join_all((0..20).map(|_| rig.nats[2].connect(&tenant.user))).await;
     let id = rig.nats[2].monitor("/varz").await["server_id"].take();

@@ -177,7 +177,7 @@ async fn a_damaged_record_is_the_stores_fault_and_not_the_callers() {
     let database = Connection::open(rig.folder.path(DATABASE)).unwrap();
 
     for damage in
-        ["body = substr(body, 1, 99)", "body = replace(body, '.eyJ', '.!yJ')", "served = substr(served, 1, 99)"]
+        ["body = substr(body, 1, 99)", "body = replace(body, 'orders', 'ordure')", "served = substr(served, 1, 99)"]
     {
         let id = rig.account("orders").await.id;
         database.execute(&format!("UPDATE accounts SET {damage} WHERE key = ?"), [&id]).unwrap();
