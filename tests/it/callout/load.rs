@@ -88,6 +88,8 @@ async fn a_provider_that_hangs_holds_up_only_its_own_tokens(setup: Setup) {
     let account = site.account("orders").await.id;
     let (robot, partner) =
         (site.token_login("robot", &account).await, site.oidc_login("partner", &healthy, &account).await);
+    // A server can refuse logins that arrive together while it loads their account.
+    site.enter(&robot).await;
     provider.state().hangs = true;
     let issuer = merged(provider.issuer_for(&account), json!({"jwks_url": format!("{}/keys", provider.url)}));
     assert!(!list(&site.put_issuer("corp", issuer).await.ok()["warnings"]).is_empty());

@@ -85,6 +85,12 @@ async fn twenty_logins_at_once_leave_exactly_three_connected(setup: Setup) {
     let connected = async |pods: &Pods, n: usize| {
         list(&pods.apis[n].get("/v1/connections?identity=app").await.ok()["connections"]).len()
     };
+    // A server can refuse logins that arrive together while it loads their account.
+    let body = json!({"account": account, "token": true});
+    let first = pods.token(text(&pods.apis[0].send("PUT", "/v1/logins/first", body).await.delivered()["token"]));
+    for server in &pods.nats.servers {
+        assert!(first.attempt(server).await.is_ok());
+    }
 
     for _ in 0..3 {
         let attempts = join_all(pods.nats.servers.iter().cycle().take(20).map(|server| app.attempt(server))).await;
