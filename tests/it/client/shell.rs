@@ -75,7 +75,8 @@ impl Ran {
         let mut child = command.spawn().unwrap();
         // A command may end without reading it.
         child.stdin.take().unwrap().write_all(input).await.ok();
-        let output = timeout(PATIENCE, child.wait_with_output()).await.expect("the command ends").unwrap();
+        // An `apply` of hundreds of shares takes minutes in a debug build.
+        let output = timeout(8 * PATIENCE, child.wait_with_output()).await.expect("the command ends").unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         Self { code: output.status.code(), stdout, stderr }
     }
