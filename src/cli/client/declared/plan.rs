@@ -12,7 +12,7 @@ use super::{
     state::{Id, State, Target, is_live},
 };
 use crate::{
-    claims::{AccountClaims, AccountRef, Release, UnixTime, merge_difference, text::quote},
+    claims::{AccountClaims, AccountRef, Release, UnixTime, merge_difference, merge_patch, text::quote},
     cli::{Error, client::api::Route},
     model::{check_auth_name, check_role_name, parse_time},
 };
@@ -54,7 +54,7 @@ pub struct Step {
     pub etag: Option<String>,
     /// It leaves a role, which may then be changed in a way that would not have suited it.
     pub leaves_a_role: bool,
-    /// The file and line, and the hash that `after` has only a digest of.
+    /// The file and line, and the spec as it is written there.
     pub document: Option<(String, Value)>,
 }
 
@@ -137,7 +137,7 @@ impl Plan {
         };
         self.unchanged += usize::from(action.is_none());
         let owner = (view.is_none() || adopts || (is_ours && id.kind == Kind::Ban)).then(|| policy.owner.to_owned());
-        let document = Some((wanted.document.location(), wanted.document.spec["password_hash"].clone()));
+        let document = Some((wanted.document.location(), wanted.document.spec.clone()));
         let etag = view.and_then(|view| view["etag"].as_str()).map(str::to_owned);
         self.steps.extend(action.map(|action| Step {
             id: id.clone(),
@@ -255,11 +255,18 @@ impl Step {
             (Kind::Account, ..) => (Method::PATCH, route, json!({})),
             (Kind::Login, action, _) => {
                 let mut patch = merge_difference(&self.before, &body).unwrap_or_else(|| json!({}));
-                if let Some((_, hash)) = self.document.as_ref().filter(|_| patch["password_hash"].is_string()) {
-                    patch["password_hash"] = hash.clone();
+                if let Some((_, written)) = self.document.as_ref().filter(|_| patch["password_hash"].is_string()) {
+                    patch["password_hash"] = written["password_hash"].clone();
                 }
                 patch["cluster"] = body["cluster"].take();
                 (if action == Action::Create { Method::PUT } else { Method::PATCH }, route, patch)
+            }
+            (Kind::Ban, ..) if self.before["expires_at"] != body["expires_at"] => {
+                // It counts from the commit, which in a long run comes well after the plan.
+                if let Some((_, written)) = self.document.as_ref().filter(|(_, it)| it["expires_in"].is_string()) {
+                    merge_patch(&mut body, &json!({"expires_at": null, "expires_in": written["expires_in"]}));
+                }
+                (Method::PUT, route, body)
             }
             _ => (Method::PUT, route, body),
         }
