@@ -30,6 +30,9 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 const PAGE: u32 = 64;
 
+pub(super) const CANNOT_REPORT: &str =
+    "the importer has a revocation past the year 9999, so servers cannot report on its imports; lift that one";
+
 pub(super) struct ShareSettler {
     pub store: Store,
     pub log: Log,
@@ -62,7 +65,7 @@ impl ShareSettler {
             }
         }
         if let Some(share) = &record.policy {
-            let reported = self.await_import(share, &mut receipt).await;
+            let reported = self.await_import(share, &receipt, record.ending.is_empty()).await;
             receipt = also(receipt, reported)?;
         }
         if !record.ending.is_empty() {
@@ -198,7 +201,8 @@ impl ShareSettler {
         self.confirmer.deliver(&op, account).await
     }
 
-    async fn await_import(&self, share: &Share, receipt: &mut Receipt) -> Result<(), Failure> {
+    /// `was_reported` says that every server has reported it as valid before.
+    async fn await_import(&self, share: &Share, receipt: &Receipt, was_reported: bool) -> Result<(), Failure> {
         let deliverer = self.clusters.get(Some(&share.cluster))?;
         let (cluster, deadline) = (&deliverer.cluster, deliverer.cluster.deadline());
         for key in [share.terms.from, share.terms.to] {
@@ -213,10 +217,8 @@ impl ShareSettler {
             let asked = try_join_all(servers.iter().map(|server| session.has_valid_import(&server.id, &share.terms)));
             let reports = timeout_at(deadline, asked).await.unwrap_or(Err(NatsError::Timeout))?;
             let Some((server, _)) = servers.iter().zip(&reports).find(|(_, report)| **report == Some(false)) else {
-                let warning =
-                    "the importer has a revocation past the year 9999, so servers cannot report on the import";
-                receipt.warnings.extend(reports.contains(&None).then(|| warning.into()));
-                return Ok(());
+                let is_unknown = reports.contains(&None) && !was_reported;
+                return if is_unknown { Err(Failure::undelivered(CANNOT_REPORT)) } else { Ok(()) };
             };
             if Instant::now() + 2 * ASK_AGAIN_AFTER >= deadline {
                 return Err(Failure::undelivered(format!(

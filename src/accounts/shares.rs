@@ -11,8 +11,14 @@ use tracing::warn;
 use utoipa::ToSchema;
 
 use super::{
-    admit::check_against_versions, commit::Committer, locate::Locator, managed::Managed, operation::Operation,
-    share_settling::ShareSettler, users::check_open, write::Write,
+    admit::check_against_versions,
+    commit::Committer,
+    locate::Locator,
+    managed::Managed,
+    operation::Operation,
+    share_settling::{CANNOT_REPORT, ShareSettler},
+    users::check_open,
+    write::Write,
 };
 use crate::{
     claims::{AccountKey, ShareHalf, ShareTerms},
@@ -164,7 +170,11 @@ impl Shares {
         for (op, half) in ops.iter().zip(halves) {
             let mut account = self.locator.stored(&cluster.name, op.key)?;
             account.add_share(name, half)?;
-            check_against_versions(cluster, &cluster.render(account, SizeLimit::KeepReserve)?.served_claims()?)?;
+            let claims = cluster.render(account, SizeLimit::KeepReserve)?.served_claims()?;
+            if op.key == half.terms.to && claims.revokes_beyond_the_calendar() {
+                return Err(Failure::new(Code::ShareConflict, CANNOT_REPORT));
+            }
+            check_against_versions(cluster, &claims)?;
         }
         let claims_of = |key| {
             let Some(mut account) = self.store.account(&cluster.name, key)?.map(|found| found.value) else {

@@ -21,8 +21,7 @@ const MAX_INFO_BYTES: usize = 8 * 1024;
 pub fn check_account(claims: &Value) -> Checked {
     let nats = &claims["nats"];
     check_imports(list(&nats["imports"]), string(&claims["sub"]))?;
-    check_exports(list(&nats["exports"]))?;
-    check_limits(nats)?;
+    check_exports_and_limits(nats)?;
     check_signing_keys(list(&nats["signing_keys"]), is_version_1(claims))?;
     check_permissions("nats.default_permissions", &nats["default_permissions"])?;
     check_mappings(&nats["mappings"])?;
@@ -34,6 +33,10 @@ pub fn check_account(claims: &Value) -> Checked {
     }
     let traffic = string(&nats["cluster_traffic"]);
     require(matches!(traffic, "" | "system" | "owner"), "nats.cluster_traffic", "must be system or owner")
+}
+
+pub fn check_exports_and_limits(nats: &Value) -> Checked {
+    check_exports(list(&nats["exports"])).and_then(|()| check_limits(nats))
 }
 
 fn check_imports(imports: &[Value], account: &str) -> Checked {

@@ -2,7 +2,7 @@
 //! token that key has signed. The key's seed is dropped at once, so there is no second token, and removing the key
 //! voids the first.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -12,7 +12,8 @@ use super::{
     AccountClaims, AccountKey, AccountSeed, ClaimError, UnixTime,
     imports::{imported_subject, local_subject},
     jwt::{self, list, string},
-    rules, subject,
+    rules,
+    subject::{self, Tree},
     text::quote,
     values::remove,
 };
@@ -85,18 +86,17 @@ impl ShareTerms {
 
 impl AccountClaims {
     /// Fails if a share clashes with an export, an import or a limit.
-    pub fn with_shares<'a>(
-        &self,
-        shares: impl IntoIterator<Item = (&'a String, &'a ShareHalf)>,
-    ) -> Result<Self, ClaimError> {
+    pub fn with_shares(&self, shares: &[(&String, &ShareHalf)]) -> Result<Self, ClaimError> {
+        let (imported, exported): (Vec<_>, Vec<_>) = shares.iter().copied().partition(|(_, half)| half.token.is_some());
         let mut claims = self.clone();
-        for (name, half) in shares {
-            match &half.token {
-                None => claims.add_export(name, half)?,
-                Some(token) => claims.add_import(name, &half.terms, token)?,
-            }
+        for kind in [ShareKind::Stream, ShareKind::Service] {
+            let of_kind = |(_, half): &&(&String, &ShareHalf)| half.terms.kind == kind;
+            claims.add_exports(kind, exported.iter().filter(of_kind).map(|(name, half)| (*name, &half.terms)))?;
+            claims.add_imports(kind, imported.iter().filter(of_kind).copied().collect())?;
         }
-        rules::check_account(&claims.0).map(|()| claims)
+        claims.extend("signing_keys", exported.iter().map(|(name, half)| half.signing_key(name)));
+        // The tokens were verified when they came, and to do so at every change would cost more than all the rest.
+        rules::check_exports_and_limits(&claims.0["nats"]).map(|()| claims)
     }
 
     pub fn remove_shares(&mut self) {
@@ -144,52 +144,88 @@ impl AccountClaims {
         exported.chain(imported).collect()
     }
 
-    fn add_export(&mut self, name: &str, ShareHalf { terms, signer, .. }: &ShareHalf) -> Result<(), ClaimError> {
-        let (kind, shared) = (json!(terms.kind), terms.subject.as_str());
-        let mut exports = list(&self.0["nats"]["exports"]).to_vec();
-        let overlaps =
-            |export: &&Value| export["type"] == kind && subject::intersect(string(&export["subject"]), shared);
-        // Others may be able to import what the account exports by itself.
-        if let Some(own) = exports.iter().filter(overlaps).find(|export| !is_marked(export)) {
-            return Err(clash(shared, "export", string(&own["subject"])));
+    fn add_exports<'a>(
+        &mut self,
+        kind: ShareKind,
+        shares: impl Iterator<Item = (&'a String, &'a ShareTerms)>,
+    ) -> Result<(), ClaimError> {
+        let (kind, before) = (json!(kind), list(&self.0["nats"]["exports"]));
+        let mut subjects = Vec::from_iter(before.iter().map(|export| string(&export["subject"])));
+        let (mut tree, mut added, mut covered) = (Tree::of(&[]), Vec::new(), HashSet::new());
+        (0..before.len()).filter(|&at| before[at]["type"] == kind).for_each(|at| tree.insert(subjects[at], at));
+        for (name, ShareTerms { subject: shared, .. }) in shares {
+            let overlapping = tree.intersecting(shared);
+            // Others may be able to import what the account exports by itself.
+            if let Some(own) = overlapping.iter().filter_map(|&at| before.get(at)).find(|export| !is_marked(export)) {
+                return Err(clash(shared, "export", string(&own["subject"])));
+            }
+            // Servers refuse an export within another. The wider one serves both, as each token names its own subject.
+            if !overlapping.iter().any(|&at| subject::covers(subjects[at], shared)) {
+                covered.extend(overlapping.into_iter().filter(|&at| subject::covers(shared, subjects[at])));
+                tree.insert(shared, subjects.len());
+                subjects.push(shared);
+                added.push(
+                    json!({"name": format!("{MARK} {name}"), "subject": shared, "type": kind, "token_req": true}),
+                );
+            }
         }
-        // Servers refuse an export within another. The wider one serves both, as each token names its own subject.
-        if !exports.iter().filter(overlaps).any(|export| subject::covers(string(&export["subject"]), shared)) {
-            exports.retain(|export| export["type"] != kind || !subject::covers(shared, string(&export["subject"])));
-            exports.push(json!({"name": format!("{MARK} {name}"), "subject": shared, "type": kind, "token_req": true}));
+        self.extend("exports", added.into_iter());
+        if let Some(Value::Array(exports)) = self.0.pointer_mut("/nats/exports") {
+            let mut positions = 0..;
+            exports.retain(|_| positions.next().is_some_and(|at| !covered.contains(&at)));
         }
-        self.0["nats"]["exports"] = exports.into();
-        // Only a scoped key has room for a mark.
-        let key = json!({
-            "kind": "user_scope", "key": signer, "role": format!("{MARK} {name}"), "description": json!(terms).to_string(),
-            "template": {"pub": {"deny": [">"]}, "sub": {"deny": [">"]}},
-        });
-        self.push("signing_keys", key);
         Ok(())
     }
 
-    fn add_import(&mut self, name: &str, terms: &ShareTerms, token: &str) -> Result<(), ClaimError> {
-        let mut import = terms.import();
-        let local = local_subject(&import);
-        for other in list(&self.0["nats"]["imports"]).iter().filter(|other| other["type"] == import["type"]) {
-            if subject::intersect(&local_subject(other), &local) {
-                return Err(clash(&local, "import", &local_subject(other)));
+    fn add_imports(&mut self, kind: ShareKind, shares: Vec<(&String, &ShareHalf)>) -> Result<(), ClaimError> {
+        if shares.is_empty() {
+            return Ok(());
+        }
+        let (kind, added) = (json!(kind), Vec::from_iter(shares.iter().map(|(name, half)| half.import(name))));
+        let before = list(&self.0["nats"]["imports"]).iter().filter(|import| import["type"] == kind);
+        let all = Vec::from_iter(before.chain(&added).map(|import| (import, local_subject(import))));
+        let (mut tree, mut sources) = (Tree::of(&[]), HashSet::new());
+        for (at, (import, local)) in all.iter().enumerate() {
+            let (is_added, remote) = (at + added.len() >= all.len(), imported_subject(import));
+            if is_added && let Some(&other) = tree.intersecting(local).first() {
+                return Err(clash(local, "import", &all[other].1));
             }
             // Of two such imports a server takes only the first.
-            if other["account"] == import["account"] && imported_subject(other) == terms.subject {
-                return Err(clash(&terms.subject, "import", imported_subject(other)));
+            if !sources.insert((string(&import["account"]), remote)) && is_added {
+                return Err(clash(remote, "import", remote));
             }
+            tree.insert(local, at);
         }
-        (import["name"], import["token"]) = (format!("{MARK} {name}").into(), token.into());
-        self.push("imports", import);
+        self.extend("imports", added.into_iter());
         Ok(())
     }
 
-    fn push(&mut self, field: &str, entry: Value) {
-        match &mut self.0["nats"][field] {
-            Value::Array(entries) => entries.push(entry),
-            none => *none = json!([entry]),
+    fn extend(&mut self, field: &str, added: impl ExactSizeIterator<Item = Value>) {
+        if added.len() > 0 {
+            match &mut self.0["nats"][field] {
+                Value::Array(entries) => entries.extend(added),
+                none => *none = added.collect(),
+            }
         }
+    }
+}
+
+impl ShareHalf {
+    /// Only a scoped key has room for a mark.
+    fn signing_key(&self, name: &str) -> Value {
+        json!({
+            "kind": "user_scope",
+            "key": self.signer,
+            "role": format!("{MARK} {name}"),
+            "description": json!(self.terms).to_string(),
+            "template": {"pub": {"deny": [">"]}, "sub": {"deny": [">"]}},
+        })
+    }
+
+    fn import(&self, name: &str) -> Value {
+        let mut import = self.terms.import();
+        (import["name"], import["token"]) = (format!("{MARK} {name}").into(), json!(self.token));
+        import
     }
 }
 

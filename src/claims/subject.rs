@@ -1,6 +1,6 @@
 //! Subjects, as the JWT rules see them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::{ClaimError, text::quote};
 
@@ -98,42 +98,93 @@ pub fn overlap<'a>(at: &str, subjects: &[&'a str]) -> Result<Option<(&'a str, &'
     Ok(None)
 }
 
-pub struct Tree<'a> {
-    /// From a node and a token to the next node. The root is node 0.
-    edges: HashMap<(usize, &'a str), usize>,
-    /// For each node, the first subject that ends there.
-    ends: Vec<Option<usize>>,
+/// The root is the first node.
+pub struct Tree<'a>(Vec<Node<'a>>);
+
+#[derive(Default)]
+struct Node<'a> {
+    children: HashMap<&'a str, usize>,
+    /// The position of the first subject that ends here.
+    end: Option<usize>,
 }
 
 impl<'a> Tree<'a> {
     pub fn of(subjects: &[&'a str]) -> Self {
-        let mut tree = Self { edges: HashMap::new(), ends: vec![None] };
-        for (index, subject) in subjects.iter().enumerate() {
-            let mut node = 0;
-            for token in subject.split('.') {
-                node = *tree.edges.entry((node, token)).or_insert_with(|| {
-                    tree.ends.push(None);
-                    tree.ends.len() - 1
-                });
-            }
-            tree.ends[node].get_or_insert(index);
-        }
+        let mut tree = Self(vec![Node::default()]);
+        subjects.iter().enumerate().for_each(|(position, subject)| tree.insert(subject, position));
         tree
+    }
+
+    pub fn insert(&mut self, subject: &'a str, position: usize) {
+        let mut node = 0;
+        for token in subject.split('.') {
+            let new = self.0.len();
+            node = *self.0[node].children.entry(token).or_insert(new);
+            if node == new {
+                self.0.push(Node::default());
+            }
+        }
+        self.0[node].end.get_or_insert(position);
+    }
+
+    /// The positions of the subjects that [`intersect`] this one, in order.
+    pub fn intersecting(&self, subject: &str) -> Vec<usize> {
+        let children = |&node: &usize| self.0[node].children.values().copied();
+        let (mut nodes, mut open_ended) = (vec![0], Vec::new());
+        for token in subject.split('.') {
+            open_ended.extend(self.step(&nodes, ">"));
+            nodes = match token {
+                "*" | ">" => nodes.iter().flat_map(children).collect(),
+                _ => [self.step(&nodes, token), self.step(&nodes, "*")].concat(),
+            };
+        }
+        let mut visited = 0;
+        while ends_open(subject)
+            && let Some(node) = nodes.get(visited).copied()
+        {
+            nodes.extend(children(&node));
+            visited += 1;
+        }
+        let found = nodes.into_iter().chain(open_ended).filter_map(|node| self.0[node].end);
+        BTreeSet::from_iter(found).into_iter().collect()
+    }
+
+    fn step(&self, nodes: &[usize], token: &str) -> Vec<usize> {
+        nodes.iter().filter_map(|&node| self.0[node].children.get(token).copied()).collect()
     }
 
     /// The positions of the subjects that contain this one.
     pub fn containing(&self, subject: &'a str, steps: &mut usize) -> impl Iterator<Item = usize> {
-        let step = |nodes: &[usize], token| -> Vec<usize> {
-            nodes.iter().filter_map(|&node| self.edges.get(&(node, token)).copied()).collect()
-        };
         let (mut nodes, mut open_ended) = (vec![0], Vec::new());
         for token in subject.split('.') {
             *steps += nodes.len();
-            open_ended.extend(step(&nodes, ">"));
-            let literal = if token == "*" { Vec::new() } else { step(&nodes, token) };
-            nodes = step(&nodes, "*");
+            open_ended.extend(self.step(&nodes, ">"));
+            let literal = if token == "*" { Vec::new() } else { self.step(&nodes, token) };
+            nodes = self.step(&nodes, "*");
             nodes.extend(literal);
         }
-        nodes.into_iter().chain(open_ended).filter_map(|node| self.ends[node])
+        nodes.into_iter().chain(open_ended).filter_map(|node| self.0[node].end)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tree_finds_what_comparing_every_pair_finds() {
+        let mut subjects = vec!["a".to_owned(), "b".into(), "*".into(), ">".into()];
+        for _ in 0..2 {
+            let longer =
+                ["a", "b", "*"].map(|first| Vec::from_iter(subjects.iter().map(|rest| format!("{first}.{rest}"))));
+            subjects = BTreeSet::from_iter(subjects.into_iter().chain(longer.concat())).into_iter().collect();
+        }
+        let subjects = Vec::from_iter(subjects.iter().map(String::as_str));
+        let tree = Tree::of(&subjects);
+
+        for one in &subjects {
+            let expected = Vec::from_iter((0..subjects.len()).filter(|&other| intersect(one, subjects[other])));
+            assert_eq!(tree.intersecting(one), expected, "{one}");
+        }
     }
 }

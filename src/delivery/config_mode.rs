@@ -126,15 +126,15 @@ impl<'a> ConfigMode<'a> {
         }
     }
 
-    /// Succeeds when no present server lets clients round the callout. Returns warnings.
-    pub async fn await_wiring(self, deadline: Instant) -> Result<Vec<String>, Failure> {
+    /// Succeeds when no present server lets clients round the callout.
+    pub async fn await_wiring(self, deadline: Instant) -> Result<(), Failure> {
         let link = &self.0.link;
         let is_settled = |link: &LinkState| match link.writable() {
             Err(failure) if failure.code != Code::CalloutNotWired => None,
             _ => Some(()),
         };
         link.wait(deadline, is_settled).await;
-        link.read(LinkState::writable).map(|()| self.warnings())
+        link.read(LinkState::writable)
     }
 
     /// The same for a change that is stored, and has closed no connections. `is_in_doubt` has the account checked too.
@@ -144,22 +144,10 @@ impl<'a> ConfigMode<'a> {
         if is_in_doubt && let Err(failure) = self.check_account(account, deadline).await {
             return Err(Failure::undelivered(failure.detail).with_receipt(stored));
         }
-        let warnings = self.await_wiring(deadline).await.map_err(|failure| failure.with_receipt(stored.clone()))?;
+        self.await_wiring(deadline).await.map_err(|failure| failure.with_receipt(stored.clone()))?;
         let confirmed = |Member { id, name, .. }| ServerOutcome { id, name, outcome: Outcome::Confirmed, reason: None };
         let (servers, absent) = (self.present(), self.0.link.read(|link| link.roster.absent(Instant::now())));
-        Ok(Receipt {
-            delivered: true,
-            servers: servers.into_iter().map(confirmed).collect(),
-            absent,
-            warnings,
-            ..stored
-        })
-    }
-
-    pub fn warnings(self) -> Vec<String> {
-        let names = self.names(|member| member.wiring == Wiring::Unreached);
-        let warning = "neither the cluster's url nor an address that the servers advertise leads to";
-        Vec::from_iter(names.map(|names| format!("the callout is not proven everywhere: {warning} {names}")))
+        Ok(Receipt { delivered: true, servers: servers.into_iter().map(confirmed).collect(), absent, ..stored })
     }
 
     /// The servers on which no client can log in by an nkey, if there are any.
@@ -178,7 +166,6 @@ impl<'a> ConfigMode<'a> {
         addresses.sort_by_key(|target| listens_at.as_ref().is_none_or(|address| !target.server.ends_with(address)));
         Ok(match probe_callout(server, addresses, &system, callout).await? {
             CalloutWiring::Wired { has_nonce } => Wiring::Callout { has_nonce },
-            CalloutWiring::Unreached => Wiring::Unreached,
             CalloutWiring::Broken(fault) => {
                 Wiring::Broken(format!("{fault}; `claimward doctor` prints the lines to change"))
             }

@@ -183,9 +183,6 @@ impl SystemConnection<'_> {
                 cluster,
                 server, reason, "a server is not wired to this claimward, so writes fail; run `claimward doctor`"
             ),
-            Wiring::Unreached => {
-                warn!(cluster, server, "no known address leads to a server, so its callout is not proven")
-            }
             _ => info!(cluster, server, resolver = ?wiring, "a server is wired"),
         }
         let mut has_full_resolver = None;

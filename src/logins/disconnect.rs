@@ -97,7 +97,7 @@ impl Disconnector {
                 outcome?;
                 // Or whoever was closed could come back round the callout.
                 if let Some(servers) = ConfigMode::of(cluster) {
-                    receipt.warnings.extend(servers.await_wiring(ending.deadline).await?);
+                    servers.await_wiring(ending.deadline).await?;
                 }
                 return Ok(());
             }

@@ -81,19 +81,16 @@ impl Account {
 
     /// A share that does not fit is left out, as it must not stand in the way of a revocation.
     pub(super) fn add_shares_to(&self, claims: &mut AccountClaims) -> BTreeMap<String, ClaimError> {
-        let (halves, mut broken) = (&self.overlay.shares.halves, BTreeMap::new());
         claims.remove_shares();
-        if halves.is_empty() {
-            return broken;
-        }
-        if let Ok(with_all) = claims.with_shares(halves) {
-            *claims = with_all;
-            return broken;
-        }
-        for (name, half) in halves {
-            match claims.with_shares([(name, half)]) {
-                Ok(with_it) => *claims = with_it,
-                Err(problem) => drop(broken.insert(name.clone(), problem)),
+        let (halves, mut broken) = (Vec::from_iter(&self.overlay.shares.halves), BTreeMap::new());
+        // Halving finds the few that do not fit, without a check of all the claims for each.
+        let mut untried = vec![&halves[..]];
+        while let Some(some) = untried.pop() {
+            match (some, (!some.is_empty()).then(|| claims.with_shares(some))) {
+                (_, None) => {}
+                (_, Some(Ok(with_them))) => *claims = with_them,
+                ([(name, _)], Some(Err(problem))) => drop(broken.insert((*name).clone(), problem)),
+                _ => untried.extend([&some[some.len() / 2..], &some[..some.len() / 2]]),
             }
         }
         broken

@@ -26,13 +26,13 @@ pub enum CalloutWiring {
         /// Without a nonce no client can log in by an nkey.
         has_nonce: bool,
     },
-    /// None of the addresses leads to the server.
-    Unreached,
     Broken(CalloutFault),
 }
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum CalloutFault {
+    #[error("its callout cannot be tried, as no address in the cluster's url or among those advertised leads to it")]
+    Unreached,
     #[error("it does not admit claimward's callout user, which has to be among its users and its auth_users")]
     UserRefused,
     #[error("claimward's callout user may not subscribe to {AUTH_REQUESTS}")]
@@ -55,7 +55,9 @@ pub async fn probe_callout(
     callout: &Callout,
 ) -> Result<CalloutWiring, NatsError> {
     let is_it = |session: Session| std::future::ready(session.server().server_id == server);
-    let Ok(found) = connect_to_any(addresses, system, is_it).await else { return Ok(CalloutWiring::Unreached) };
+    let Ok(found) = connect_to_any(addresses, system, is_it).await else {
+        return Ok(CalloutWiring::Broken(CalloutFault::Unreached));
+    };
     let (target, info) = (found.dial_target(), found.server());
     let endpoint = Endpoint { user: callout.user.clone(), tls: system.tls.clone(), role: Role::Callout };
     // A user that is not among the auth_users may be left waiting, rather than refused.

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use tokio::time::sleep;
+use tokio::time::timeout;
 
 use super::{DialTarget, Endpoint, NatsError, Session};
 use crate::model::ClusterUrl;
 
-const MAX_ADVERTISED: usize = 16;
+const MAX_ADVERTISED: usize = 256;
 
-/// The next server is tried after this long while earlier attempts go on, so that a frozen server delays little.
+/// The next server is tried when an attempt has ended, or after this long, so that a frozen server delays little.
 const STAGGER: Duration = Duration::from_millis(200);
 
 /// The first session that `accept` takes. If there is none, the error is a refused login if any server refused one,
@@ -22,17 +22,18 @@ pub async fn connect_to_any<F: Future<Output = bool>>(
 ) -> Result<Session, NatsError> {
     let accept = &accept;
     let attempt = |(index, target): (u32, DialTarget)| async move {
-        sleep(STAGGER * index).await;
         let session = Session::connect_by(target, endpoint).await.map_err(|error| (index, error))?;
         Ok(accept(session.clone()).await.then_some(session))
     };
-    let mut attempts: FuturesUnordered<_> = (0..).zip(targets).map(attempt).collect();
+    let (mut untried, mut attempts) = ((0..).zip(targets).map(attempt), FuturesUnordered::new());
     let mut errors: Vec<(u32, NatsError)> = Vec::new();
-    while let Some(outcome) = attempts.next().await {
-        match outcome {
-            Ok(Some(session)) => return Ok(session),
-            Ok(None) => {}
-            Err(error) => errors.push(error),
+    loop {
+        attempts.extend(untried.next());
+        match timeout(STAGGER, attempts.next()).await {
+            Ok(None) => break,
+            Ok(Some(Ok(Some(session)))) => return Ok(session),
+            Ok(Some(Err(error))) => errors.push(error),
+            Ok(Some(Ok(None))) | Err(_) => {}
         }
     }
     let reported = errors.into_iter().min_by_key(|(index, error)| (!error.is_refusal(), *index));

@@ -7,7 +7,7 @@ use tokio::{net::lookup_host, time::timeout};
 use url::Url;
 
 const DNS_TIMEOUT: Duration = Duration::from_secs(1);
-const MAX_ADDRESSES: usize = 16;
+const MAX_ADDRESSES: usize = 256;
 
 /// A server's URL, and which address to take if its name has several, as a headless Service's has.
 #[derive(Debug, Clone, PartialEq)]

@@ -25,7 +25,6 @@ pub const ROUTE_DELAY: Duration = Duration::from_millis(500);
 
 /// Each probe makes the server log a warning.
 const PROBE_BROKEN_EVERY: Duration = Duration::from_secs(3);
-const PROBE_UNREACHED_EVERY: Duration = Duration::from_secs(15);
 const PROBE_WIRED_EVERY: Duration = Duration::from_secs(300);
 
 /// The requests that are out over one connection.
@@ -136,12 +135,7 @@ impl Inspector<'_> {
         };
         let refusal = member.facts.as_ref().and_then(|facts| unsupported(&facts.version));
         let was_broken = matches!(member.wiring, Wiring::Broken(_));
-        let probe_at = member.probed_at
-            + match member.wiring {
-                Wiring::Broken(_) => PROBE_BROKEN_EVERY,
-                Wiring::Unreached => PROBE_UNREACHED_EVERY,
-                _ => PROBE_WIRED_EVERY,
-            };
+        let probe_at = member.probed_at + if was_broken { PROBE_BROKEN_EVERY } else { PROBE_WIRED_EVERY };
         match (member.abandoned.first(), refusal) {
             (Some(&client), None) if self.is_holder => self.out.push(Action::Close((server.to_owned(), client))),
             _ if member.inspected && self.now < probe_at => self.finish(server),

@@ -64,8 +64,6 @@ pub enum Wiring {
     Callout {
         has_nonce: bool,
     },
-    /// In config mode: no known address leads to it, so its callout cannot be tried.
-    Unreached,
     Broken(String),
 }
 

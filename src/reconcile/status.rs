@@ -229,7 +229,6 @@ impl Controller {
         if let Some(servers) = ConfigMode::of(self.cluster()) {
             let own = servers.own_accounts();
             (account, status.system_account) = (own.map(|own| own.callout), own.map(|own| own.system));
-            status.warnings.extend(servers.warnings());
         }
         status.callout = Some(CalloutStatus { account, connected: responder.is_ok(), problems });
     }

@@ -46,6 +46,19 @@ const jobs = {
   purge_bucket: async (nc) => (await jetstreamManager(nc)).streams.purge("KV_config"),
   get_object: async (nc) => equal((await (await new Objm(nc).open("files")).getBlob("report"))?.length, 4),
   put_object: async (nc) => (await new Objm(nc).open("files")).putBlob({ name: "upload" }, new Uint8Array(9)),
+  list_objects: async (nc) => equal((await (await new Objm(nc).open("files")).list())[0]?.name, "report"),
+  watch_objects: async (nc) => {
+    for await (const object of await (await new Objm(nc).open("files")).watch({ includeHistory: true })) {
+      return equal(object.name, "report");
+    }
+    throw new Error("the watch has ended");
+  },
+  delete_report: async (nc) => (await new Objm(nc).open("files")).delete("report"),
+  delete_upload: async (nc) => equal((await (await new Objm(nc).open("files")).delete("upload")).success, true),
+  create_stream: async (nc) => (await jetstreamManager(nc)).streams.add({ name: "NEW" }),
+  create_other_stream: async (nc) => (await jetstreamManager(nc)).streams.add({ name: "OTHER" }),
+  delete_stream: async (nc) => equal(await (await jetstreamManager(nc)).streams.delete("NEW"), true),
+  delete_orders: async (nc) => (await jetstreamManager(nc)).streams.delete("ORDERS"),
   get_other_object: async (nc) => (await new Objm(nc).open("private")).getBlob("report"),
   read: async (nc) => equal((await (await jetstream(nc).consumers.get("ORDERS")).next())?.string(), "first"),
   read_other_stream: async (nc) => (await jetstream(nc).consumers.get("AUDIT")).next(),

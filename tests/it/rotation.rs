@@ -4,7 +4,7 @@ use std::fs;
 
 use futures_util::{StreamExt, stream};
 
-use crate::rig::*;
+use crate::{rig::*, shares};
 
 on!(long a_new_key_waits_for_every_server_and_then_signs_everything: three_url, three_full, three_cache);
 async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup) {
@@ -58,6 +58,25 @@ async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup
     for (n, user) in users.iter().enumerate() {
         rig.nats[n % 3].connect(user).await;
     }
+}
+
+on!(both shares_and_roles_outlast_the_operators_key: one_url);
+async fn shares_and_roles_outlast_the_operators_key(setup: Setup) {
+    let mut rig = Rig::start(setup).await;
+    let (shop, bank) = (rig.api.tenant("shop").await, rig.account("bank").await);
+    rig.api.share("news", &shop.id, &bank.id, shares::stream("news")).await.delivered();
+    rig.api.put_role(&shop.id, "writer", json!({"permissions": {"pub": {"allow": ["news"]}}})).await.delivered();
+    let writer = rig.api.user_with(&shop.id, json!({"role": "writer"})).await;
+
+    let old = trust_new_key(&mut rig).await;
+    rig.nats.write_files();
+    rotated(&rig).await;
+    remove_key(&mut rig, &old).await;
+
+    assert!(shares::flows(&rig.nats[0], &writer, &bank.user(), "news").await);
+    assert!(!rig.nats[0].connect(&writer).await.may_publish("other").await);
+    rig.api.delete("/v1/shares/news").await.delivered();
+    assert!(!shares::flows(&rig.nats[0], &writer, &bank.user(), "news").await);
 }
 
 on!(long a_rotation_resumes_after_a_crash_and_keeps_revocations: one_full, one_cache);

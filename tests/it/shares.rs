@@ -197,6 +197,10 @@ async fn a_share_outlasts_pushes_and_restarts_and_goes_with_either_account(setup
     rig.api.delete_account(&bank.id).await.delivered();
     assert!(imports_of(&rig, &shop.id).await.is_null());
     rig.api.get("/v1/shares/back").await.problem(404, "not_found");
+    let trail = rig.api.trail(&shop.id).await;
+    for entry in ["put_share stored", "put_share delivered", "delete_share stored"] {
+        assert!(trail.contains(&entry.into()), "{entry} is not in {trail:?}");
+    }
 }
 
 #[tokio::test]
@@ -233,4 +237,24 @@ async fn a_share_is_a_503_while_a_server_is_silent(setup: Setup) {
     silent.wake();
     rig.api.get_when("/v1/shares/news", |share| share["state"] == "active").await;
     assert!(flows(silent, &shop.user, &bank.user, "news").await);
+}
+
+on!(both a_share_that_servers_cannot_report_on_gets_no_200: one_url);
+async fn a_share_that_servers_cannot_report_on_gets_no_200(setup: Setup) {
+    let rig = Rig::start(setup).await;
+    let (shop, bank) = (rig.api.tenant("shop").await, rig.api.tenant("bank").await);
+    rig.api.share("news", &shop.id, &bank.id, stream("news")).await.delivered();
+    let user = Key::user().public();
+    let revoke_until =
+        async |time: Value| rig.api.patch(&bank.id, json!({"nats": {"revocations": {&user: time}}})).await;
+    revoke_until(json!(i64::MAX)).await.delivered();
+
+    let refusal = rig.api.share("rates", &shop.id, &bank.id, stream("rates")).await.problem(409, "share_conflict");
+
+    assert_mentions(&refusal["detail"], "past the year 9999");
+    rig.api.share("news", &shop.id, &bank.id, stream("news")).await.delivered();
+    rig.api.share("back", &bank.id, &shop.id, stream("loans")).await.delivered();
+    revoke_until(Value::Null).await.delivered();
+    rig.api.share("rates", &shop.id, &bank.id, stream("rates")).await.delivered();
+    assert!(flows(&rig.nats[0], &shop.user, &bank.user, "rates").await);
 }

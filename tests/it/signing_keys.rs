@@ -66,7 +66,10 @@ async fn a_key_is_rotated_with_and_without_grace(setup: Setup) {
                 && !logins[1].enter(server).await.may_publish("b").await
         );
     }
-    assert!(site.api.trail(&shop.id).await.contains(&"retire_key stored".into()));
+    let trail = site.api.trail(&shop.id).await;
+    for entry in ["rotate_key stored", "retire_key stored", "reissue_user delivered", "put_role stored"] {
+        assert!(trail.contains(&entry.into()), "{entry} is not in {trail:?}");
+    }
 }
 
 #[tokio::test]

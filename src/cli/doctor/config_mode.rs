@@ -64,13 +64,13 @@ fn judge_wiring(wiring: &Result<CalloutWiring, NatsError>, callout: &Callout, bl
                 "it sends its clients to this callout; logins by nkey need any user with an nkey in nats.conf",
             );
         }
-        Ok(CalloutWiring::Unreached) => {
-            return Verdict::unchecked("no known address leads to it", "add its address to the cluster's url");
-        }
         Err(error) => return Verdict::unchecked(format!("the probe failed: {error}"), ASK_AGAIN),
         Ok(CalloutWiring::Broken(fault)) => fault,
     };
     let remedy = match (fault, &callout.user) {
+        (CalloutFault::Unreached, _) => {
+            "add its address to the cluster's url, and confirm that with `clusters move --old-cluster leave`".to_owned()
+        }
         (CalloutFault::UserLacksPermission, _) => {
             format!("give it `permissions: {{ subscribe: \"{AUTH_REQUESTS}\", publish: \"{REPLIES_TO_SERVERS}\" }}`")
         }

@@ -90,3 +90,26 @@ async fn a_client_in_the_callout_account_gets_no_answer_to_a_request_of_its_own(
     assert_eq!(site.ward.metric("claimward_callouts_total", &["outcome=allowed"]).await, 1.0);
     assert_eq!(site.denials("wrong_secret").await, 0.0);
 }
+
+on!(both a_server_that_no_address_leads_to_makes_writes_a_503: three_config);
+async fn a_server_that_no_address_leads_to_makes_writes_a_503(setup: Setup) {
+    let mut site = Site::prepare(setup);
+    site.nats.hides_peers = true;
+    let (all, two) = (site.nats.url(), format!("{},{}", site.nats[0].url(), site.nats[1].url()));
+    site.set("url", &two);
+    site.ward.start().await;
+    site.nats.start().await;
+
+    site.status_when(|status| status["reason"].to_string().contains("main-2: its callout cannot be tried")).await;
+    site.put_login("leaver", "orders", cheap_password()).await.problem(503, "callout_not_wired");
+    site.api.delete("/v1/logins/leaver").await.problem(503, "callout_not_wired");
+    Report::on(&site).await.has("fail", "callout", "add its address to the cluster's url");
+
+    site.set("url", &all);
+    site.ward.restart().await;
+    let code = site.status_when(|status| status["move"].is_object()).await["move"]["code"].take();
+    site.api.post("/v1/clusters/main/move", json!({"code": code, "old_cluster": "leave"})).await.ok();
+    site.wait_for_responder().await;
+    site.enter_everywhere(&site.password_login("app", "orders").await).await;
+    site.api.delete("/v1/logins/leaver").await.delivered();
+}

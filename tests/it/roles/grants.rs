@@ -24,10 +24,23 @@ fn cases() -> Vec<(Value, &'static str, &'static str)> {
             "put get_other_key watch_other_key",
         ),
         (json!({"kv": "config", "keys": "app.>", "access": "write"}), "get put", "put_other_key get_other_key"),
-        (json!({"objects": "files", "access": "read"}), "get_object", "put_object get_other_object"),
-        (json!({"objects": "files", "access": "write"}), "get_object put_object put_object", "get_other_object get"),
-        (json!({"stream": "ORDERS", "access": "read"}), "read", "read_other_stream purge manage"),
+        (
+            json!({"objects": "files", "access": "read"}),
+            "get_object list_objects watch_objects",
+            "put_object delete_report get_other_object",
+        ),
+        (
+            json!({"objects": "files", "access": "write"}),
+            "get_object put_object put_object delete_upload",
+            "get_other_object get",
+        ),
+        (json!({"stream": "ORDERS", "access": "read"}), "read", "read_other_stream purge manage delete_orders"),
         (json!({"stream": "ORDERS", "access": "manage"}), "read purge manage", "read_other_stream purge_bucket"),
+        (
+            json!({"stream": "NEW", "access": "manage"}),
+            "create_stream delete_stream",
+            "create_other_stream delete_orders",
+        ),
         (
             json!({"stream": "ORDERS", "consumer": "billing", "access": "consume"}),
             "consume",
@@ -109,6 +122,19 @@ impl Session {
                 assert_eq!(js.get_object_store("files").await?.get("report").await?.read_to_end(&mut read).await?, 4)
             }
             "put_object" => drop(js.get_object_store("files").await?.put("upload", &mut &b"some more"[..]).await?),
+            "list_objects" | "watch_objects" => {
+                let files = js.get_object_store("files").await?;
+                let first = match job {
+                    "list_objects" => files.list().await?.try_next().await?,
+                    _ => files.watch_with_history().await?.try_next().await?,
+                };
+                assert_eq!(first.unwrap().name, "report");
+            }
+            "delete_report" | "delete_upload" => js.get_object_store("files").await?.delete(&job[7..]).await?,
+            "create_stream" => drop(js.create_stream("NEW").await?),
+            "create_other_stream" => drop(js.create_stream("OTHER").await?),
+            "delete_stream" => assert!(js.delete_stream("NEW").await?.success),
+            "delete_orders" => drop(js.delete_stream("ORDERS").await?),
             "get_other_object" => drop(js.get_object_store("private").await?.info("report").await?),
             "read" | "read_other_stream" => {
                 let stream = js.get_stream(if job == "read" { "ORDERS" } else { "AUDIT" }).await?;

@@ -4,13 +4,12 @@ use std::{cell::Cell, collections::BTreeSet};
 
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
 
 use super::{
     AT_ONCE, Files,
     diff::describe,
     documents::Kind,
-    plan::{Action, Plan, Step},
+    plan::{Action, Plan, Stage, Step},
     state::State,
 };
 use crate::cli::{
@@ -26,8 +25,8 @@ use crate::cli::{
 /// Each round reads the server anew: after accounts were created, or when somebody else has changed something.
 const MAX_ROUNDS: usize = 20;
 
-/// claimward makes shares one after the other, so more would wait there until their deadline.
-const SHARES_AT_ONCE: usize = 2;
+/// Shares often have one exporter, whose JWT takes one change at a time. More would only use up their deadline.
+const SHARES_AT_ONCE: usize = 4;
 
 pub async fn apply(files: Files, api: &Api, output: Output) -> Result<(), Error> {
     let (documents, mut run) = (files.read()?, Run { api, output, changes: Vec::new() });
@@ -63,13 +62,12 @@ struct Run<'a> {
 impl Run<'_> {
     /// Says whether the whole plan is done.
     async fn round(&mut self, state: &State, plan: &Plan) -> Result<bool, Error> {
-        for stage in plan.steps.chunk_by(|one, other| one.stage() == other.stage()) {
+        for stage in plan.steps.chunk_by(|one, other| one.stage == other.stage) {
             let (api, has_failed) = (self.api, Cell::new(false));
             let steps = stream::iter(stage).take_while(|_| std::future::ready(!has_failed.get()));
-            let shares = Semaphore::new(SHARES_AT_ONCE);
-            let in_turn = async |step| (step, send_in_turn(api, state, step, &shares).await);
-            let mut answers = steps.map(in_turn).buffer_unordered(AT_ONCE);
-            let (mut failures, mut is_outdated) = (Vec::new(), stage[0].stage() == 0);
+            let at_once = if stage.iter().any(|step| step.id.kind == Kind::Share) { SHARES_AT_ONCE } else { AT_ONCE };
+            let mut answers = steps.map(async |step| (step, send(api, state, step).await)).buffer_unordered(at_once);
+            let (mut failures, mut is_outdated) = (Vec::new(), stage[0].stage == Stage::CreateAccounts);
             let (changes_before, mut conflicts) = (self.changes.len(), Vec::new());
             while let Some((step, answer)) = answers.next().await {
                 match answer {
@@ -122,11 +120,6 @@ impl Run<'_> {
         self.changes.push(change);
         Ok(())
     }
-}
-
-async fn send_in_turn(api: &Api, state: &State, step: &Step, shares: &Semaphore) -> Result<Value, Error> {
-    let _turn = if step.id.kind == Kind::Share { Some(shares.acquire().await?) } else { None };
-    send(api, state, step).await
 }
 
 async fn send(api: &Api, state: &State, step: &Step) -> Result<Value, Error> {

@@ -42,6 +42,44 @@ pub enum Action {
     Confirm,
 }
 
+/// In the order in which they run. The steps of one stage run side by side.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    CreateAccounts,
+    /// Early, as it frees their subjects and nkeys.
+    DeleteSharesAndLogins,
+    ChangeAccounts,
+    CreateRoles,
+    /// Logins and issuers that leave a role, which may then be changed in a way that would not have suited them.
+    LeaveRoles,
+    ChangeRoles,
+    PutShares,
+    PutLoginsAndIssuers,
+    PutBans,
+    /// A ban goes only when those that replace it are there.
+    DeleteIssuersAndBans,
+    DeleteRoles,
+    DeleteAccounts,
+}
+
+impl Stage {
+    fn of(kind: Kind, action: Action) -> Self {
+        match (kind, action) {
+            (Kind::Account, Action::Create) => Self::CreateAccounts,
+            (Kind::Account, Action::Delete) => Self::DeleteAccounts,
+            (Kind::Account, _) => Self::ChangeAccounts,
+            (Kind::Role, Action::Create) => Self::CreateRoles,
+            (Kind::Role, Action::Delete) => Self::DeleteRoles,
+            (Kind::Role, _) => Self::ChangeRoles,
+            (Kind::Share | Kind::Login, Action::Delete) => Self::DeleteSharesAndLogins,
+            (Kind::Issuer | Kind::Ban, Action::Delete) => Self::DeleteIssuersAndBans,
+            (Kind::Share, _) => Self::PutShares,
+            (Kind::Login | Kind::Issuer, _) => Self::PutLoginsAndIssuers,
+            (Kind::Ban, _) => Self::PutBans,
+        }
+    }
+}
+
 pub struct Step {
     pub id: Id,
     pub action: Action,
@@ -52,8 +90,7 @@ pub struct Step {
     pub owner: Option<String>,
     /// Of the resource that the step was worked out for.
     pub etag: Option<String>,
-    /// It leaves a role, which may then be changed in a way that would not have suited it.
-    pub leaves_a_role: bool,
+    pub stage: Stage,
     /// The file and line, and the spec as it is written there.
     pub document: Option<(String, Value)>,
 }
@@ -90,8 +127,7 @@ impl Plan {
         for (id, view) in state.resources.iter().filter(|(id, _)| !wanted.contains_key(id)) {
             mistakes.extend(plan.add_undeclared(id, view, policy).err().map(|problem| problem.to_string()));
         }
-        plan.mark_who_leaves_a_role();
-        plan.steps.sort_by_key(Step::stage);
+        plan.order();
         plan.drop_roles_of_deleted_accounts();
         mistakes.extend(references::check(state, &wanted, &plan));
         if mistakes.is_empty() { Ok(plan) } else { Err(mistakes) }
@@ -146,7 +182,7 @@ impl Plan {
             after,
             owner,
             etag,
-            leaves_a_role: false,
+            stage: Stage::of(id.kind, action),
             document,
         }));
         Ok(())
@@ -173,21 +209,25 @@ impl Plan {
             after,
             owner: None,
             etag,
-            leaves_a_role: false,
+            stage: Stage::of(id.kind, action),
             document: None,
         });
         Ok(())
     }
 
-    /// Not those that go to a role which is still to be changed.
-    fn mark_who_leaves_a_role(&mut self) {
-        let is_edit = |step: &&Step| step.id.kind == Kind::Role && step.action == Action::Update;
+    fn order(&mut self) {
+        let is_edit = |step: &&Step| step.stage == Stage::ChangeRoles && step.action == Action::Update;
         let edited = BTreeSet::from_iter(self.steps.iter().filter(is_edit).map(|step| step.id.name.clone()));
         let has_one = |spec: &Value| {
             let mut holders = std::iter::once(spec).chain(spec["rules"].as_array().into_iter().flatten());
             holders.any(|holder| holder["role"].as_str().is_some_and(|role| edited.contains(role)))
         };
-        self.steps.iter_mut().for_each(|step| step.leaves_a_role = has_one(&step.before) && !has_one(&step.after));
+        for step in self.steps.iter_mut().filter(|step| step.stage == Stage::PutLoginsAndIssuers) {
+            if has_one(&step.before) && !has_one(&step.after) {
+                step.stage = Stage::LeaveRoles;
+            }
+        }
+        self.steps.sort_by_key(|step| step.stage);
     }
 
     /// Those go with their account, whoever has them.
@@ -206,23 +246,6 @@ impl Plan {
 }
 
 impl Step {
-    /// What is deleted early frees its nkey or its subject. A ban goes only when those that replace it are there.
-    pub fn stage(&self) -> u8 {
-        match (self.id.kind, self.action) {
-            (Kind::Account, Action::Create) => 0,
-            (Kind::Share | Kind::Login, Action::Delete) => 1,
-            (Kind::Issuer | Kind::Ban, Action::Delete) => 8,
-            (Kind::Role, Action::Delete) => 9,
-            (Kind::Account, Action::Delete) => 10,
-            (Kind::Account, _) => 2,
-            (Kind::Role, Action::Create) => 3,
-            _ if self.leaves_a_role => 4,
-            (Kind::Role, _) => 5,
-            (Kind::Share | Kind::Login | Kind::Issuer, _) => 6,
-            (Kind::Ban, _) => 7,
-        }
-    }
-
     pub fn label(&self, state: &State) -> String {
         let account = self.id.target.as_ref().map(|target| quote(&state.name_of(target.account)));
         match (account, self.id.kind) {
