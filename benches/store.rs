@@ -77,7 +77,7 @@ impl Filled {
     }
 
     fn commit(&self, accounts: Vec<Account>) {
-        let commits = accounts.into_iter().map(|account| self.store.put_account(account, None, false, None));
+        let commits = accounts.into_iter().map(|account| self.store.put_account(account, None, false, Vec::new()));
         self.runtime.block_on(try_join_all(commits)).expect("the commits succeed");
     }
 

@@ -139,8 +139,7 @@ impl Index {
         }
         loop {
             // Every account has an issuer, so these are all that have changed.
-            let changed =
-                store.not_signed_by(cluster, None, self.read_through.unwrap_or(PROVISIONAL - 1), PAGE).await?;
+            let changed = store.changed_after(cluster, self.read_through.unwrap_or(PROVISIONAL - 1), PAGE).await?;
             for account in &changed {
                 if let Err(error) = self.read(store, cluster, account.value) {
                     warn!(cluster, account = %account.value, %error, "an account's name cannot be read");

@@ -85,10 +85,9 @@ impl Background {
     }
 
     async fn keep_finishing(&self, deliverer: &Arc<Deliverer>, work: Work) {
-        let mut changes = self.log.changes();
         let is_idle = || self.store.unfinished(&deliverer.cluster.name, UnixTime::MAX, None, 1) == Ok(Vec::new());
         loop {
-            while is_idle() && changes.changed().await.is_ok() {}
+            self.log.wait_while(is_idle).await;
             // What is left falls due with time: at a creation's deadline, or when its request has had the first try.
             sleep(PERIOD).await;
             if self.log.leads()

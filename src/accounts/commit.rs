@@ -17,11 +17,11 @@ impl Committer {
     pub async fn edit(
         &self,
         op: &Operation,
-        entry: Option<AuditEntry>,
+        entries: impl IntoIterator<Item = AuditEntry>,
         size_limit: SizeLimit,
         mut edit: impl FnMut(&mut Account) -> Result<(), Failure>,
     ) -> Result<Account, Failure> {
-        self.commit(op, entry, size_limit, |stored| {
+        self.commit(op, entries, size_limit, |stored| {
             let mut account = stored.ok_or_else(|| not_found(op.key))?;
             edit(&mut account).map(|()| account)
         })
@@ -31,19 +31,19 @@ impl Committer {
     pub async fn commit(
         &self,
         op: &Operation,
-        entry: Option<AuditEntry>,
+        entries: impl IntoIterator<Item = AuditEntry>,
         size_limit: SizeLimit,
         mut edit: impl FnMut(Option<Account>) -> Result<Account, Failure>,
     ) -> Result<Account, Failure> {
         let cluster = &op.deliverer.cluster;
-        let entry = entry.map(|entry| entry.on(&cluster.name, Some(op.key.into())));
+        let entries = Vec::from_iter(entries.into_iter().map(|entry| entry.on(&cluster.name, Some(op.key.into()))));
         // The servers may hold later JWTs than the store, so they are read first. If that fails, a protected account is
         // written all the same: its push may be what lets claimward connect.
         let unread =
             Box::pin(op.deliverer.adopt_before_changing(op.key)).await.err().filter(|_| !cluster.is_protected(op.key));
         let id = cluster.id(op.key);
         let id = AccountId { actor: op.actor.as_deref().unwrap_or(id.actor), ..id };
-        let updated = self.log.update_account(id, entry, |stored| {
+        let updated = self.log.update_account(id, entries, |stored| {
             op.precondition.lock().check(stored.as_ref().map(Account::etag).as_deref())?;
             let before = stored.as_ref().map(|account| account.source.clone());
             let unchecked = stored.as_ref().filter(|_| unread.is_some() || op.is_offline).cloned();

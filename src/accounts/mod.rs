@@ -23,6 +23,7 @@ mod names;
 mod operation;
 mod push;
 mod read;
+mod revocation_batches;
 mod revoke;
 mod role_members;
 mod roles;
@@ -41,9 +42,9 @@ use self::{
     background::Background, bans::BanEdits, capacity::Capacity, claims::ClaimEdits, commit::Committer,
     compaction::Compactor, confirm::Confirmer, create::Tenants, enforcement::Enforcer, far_dated::FarDatedUsers,
     keys::SigningKeys, locate::Locator, lock_out::LockOuts, login_targets::Targets, logins::LoginEdits,
-    named_roles::NamedRoles, names::AccountNames, push::Pushes, read::Reads, revoke::Revoker, roles::Roles,
-    share_settling::ShareSettler, shares::Shares, tear_down::Cleanup, tokens::Tokens, unique::UniqueIds, users::Users,
-    warnings::Warnings,
+    named_roles::NamedRoles, names::AccountNames, push::Pushes, read::Reads, revocation_batches::RevocationBatches,
+    revoke::Revoker, roles::Roles, share_settling::ShareSettler, shares::Shares, tear_down::Cleanup, tokens::Tokens,
+    unique::UniqueIds, users::Users, warnings::Warnings,
 };
 use crate::{
     delivery::Clusters,
@@ -188,6 +189,13 @@ impl Accounts {
             turns: Default::default(),
         });
         let revocations = Arc::new(Revoker {
+            batches: RevocationBatches {
+                committer: committer.clone(),
+                confirmer: confirmer.clone(),
+                compactor: compactor.clone(),
+                turns: Default::default(),
+                queues: Default::default(),
+            },
             compactor: compactor.clone(),
             store: store.clone(),
             logins: logins.clone(),

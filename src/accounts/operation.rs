@@ -13,6 +13,7 @@ use crate::{
 };
 
 /// The account, its cluster, and by when the operation has to be answered.
+#[derive(Clone)]
 pub(super) struct Operation {
     pub deliverer: Arc<Deliverer>,
     pub key: AccountKey,

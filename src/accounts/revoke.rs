@@ -11,6 +11,7 @@ use super::{
     confirm::{Confirmer, also},
     locate::Locator,
     operation::Operation,
+    revocation_batches::{RevocationBatches, Stored},
     users::each_user,
     write::Write,
 };
@@ -30,6 +31,7 @@ pub struct Revoker {
     pub(super) committer: Arc<Committer>,
     pub(super) confirmer: Arc<Confirmer>,
     pub(super) compactor: Arc<Compactor>,
+    pub(super) batches: RevocationBatches,
 }
 
 impl Revoker {
@@ -45,42 +47,23 @@ impl Revoker {
             before.and_then(rfc3339).map_or_else(|| target.to_string(), |time| format!("{target} before {time}")),
         );
         let op = self.locator.begin(write, key)?;
-        let (until, size_limit) = match (target, before) {
-            (Target::User(_), _) => (before.unwrap_or(FAR_FUTURE), SizeLimit::KeepReserve),
+        let until = match (target, before) {
             (Target::Everyone, Some(time)) if time > clock::now() => {
                 let detail = "\"*\" with a future time would also revoke users that are yet to be issued; suspend the account instead";
                 return Err(Failure::new(Code::Malformed, detail));
             }
-            (Target::Everyone, Some(time)) => (time, SizeLimit::Full),
-            (Target::Everyone, None) => (self.latest_issue(&op).await?, SizeLimit::Full),
+            (_, Some(time)) => time,
+            (Target::User(_), None) => FAR_FUTURE,
+            (Target::Everyone, None) => self.latest_issue(&op).await?,
         };
-        let mut is_new = false;
-        let mut revoke = |account: &mut Account| {
-            is_new = account.overlay.revocations.get(&target) < Some(&until);
-            account.revoke(target, until)?;
-            if let (Target::User(user), true) = (target, is_new) {
-                self.compactor.schedule(account, user)
-            } else {
-                Ok(())
-            }
-        };
-        let account = match self.committer.edit(&op, Some(write.entry()), size_limit, &mut revoke).await {
-            Err(failure) if failure.code == Code::TooLarge => {
-                Box::pin(self.compactor.compact(&op)).await?;
-                self.committer.edit(&op, Some(write.entry()), size_limit, revoke).await?
-            }
-            account => account?,
-        };
-        if is_new {
-            op.deliverer.cluster.metrics.revocations.inc();
-        }
+        let Stored { account, delivery } = Box::pin(self.batches.store(write, &op, target, until)).await?;
         let end_login = async {
             match target {
                 Target::User(user) => self.logins.finisher.end_nkey(key, user).await,
                 Target::Everyone => Ok(()),
             }
         };
-        let (delivered, ended) = tokio::join!(self.confirmer.deliver(&op, &account), end_login);
+        let (delivered, ended) = tokio::join!(delivery, end_login);
         let mut receipt = also(delivered?, ended)?;
         if let (Target::User(user), None) = (target, before) {
             match is_far_dated(&op, &account, user).await {

@@ -138,11 +138,8 @@ impl ShareSettler {
 
     /// Finishes what a 503 or a crash has left in a cluster. It never returns, and may be dropped at any point.
     pub async fn keep_settling(&self, cluster: &Cluster) {
-        let mut changes = self.log.changes();
         loop {
-            while self.store.has_unfinished_records::<AuthRecord<Share>>() == Ok(false)
-                && changes.changed().await.is_ok()
-            {}
+            self.log.wait_while(|| self.store.has_unfinished_records::<AuthRecord<Share>>() == Ok(false)).await;
             sleep(RETRY_EVERY).await;
             if self.log.leads()
                 && let Err(error) = self.settle_all(cluster).await

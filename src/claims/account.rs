@@ -17,6 +17,8 @@ use super::{
     values::{is_blank, remove},
 };
 
+const SIGNATURE_FIELDS: [&str; 3] = ["iss", "iat", "jti"];
+
 /// A JSON object in which every known field has its type.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct AccountClaims(pub(super) Value);
@@ -134,13 +136,18 @@ impl AccountClaims {
         substance(self) == substance(other)
     }
 
+    pub fn differs_only_in_signature(&self, other: &Self) -> bool {
+        let mut fields = entries(&self.0).chain(entries(&other.0)).map(|(name, _)| name.as_str());
+        fields.all(|name| SIGNATURE_FIELDS.contains(&name) || self.0.get(name) == other.0.get(name))
+    }
+
     pub fn unsigned(mut self) -> Self {
-        remove(&mut self.0, ["iss", "iat", "jti"]);
+        remove(&mut self.0, SIGNATURE_FIELDS);
         self
     }
 
     pub fn sign(&self, issuer: &OperatorSeed, issued_at: UnixTime) -> String {
-        jwt::sign(self.0.clone(), issuer, issued_at)
+        jwt::sign(&self.0, issuer, issued_at)
     }
 
     pub fn json(&self) -> &Value {

@@ -166,7 +166,7 @@ impl AuthRequest {
         if issuer.public() != subject {
             nats["issuer_account"] = subject.as_str().into();
         }
-        jwt::sign(json!({"sub": self.user, "aud": self.server, "nats": nats}), issuer, now)
+        jwt::sign(&json!({"sub": self.user, "aud": self.server, "nats": nats}), issuer, now)
     }
 }
 

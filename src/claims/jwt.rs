@@ -108,8 +108,10 @@ impl Jwt {
 
     /// Whether a claimward signed exactly these claims, going by the form of the `jti`.
     pub fn is_signed_by_claimward(&self) -> bool {
-        let mut claims = self.claims.clone();
-        std::mem::replace(&mut claims["jti"], "".into()) == id_of(&claims)
+        let empty = Value::from("");
+        let members =
+            entries(&self.claims).map(|(name, value)| (name.as_str(), if name == "jti" { &empty } else { value }));
+        self.claims["jti"] == id_of(&serialize(members).0)
     }
 
     pub fn token(&self) -> &str {
@@ -155,14 +157,15 @@ impl fmt::Debug for Jwt {
 }
 
 /// Signs an object of version 2 claims, setting `iss`, `iat` and `jti` and nothing else.
-pub(super) fn sign<const ROLE: char>(mut claims: Value, issuer: &Seed<ROLE>, issued_at: UnixTime) -> String {
-    claims["jti"] = "".into();
-    claims["iat"] = issued_at.into();
-    claims["iss"] = issuer.public().as_str().into();
+pub(super) fn sign<const ROLE: char>(claims: &Value, issuer: &Seed<ROLE>, issued_at: UnixTime) -> String {
+    let own = [("jti", Value::from("")), ("iat", issued_at.into()), ("iss", issuer.public().as_str().into())];
+    let own_value = |name: &str| own.iter().find(|(own, _)| *own == name).map(|(_, value)| value);
+    let present = entries(claims).map(|(name, value)| (name.as_str(), own_value(name).unwrap_or(value)));
+    let missing = own.iter().filter(|(name, _)| claims.get(name).is_none()).map(|(name, value)| (*name, value));
+    let (mut payload, id_at) = serialize(present.chain(missing));
     // Unlike the `jti` of other producers this one covers all claims, so different JWTs never share one.
-    claims["jti"] = id_of(&claims).into();
-
-    let payload = serialized(&claims);
+    let id = id_of(&payload);
+    payload.splice(id_at..id_at, id.into_bytes());
     let mut token = String::with_capacity(HEADER.len() + BASE64URL_NOPAD.encode_len(payload.len()) + SIGNATURE_ROOM);
     token.extend([HEADER, "."]);
     BASE64URL_NOPAD.encode_append(&payload, &mut token);
@@ -172,15 +175,25 @@ pub(super) fn sign<const ROLE: char>(mut claims: Value, issuer: &Seed<ROLE>, iss
     token
 }
 
-fn id_of(claims: &Value) -> String {
-    BASE32_NOPAD.encode(&Sha512_256::digest(serialized(claims)))
+/// `payload` has an empty `jti`.
+fn id_of(payload: &[u8]) -> String {
+    BASE32_NOPAD.encode(&Sha512_256::digest(payload))
 }
 
-/// `to_string` gives the same bytes, through a formatter and a buffer that grows from nothing.
-fn serialized(claims: &Value) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(1024);
-    serde_json::to_writer(&mut bytes, claims).expect("a Value is JSON, and a Vec takes every byte");
-    bytes
+/// An object with these members, and the place in it where the text of its `jti` ends.
+fn serialize<'a>(members: impl Iterator<Item = (&'a str, &'a Value)>) -> (Vec<u8>, usize) {
+    let (mut bytes, mut id_at) = (Vec::with_capacity(2048), 0);
+    for (name, value) in members {
+        bytes.push(if bytes.is_empty() { b'{' } else { b',' });
+        let written = serde_json::to_writer(&mut bytes, name).and_then(|()| {
+            bytes.push(b':');
+            serde_json::to_writer(&mut bytes, value)
+        });
+        written.expect("a Value is JSON, and a Vec takes every byte");
+        id_at = if name == "jti" { bytes.len() - 1 } else { id_at };
+    }
+    bytes.push(b'}');
+    (bytes, id_at)
 }
 
 /// The claims of a token, without a look at its signature.

@@ -37,7 +37,7 @@ impl Operator {
             "signing_keys": [signing_key], "system_account": system, "strict_signing_key_usage": true,
             "type": "operator", "version": 2,
         });
-        jwt::sign(json!({"name": name, "sub": identity.public(), "nats": nats}), identity, now)
+        jwt::sign(&json!({"name": name, "sub": identity.public(), "nats": nats}), identity, now)
     }
 
     pub fn trusts(&self, issuer: OperatorKey) -> bool {

@@ -73,7 +73,7 @@ impl ShareTerms {
         let nats = json!({
             "subject": self.subject, "kind": self.kind, "issuer_account": self.from, "type": "activation", "version": 2,
         });
-        let token = jwt::sign(json!({"name": MARK, "sub": self.to, "nats": nats}), &seed, now);
+        let token = jwt::sign(&json!({"name": MARK, "sub": self.to, "nats": nats}), &seed, now);
         [None, Some(token)].map(|token| ShareHalf { terms: self.clone(), signer: seed.public(), token })
     }
 

@@ -25,7 +25,7 @@ fn unlimited() -> AccountClaims {
 fn validate(nats: Value) -> Result<AccountClaims, ClaimError> {
     let mut claims = unlimited().json().clone();
     merge_patch(&mut claims["nats"], &nats);
-    AccountClaims::validate(&Jwt::verify(&jwt::sign(claims, &OperatorSeed::generate(), 1))?)
+    AccountClaims::validate(&Jwt::verify(&jwt::sign(&claims, &OperatorSeed::generate(), 1))?)
 }
 
 fn without_signature(mut claims: Value) -> Value {
@@ -201,7 +201,7 @@ fn an_activation_must_be_from_the_exporter_for_this_account_and_subject() {
     let (exporter, importer) = (AccountSeed::generate(), unlimited());
     let import_with = |issuer: &AccountSeed, sub: &Value, subject: &str, kind: &str| {
         let nats = json!({"subject": subject, "kind": kind, "type": "activation", "version": 2});
-        let token = jwt::sign(json!({"sub": sub, "nats": nats}), issuer, 1);
+        let token = jwt::sign(&json!({"sub": sub, "nats": nats}), issuer, 1);
         let import = json!({"subject": "a.b", "type": "stream", "account": exporter.public(), "token": token});
         importer.patched(&json!({"nats": {"imports": [import]}})).map(drop).map_err(|error| error.to_string())
     };

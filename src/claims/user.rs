@@ -99,21 +99,21 @@ pub struct NewUser<'a> {
 
 impl NewUser<'_> {
     pub fn sign(&self, signing_key: &AccountSeed, now: UnixTime) -> String {
-        jwt::sign(self.claims(), signing_key, now)
+        jwt::sign(&self.claims(), signing_key, now)
     }
 
     /// Whoever has a bearer JWT may connect with it, without its seed.
     pub fn sign_as_bearer(&self, signing_key: &AccountSeed, now: UnixTime) -> String {
         let mut claims = self.claims();
         claims["nats"]["bearer_token"] = true.into();
-        jwt::sign(claims, signing_key, now)
+        jwt::sign(&claims, signing_key, now)
     }
 
     /// For a server without an operator, which takes the account's name from `aud`.
     pub fn sign_for_named_account(&self, issuer: &AccountSeed, now: UnixTime) -> String {
         let mut claims = self.claims();
         merge_patch(&mut claims, &json!({"aud": self.account, "nats": {"issuer_account": null}}));
-        jwt::sign(claims, issuer, now)
+        jwt::sign(&claims, issuer, now)
     }
 
     fn claims(&self) -> Value {

@@ -99,7 +99,8 @@ struct Threads {
 
 impl Threads {
     fn named(name: &str) -> std::io::Result<Self> {
-        let count = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8));
+        // Half the cores, as the server needs more for a lookup or a login than we do, and idle threads wake each other.
+        let count = std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8));
         let runtime = Builder::new_multi_thread().worker_threads(count).thread_name(name).enable_all().build()?;
         Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
     }

@@ -49,6 +49,8 @@ pub struct Cluster {
     pub server_to_restart: Mutex<Option<String>>,
     /// In config mode, once the task that answers auth callouts has asked the servers.
     pub own_accounts: Mutex<Option<OwnAccounts>>,
+    /// Held for one batch of a rotation's signing or delivery. Side by side they would leave lookups no core.
+    pub bulk_work: tokio::sync::Mutex<()>,
     pub(super) store: Store,
     pub(super) wakeups: Wakeups,
     /// Cancelled when claimward stops, and closes its connections itself.
@@ -122,6 +124,7 @@ impl Cluster {
             listening: watch::Sender::default(),
             server_to_restart: Mutex::default(),
             own_accounts: Mutex::default(),
+            bulk_work: Default::default(),
             store,
             wakeups: Wakeups::default(),
             stopping: CancellationToken::new(),

@@ -137,7 +137,7 @@ impl<'a> DriftCheck<'a> {
         // A directory's file counts too, since the server would load it without asking.
         let mut after = 0;
         while self.adopter.directories() > 0 {
-            let page = self.cluster.store.not_signed_by(&self.cluster.name, None, after, PAGE).await?;
+            let page = self.cluster.store.changed_after(&self.cluster.name, after, PAGE).await?;
             let Some(last) = page.last() else { break };
             after = last.version;
             let keys = page.iter().map(|account| account.value).filter(|key| !loaded.contains(key)).collect();

@@ -110,7 +110,9 @@ impl Pass<'_> {
             if let Some(session) =
                 self.session.as_ref().filter(|_| many_for_caches || self.cluster.settings().record.is_rotating())
             {
+                let _turn = self.cluster.bulk_work.lock().await;
                 keys = self.confirm_unloaded(session, keys).await?;
+                store.flush_lazy_writes().await?;
             }
             // A push to a directory may make its server load the account, so there all of them count as work.
             let only_waits =

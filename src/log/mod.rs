@@ -10,7 +10,10 @@ mod replica;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 use tracing::{debug, warn};
 
 pub use keyed_mutex::KeyedMutex;
@@ -32,6 +35,7 @@ use crate::{
 
 /// Writers in one process take turns, so there a conflict is rare, and this many in a row is a fault.
 const MAX_TRIES: usize = 16;
+const LOOK_AFTER: Duration = Duration::from_millis(100);
 const PRUNE_BATCH: u32 = 1000;
 
 /// An account's entry in a replicated log holds its source, its served JWT and its overlay, in one message.
@@ -61,6 +65,13 @@ pub struct AccountId<'a> {
     pub actor: &'a str,
     /// The largest JWT that the servers and the log take.
     pub max_jwt_bytes: usize,
+}
+
+impl AccountId<'_> {
+    /// Adds a change to the account's history.
+    pub fn note_generation(&self, account: &mut Account, before: Option<&Account>) -> Result<(), Failure> {
+        account.note_generation(before, self.actor, clock::now(), self.max_jwt_bytes / HISTORY_SHARE)
+    }
 }
 
 pub struct Updated {
@@ -153,6 +164,15 @@ impl Log {
     /// Marked when a record or an account has changed, and when the log is reached or lost.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
+    }
+
+    /// For background work: returns once it is no longer idle. A burst of changes shares one look.
+    pub async fn wait_while(&self, is_idle: impl Fn() -> bool) {
+        let mut changes = self.changes();
+        while is_idle() && changes.changed().await.is_ok() {
+            sleep(LOOK_AFTER).await;
+            changes.mark_unchanged();
+        }
     }
 
     /// Follows the replicated log over a session, until that ends.
@@ -263,39 +283,45 @@ impl Log {
         }
     }
 
-    /// Applies `edit` to the account as it is stored. The entry is recorded only if that changes it.
+    /// Applies `edit` to the account as it is stored. The entries are recorded only if that changes it.
     pub async fn update_account(
         &self,
         id: AccountId<'_>,
-        entry: Option<AuditEntry>,
+        entries: impl IntoIterator<Item = AuditEntry>,
         mut edit: impl FnMut(Option<Account>) -> Result<Account, Failure>,
     ) -> Result<Updated, Failure> {
+        let entries = Vec::from_iter(entries);
         let _turn = self.locks.lock(id.key).await;
         for _ in self.tries() {
             let (version, before) =
                 self.store.account(id.cluster, id.key)?.map(|found| (found.version, found.value)).unzip();
             let mut account = edit(before.clone())?;
-            account.note_generation(before.as_ref(), id.actor, clock::now(), id.max_jwt_bytes / HISTORY_SHARE)?;
+            id.note_generation(&mut account, before.as_ref())?;
             let replaced = before.as_ref().map_or(0, |before| before.generation);
             let is_stored = before.as_ref() == Some(&account) && version != Some(PROVISIONAL);
-            let written = match &self.replica {
-                _ if is_stored => true,
-                Some(replica) => {
-                    self.commit(replica, Change::Account(account.clone().into()), version, entry.clone()).await?
-                }
-                None => {
-                    self.was_written(self.store.put_account(account.clone(), version, id.shared, entry.clone()).await)?
-                }
-            };
-            if written {
+            if is_stored || self.compare_and_set_account(id, version, account.clone(), entries.clone()).await? {
                 return Ok(Updated { account, replaced });
             }
         }
         Err(StoreError::Conflict.into())
     }
 
-    /// The same for any other record.
-    pub async fn update<R: Record + Clone + PartialEq + Send + 'static>(
+    /// Says whether the account still had the expected version, and so was written.
+    pub async fn compare_and_set_account(
+        &self,
+        id: AccountId<'_>,
+        expected: Option<Version>,
+        account: Account,
+        entries: Vec<AuditEntry>,
+    ) -> Result<bool, Failure> {
+        match &self.replica {
+            Some(replica) => self.commit(replica, Change::Account(account.into()), expected, entries).await,
+            None => self.was_written(self.store.put_account(account, expected, id.shared, entries).await),
+        }
+    }
+
+    /// Applies `edit` to any other record.
+    pub async fn update<R: Record + PartialEq>(
         &self,
         id: &str,
         entry: Option<AuditEntry>,
@@ -313,7 +339,7 @@ impl Log {
     }
 
     /// Says whether the record still had the expected version, and so was written.
-    pub async fn compare_and_set<R: Record + Send + 'static>(
+    pub async fn compare_and_set<R: Record>(
         &self,
         id: &str,
         expected: Option<Version>,
@@ -324,7 +350,7 @@ impl Log {
             return self.was_written(self.store.put(id.to_owned(), record, expected, entry).await);
         };
         let change = Change::Record(RawRecord::of(id, &record).map_err(StoreError::from)?);
-        self.commit(replica, change, expected, entry).await
+        self.commit(replica, change, expected, Vec::from_iter(entry)).await
     }
 
     /// Adds an entry that goes with no change to the audit trail.
@@ -374,10 +400,10 @@ impl Log {
         replica: &Replica,
         change: Change,
         expected: Option<Version>,
-        entry: Option<AuditEntry>,
+        entries: Vec<AuditEntry>,
     ) -> Result<bool, Failure> {
         if !self.is_provisional {
-            return replica.writer.commit(change, expected, entry).await;
+            return replica.writer.commit(change, expected, entries).await;
         }
         if expected.is_none() {
             self.store.put_provisional(change).await?;

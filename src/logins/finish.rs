@@ -212,9 +212,8 @@ impl Finisher {
     }
 
     async fn keep_finishing(&self) {
-        let mut changes = self.log.changes();
         loop {
-            while self.is_idle() == Ok(true) && changes.changed().await.is_ok() {}
+            self.log.wait_while(|| self.is_idle() == Ok(true)).await;
             sleep(RETRY_EVERY).await;
             if !self.log.leads() {
                 continue;

@@ -11,35 +11,41 @@ use crate::claims::{
     Target, UnixTime, UserKey,
 };
 
+/// What is at its default is not written, so that three usual accounts fit a page of the store.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Account {
     pub key: AccountKey,
     pub cluster: String,
     /// Whether the cluster was named, or was the default.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub explicit_cluster: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub external_id: Option<String>,
     pub source: Source,
     /// Claimward made its key and dropped the seed, so nobody can sign as the account itself.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub identity_dropped: bool,
     /// The highest `iat` of a source that was replaced. It is above the source's only after a forced push.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub replaced_issued_at: UnixTime,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub overlay: Overlay,
     pub served: Served,
     /// 0 until there is a served JWT; then it rises by one with each new one.
     pub generation: i64,
     /// The accounts that this or a recent generation imports from. A server loads those before it applies a JWT.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub imports: BTreeSet<AccountKey>,
     /// What is left to do before open connections are under the served claims too.
-    #[serde(default, skip_serializing_if = "Option::is_none", rename = "sweep")]
+    #[serde(default, skip_serializing_if = "is_default", rename = "sweep")]
     pub enforcement: Option<Enforcement>,
     #[serde(default)]
     pub history: Generations,
     /// Exports that an edit has removed, for their revocations, which hold again if the export comes back.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub removed_exports: Vec<serde_json::Value>,
     /// The `owner` that a request has given it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub managed_by: Option<String>,
 }
 
@@ -57,28 +63,28 @@ pub struct Overlay {
     pub lifecycle: Lifecycle,
     pub revocations: Revocations,
     /// It has had a user that is dated past the year 9999, so no revocation is shortened and a lock-out is for ever.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub has_far_dated: bool,
     pub own_keys: Vec<OwnKey>,
     /// Each has at least one of the keys.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub roles: BTreeMap<String, Privileges>,
     /// The `owner` that a request has given a role. It outlasts the role for as long as a key of that is remembered.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub role_owners: BTreeMap<String, String>,
-    #[serde(default, skip_serializing_if = "Shares::is_unused")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub shares: Shares,
     /// The source's revocations that can stop nobody, and are left out.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub dropped: Revocations,
     /// When to look for revocations that can stop nobody any more.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub review_at: Option<UnixTime>,
     /// The `iat` of the latest JWT from which a revocation was adopted. The store may lack users' JWTs from before.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub adopted_at: Option<UnixTime>,
     /// Set while the latest edit of `signing_keys` is one that withdrew a key of claimward's.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub withdrawal: Option<Withdrawal>,
     /// It is locked out, and may still have connections that the callout approved or, if deleted, logins.
     pub ending: bool,
@@ -121,18 +127,22 @@ pub enum State {
 /// The served JWT, and the facts from it that are needed without decoding it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Served {
+    #[serde(default, skip_serializing_if = "is_default")]
     pub jwt: String,
     pub name: String,
     pub issuer: Option<OperatorKey>,
     pub issued_at: UnixTime,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub expires_at: Option<UnixTime>,
     /// The generation that first had this expiry.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub expiry_generation: i64,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub reservation: Reservation,
     /// When this became the served JWT.
     pub since: UnixTime,
     /// Whether the JWT that it replaced had expired.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub renewed: bool,
     /// `None` in a record from before format 3.
     #[serde(default, rename = "marks")]
@@ -142,15 +152,17 @@ pub struct Served {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Watermarks {
     /// The `iat` of the latest JWT that let somebody back in. No later one revokes more than the served one.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub relaxed_at: UnixTime,
     /// The `iat` of the latest JWT that changed more than the revocations.
     pub edited_at: UnixTime,
     /// The latest replaced generation that revoked past the year 9999, which a server's account report cannot print, or
     /// 0.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub opaque_generation: i64,
     /// Set while the latest changes were stored without reading the servers: the `iat` that was served before them, and
     /// the time of the first. This store signed nothing in between, so a JWT of claimward's from then is a lost one.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub gap: Option<(UnixTime, UnixTime)>,
 }
 
@@ -202,19 +214,23 @@ pub struct OwnKey {
     /// A withdrawn key is remembered, so that a JWT pulled earlier cannot bring it back.
     pub withdrawn: bool,
     /// Its withdrawal was adopted, so the store may lack what else happened to its users.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub withdrawn_elsewhere: bool,
     /// It is scoped to this role.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub role: Option<String>,
     /// Set once it is rotated: it signs no more users, and is withdrawn then.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub retires_at: Option<UnixTime>,
 }
 
 /// A secret, encrypted with the master key and bound to its record.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Sealed(pub String);
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
 
 impl Account {
     pub fn new(key: AccountKey, cluster: &str, explicit_cluster: bool, source: Source) -> Self {

@@ -2,6 +2,7 @@
 
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::{Account, AuditEntry, Idempotency, IssuedUser, Lease, Record, Version};
@@ -16,6 +17,9 @@ pub struct Entry {
     pub change: Change,
     /// It travels with the change, so that another replica can put it into the trail if the writer dies.
     pub audit: Option<AuditEntry>,
+    /// Those of further requests that share the change.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more_audit: Vec<AuditEntry>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -80,7 +84,27 @@ impl Entry {
     pub const OPEN: &str = "open";
 
     pub fn new(id: String, change: Change) -> Self {
-        Self { id, replaces: None, change, audit: None }
+        Self { id, replaces: None, change, audit: None, more_audit: Vec::new() }
+    }
+
+    /// Each with an id that is the same on every replica.
+    pub fn audit_entries(&self) -> impl Iterator<Item = (String, &AuditEntry)> {
+        let more = self.more_audit.iter().enumerate().map(|(number, entry)| (format!("{}-{number}", self.id), entry));
+        self.audit.iter().map(|entry| (self.id.clone(), entry)).chain(more)
+    }
+
+    /// As a log of this format has it. The readers of format 1 have no defaults for an account's fields.
+    pub fn encode(&self, format: u32) -> serde_json::Result<Vec<u8>> {
+        let (Change::Account(account), 1) = (&self.change, format) else { return serde_json::to_vec(self) };
+        let mut entry = serde_json::to_value(self)?;
+        let written = &mut entry["change"]["account"];
+        written["explicit_cluster"] = json!(account.explicit_cluster);
+        written["replaced_issued_at"] = json!(account.replaced_issued_at);
+        written["overlay"] = json!(account.overlay);
+        written["imports"] = json!(account.imports);
+        written["served"]["expiry_generation"] = json!(account.served.expiry_generation);
+        written["served"]["reservation"] = json!(account.served.reservation);
+        serde_json::to_vec(&entry)
     }
 
     pub fn account_subject(cluster: &str, key: AccountKey) -> String {

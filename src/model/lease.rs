@@ -83,20 +83,20 @@ impl Lease {
 }
 
 /// A process's own roster, in stores from before format 3. It is only read.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct LegacyRoster {
     url: Option<ClusterUrl>,
     servers: Vec<StoredServer>,
 }
 
 /// The servers that any replica had seen, by name, in the same stores and their logs.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LegacyMembers {
     url: Option<ClusterUrl>,
     servers: BTreeMap<String, LegacyMember>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 struct LegacyMember {
     id: String,
     left: bool,

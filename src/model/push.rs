@@ -75,9 +75,12 @@ impl Push {
                 format!("the JWT's iat, {}, is more than 5 minutes ahead; check the signer's clock", shown(issued_at));
             return Err(Failure::new(Code::NotYetValid, detail));
         }
+        if account.source == self.source() {
+            return Ok(account);
+        }
         // Our own `iat` runs ahead of the clock after a burst of changes, so a JWT that was served before the latest
         // edit can look newer than that edit.
-        let was_served = !options.restore && account.source != self.source() && self.jwt.is_signed_by_claimward();
+        let was_served = !options.restore && self.jwt.is_signed_by_claimward();
         let stored = account.source_issued_at()?.max(if was_served { account.served.issued_at } else { 0 });
         if issued_at < stored && !options.force {
             let detail = format!(
@@ -87,10 +90,8 @@ impl Push {
             );
             return Err(Failure::new(Code::Stale, detail));
         }
-        if account.source != self.source() {
-            account.replaced_issued_at = account.replaced_issued_at.max(account.source_issued_at()?);
-            account.source = self.source();
-        }
+        account.replaced_issued_at = account.replaced_issued_at.max(account.source_issued_at()?);
+        account.source = self.source();
         Ok(account)
     }
 

@@ -17,7 +17,7 @@ pub struct Versioned<T> {
 }
 
 /// Any record but an account, which has a table of its own.
-pub trait Record: Serialize + DeserializeOwned {
+pub trait Record: Serialize + DeserializeOwned + Clone + Send + Sync + 'static {
     const KIND: &'static str;
 
     /// The account whose deletion has to find this record.

@@ -68,6 +68,9 @@ impl Account {
             self.overlay.dropped.retain(|target, time| in_source.get(target) == Some(time));
         }
         let mut claims = self.with_overlay(source.clone(), signing.operator);
+        // The first generation replaces nothing.
+        let replaced = (self.generation > 0).then(|| self.served_claims()).transpose()?;
+        let replaced = replaced.as_ref();
         let limit = signing.max_bytes.saturating_sub(if size_limit == SizeLimit::Full { 0 } else { RESERVED_BYTES });
 
         if let Source::Pushed { jwt } = &self.source {
@@ -78,25 +81,24 @@ impl Account {
             let needs_signature = has_had_keys && self.generation > 0 && signing.seed.is_some();
             if claims == source && is_newer && !needs_signature && !signing.should_replace(issuer) {
                 check_size(jwt, limit)?;
-                self.serve(jwt.clone(), &claims, issuer, source.issued_at(), signing.now);
+                self.serve(jwt.clone(), &claims, replaced, issuer, source.issued_at(), signing.now);
                 return Ok(());
             }
         }
-        if self.generation > 0
-            && !signing.should_replace(self.served.issuer)
-            && claims.clone().unsigned() == self.served_claims()?.unsigned()
+        if !signing.should_replace(self.served.issuer)
+            && replaced.is_some_and(|served| served.differs_only_in_signature(&claims))
         {
             return Ok(());
         }
-        match self.sign(&claims, signing, limit) {
+        match self.sign(&claims, replaced, signing, limit) {
             // The lock-out covers the other entries, and the record keeps them.
             Err(failure) if failure.code == Code::TooLarge && claims.is_locked_out() => {
                 claims.retain_revocations(|target, _| target == Target::Everyone);
-                self.sign(&claims, signing, signing.max_bytes)
+                self.sign(&claims, replaced, signing, signing.max_bytes)
             }
             // An account that is too large already, as after max_payload was lowered, must be able to shrink.
             Err(failure) if failure.code == Code::TooLarge && self.served.jwt.len() > limit => {
-                self.sign(&claims, signing, self.served.jwt.len() - 1).map_err(|_| failure)
+                self.sign(&claims, replaced, signing, self.served.jwt.len() - 1).map_err(|_| failure)
             }
             result => result,
         }
@@ -116,7 +118,8 @@ impl Account {
 
     /// A new generation with the same claims.
     pub fn sign_again(&mut self, signing: &Signing) -> Result<(), Failure> {
-        self.sign(&self.served_claims()?, signing, signing.max_bytes)
+        let claims = self.served_claims()?;
+        self.sign(&claims, Some(&claims), signing, signing.max_bytes)
     }
 
     /// The account locked out, for a cluster that it has left. The record does not change.
@@ -163,7 +166,13 @@ impl Account {
         claims
     }
 
-    fn sign(&mut self, claims: &AccountClaims, signing: &Signing, limit: usize) -> Result<(), Failure> {
+    fn sign(
+        &mut self,
+        claims: &AccountClaims,
+        replaced: Option<&AccountClaims>,
+        signing: &Signing,
+        limit: usize,
+    ) -> Result<(), Failure> {
         if claims.is_version_1() {
             let detail =
                 "this needs the JWT signed again, and it is of version 1; run `nsc upgrade-jwt` and push the result";
@@ -181,7 +190,7 @@ impl Account {
         let issued_at = signing.now.max(self.served.issued_at.saturating_add(1)).max(claims.issued_at());
         let jwt = claims.sign(seed, issued_at);
         check_size(&jwt, limit)?;
-        self.serve(jwt, claims, Some(seed.public()), issued_at, signing.now);
+        self.serve(jwt, claims, replaced, Some(seed.public()), issued_at, signing.now);
         Ok(())
     }
 
@@ -189,19 +198,18 @@ impl Account {
         &mut self,
         jwt: String,
         claims: &AccountClaims,
+        replaced: Option<&AccountClaims>,
         issuer: Option<OperatorKey>,
         issued_at: UnixTime,
         now: UnixTime,
     ) {
-        // The first generation replaces nothing.
-        let replaced = self.served_claims().ok();
         if now.saturating_sub(self.served.since) > IMPORT_MEMORY {
-            self.imports = replaced.as_ref().map(AccountClaims::imported_accounts).unwrap_or_default();
+            self.imports = replaced.map(AccountClaims::imported_accounts).unwrap_or_default();
         }
         self.imports.extend(claims.imported_accounts());
-        let watermarks = Some(self.watermarks_after(replaced.as_ref(), claims, issued_at));
+        let watermarks = Some(self.watermarks_after(replaced, claims, issued_at));
         self.generation += 1;
-        if let Some(replaced) = &replaced {
+        if let Some(replaced) = replaced.filter(|&replaced| replaced != claims) {
             self.enforcement = Enforcement::extend(self.enforcement.take(), replaced, claims, self.generation);
         }
         self.served = Served {

@@ -298,3 +298,21 @@ fn adoption_tells_an_accounts_earlier_jwts_from_those_that_it_has_lost() {
         }
     }
 }
+
+#[test]
+fn a_log_of_format_1_has_the_fields_that_its_readers_need() {
+    let account = Account::new(AccountSeed::generate().public(), "main", false, Source::Pushed { jwt: "a.b.c".into() });
+    let entry = Entry::new("id".into(), Change::Account(account.clone().into()));
+    let required = ["explicit_cluster", "replaced_issued_at", "overlay/standing", "overlay/ending", "imports"];
+
+    for format in [1, 2] {
+        let bytes = entry.encode(format).unwrap();
+        let json: serde_json::Value = serde_json::from_slice(&bytes).unwrap();
+        for field in required.into_iter().chain(["served/expiry_generation", "served/reservation/disk"]) {
+            assert_eq!(json.pointer(&format!("/change/account/{field}")).is_some(), format == 1, "{field}");
+        }
+        assert!(
+            matches!(serde_json::from_slice::<Entry>(&bytes).unwrap().change, Change::Account(read) if *read == account)
+        );
+    }
+}

@@ -26,11 +26,12 @@ impl Account {
         let mut watermarks = Watermarks { gap: None, ..self.watermarks() };
         let Some(before) = before else { return Watermarks { edited_at: issued_at, ..watermarks } };
         // A locked-out JWT shows neither revocations nor edits, so assume that both have changed.
-        if !claims.revokes_all_of(before) || before.is_locked_out() {
+        let has_changed = claims != before;
+        if (has_changed && !claims.revokes_all_of(before)) || before.is_locked_out() {
             watermarks.relaxed_at = issued_at;
         }
         let is_locked_out = before.is_locked_out() || claims.is_locked_out();
-        if is_locked_out || claims.without_overlay([]) != before.without_overlay([]) {
+        if is_locked_out || (has_changed && claims.without_overlay([]) != before.without_overlay([])) {
             watermarks.edited_at = issued_at;
         }
         if before.revokes_beyond_the_calendar() {

@@ -33,7 +33,9 @@ use crate::claims::text;
 /// Creating or deleting a stream takes an election, so such a request gets this many times the usual timeout.
 const SLOW_REQUEST_FACTOR: u32 = 3;
 
-const PULL_MESSAGES: usize = 512;
+const PULL_MESSAGES: usize = 8192;
+const FAR_BEHIND: i64 = 512;
+const GATHER_FOR: Duration = Duration::from_millis(250);
 const PULL_BYTES: usize = 16 << 20;
 const PULL_EXPIRY: Duration = Duration::from_secs(2);
 const MAX_PULLS_WITHOUT_RESPONDER: u64 = 25;
@@ -219,6 +221,7 @@ impl Stream {
             wanted: 0,
             pull_deadline: Instant::now(),
             delivered: 0,
+            pending: 0,
         })
     }
 
@@ -243,21 +246,33 @@ pub struct PullConsumer {
     wanted: usize,
     pull_deadline: Instant,
     delivered: i64,
+    /// How many messages the stream had after the latest one.
+    pending: i64,
 }
 
 impl PullConsumer {
     /// Waits for a message, and returns it with those that have come after it. None is ever skipped.
     pub async fn next(&mut self) -> Outcome<Vec<Delivered>> {
-        let mut batch = Vec::new();
-        while batch.is_empty() {
+        let (mut batch, mut bytes, mut gather_until) = (Vec::new(), 0, None);
+        while batch.len() < PULL_MESSAGES && bytes < PULL_BYTES {
             if self.wanted == 0 || Instant::now() >= self.pull_deadline {
                 self.pull().await?;
             }
-            let Ok(first) = timeout_at(self.pull_deadline, self.messages.next()).await else { continue };
-            let mut next = Some(first.ok_or(NatsError::Closed)?);
-            while let Some(message) = next {
-                batch.extend(self.take(message)?);
-                next = (batch.len() < PULL_MESSAGES).then(|| self.messages.next().now_or_never()).flatten().flatten();
+            // Far behind, it is worth waiting for more: they share the pages of the store that a commit writes.
+            let until =
+                gather_until.map_or(Some(self.pull_deadline), |until| (self.pending >= FAR_BEHIND).then_some(until));
+            let next = match until {
+                Some(until) => timeout_at(until, self.messages.next()).await.ok(),
+                None => self.messages.next().now_or_never(),
+            };
+            match next.map(|message| self.take(message.ok_or(NatsError::Closed)?)).transpose()? {
+                Some(Some(delivered)) => {
+                    bytes += delivered.stored.payload.len();
+                    batch.push(delivered);
+                    gather_until.get_or_insert_with(|| Instant::now() + GATHER_FOR);
+                }
+                None if !batch.is_empty() => break,
+                _ => {}
             }
         }
         Ok(batch)
@@ -302,7 +317,7 @@ impl PullConsumer {
         if delivered != std::mem::replace(&mut self.delivered, delivered) + 1 {
             return Err(NatsError::BadReply("messages of the log were lost on the way".into()).into());
         }
-        self.wanted = self.wanted.saturating_sub(1);
+        (self.wanted, self.pending) = (self.wanted.saturating_sub(1), pending);
         Ok(Some(Delivered { stored: StoredMessage { sequence, payload: message.payload }, is_last: pending == 0 }))
     }
 }

@@ -65,7 +65,7 @@ impl Controller {
             if cluster.settings().record.moved.as_ref() != Some(moved) {
                 return Err(failure("it was called off".into()));
             }
-            let batch = self.services.store.not_signed_by(&cluster.name, None, after, BATCH).await?;
+            let batch = self.services.store.changed_after(&cluster.name, after, BATCH).await?;
             let Some(last) = batch.last() else { return outcome };
             after = last.version;
             let tenants = batch.iter().map(|account| account.value).filter(|&key| !cluster.is_protected(key));

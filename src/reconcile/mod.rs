@@ -4,6 +4,7 @@
 
 mod agreement;
 mod apply;
+mod batch_signing;
 mod controller;
 mod duties;
 mod lock_out;

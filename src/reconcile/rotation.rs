@@ -7,21 +7,23 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::time::sleep;
-use tracing::warn;
 
-use super::controller::Controller;
+use super::{
+    batch_signing::{sign_batch, warn_of_old_signature},
+    controller::Controller,
+};
 use crate::{
-    claims::{AccountKey, OperatorKey},
+    claims::OperatorKey,
     clock,
     delivery::Replicas,
-    model::{Action, AuditEntry, ClusterRecord, Code, Failure, Hello, Phase, Rotation},
+    model::{Account, Action, AuditEntry, ClusterRecord, Failure, Hello, Phase, Rotation, Versioned},
 };
 
 /// Accounts that share a commit. Few, so that a revocation never waits long behind them.
-const BATCH: u32 = 64;
+const BATCH: usize = 256;
 
 /// A delivery asks every server for the list of what it has loaded, which is too much to do for each batch.
-const BATCHES_PER_DELIVERY: u32 = 8;
+const BATCHES_PER_DELIVERY: u32 = 16;
 
 impl Controller {
     /// One step. `leftover` is how many accounts the last pass had to leave with a retired key.
@@ -104,53 +106,34 @@ impl Controller {
     }
 
     /// Says whether it got through. It stops when a server appears that does not trust the key.
-    async fn sign_all(&self, rotation: Rotation, chosen: impl Fn(OperatorKey) -> bool + Copy) -> Result<bool, Failure> {
+    async fn sign_all(&self, rotation: Rotation, chosen: impl Fn(OperatorKey) -> bool) -> Result<bool, Failure> {
         let (mut after, mut batches) = (0, 0);
         while self.may_sign(rotation) {
-            let batch =
-                self.services.store.not_signed_by(&self.cluster().name, Some(rotation.to), after, BATCH).await?;
+            let _turn = self.cluster().bulk_work.lock().await;
+            let mut batch = self.services.store.not_signed_by(&self.cluster().name, rotation.to, after, BATCH).await?;
             let Some(last) = batch.last() else {
                 self.deliverer.retry_soon();
                 return Ok(true);
             };
             (after, batches) = (last.version, batches + 1);
-            let signed = join_all(batch.iter().map(|account| self.sign(account.value, rotation.to, chosen))).await;
+            batch.retain(|account| account.value.served.issuer.is_some_and(&chosen));
+            let signed = sign_batch(self.deliverer.cluster.clone(), batch, rotation.to).await?;
+            let stored = join_all(signed.into_iter().map(|account| self.store_signed(account))).await;
             if batches % BATCHES_PER_DELIVERY == 0 {
                 self.deliverer.retry_soon();
             }
-            signed.into_iter().collect::<Result<(), _>>()?;
+            stored.into_iter().collect::<Result<(), _>>()?;
         }
         Ok(false)
     }
 
-    async fn sign(
-        &self,
-        key: AccountKey,
-        to: OperatorKey,
-        chosen: impl Fn(OperatorKey) -> bool,
-    ) -> Result<(), Failure> {
-        let cluster = self.cluster();
-        let signed = self.services.log.update_account(cluster.id(key), None, |stored| {
-            let mut account =
-                stored.ok_or_else(|| Failure::new(Code::StoreUnavailable, format!("the record of {key} is gone")))?;
-            let settings = cluster.settings();
-            let signing = cluster.signing(&settings)?;
-            if signing.seed.as_ref().is_none_or(|seed| seed.public() != to) {
-                return Err(Failure::new(Code::SigningKeyUntrusted, "the signing key has changed meanwhile"));
-            }
-            if account.served.issuer.is_some_and(|issuer| issuer != to && chosen(issuer)) {
-                account.sign_again(&signing)?;
-            }
-            Ok(account)
-        });
-        match signed.await {
-            Ok(updated) => cluster.metrics.resigned.inc_by(u64::from(updated.account.generation != updated.replaced)),
-            Err(error) if error.code.is_temporary() && !self.services.store.is_damaged(&cluster.name, key) => {
-                return Err(error);
-            }
-            Err(error) => {
-                warn!(cluster = cluster.name, account = %key, %error, "an account could not be signed with the new key, and keeps its old signature")
-            }
+    /// An account that has changed meanwhile has a later version, and so comes again in a later batch.
+    async fn store_signed(&self, Versioned { version, value: account }: Versioned<Account>) -> Result<(), Failure> {
+        let (cluster, key) = (self.cluster(), account.key);
+        match self.services.log.compare_and_set_account(cluster.id(key), Some(version), account, Vec::new()).await {
+            Ok(is_stored) => cluster.metrics.resigned.inc_by(is_stored.into()),
+            Err(error) if error.code.is_temporary() => return Err(error),
+            Err(error) => warn_of_old_signature(&cluster.name, key, &error),
         }
         Ok(())
     }

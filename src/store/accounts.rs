@@ -1,12 +1,15 @@
 //! The accounts table.
 
+use std::sync::Arc;
+
 use rusqlite::{Connection, Row, ToSql, params};
 
 use super::{
-    Store, StoreError, audit,
+    Store, StoreError, audit, cache,
     checksum::verify_account,
     progress::mark_change_undelivered,
-    sql::{execute, key, next_version, row, rows},
+    source_text,
+    sql::{execute, key, next_version, row, rows, size_of_row},
 };
 use crate::{
     claims::{AccountKey, AccountRef, OperatorKey, Reservation, UnixTime},
@@ -60,12 +63,22 @@ impl Store {
     }
 
     pub fn account(&self, cluster: &str, key: AccountKey) -> Result<Option<Versioned<Account>>, StoreError> {
-        self.read(|db| row(db, &format!("{SELECT} WHERE key = ? AND cluster = ?"), [key.as_str(), cluster], account))
+        let read = || {
+            let sql = format!("{SELECT} WHERE key = ? AND cluster = ?");
+            let sized = |row: &Row| Ok((account(row)?, size_of_row(row)));
+            let (found, bytes) = self.read(|db| row(db, &sql, [key.as_str(), cluster], sized))?.unzip();
+            Ok::<_, StoreError>(((cluster.to_owned(), found), bytes.or(Some(0))))
+        };
+        let fits = |(known, _): &(String, _)| known == cluster;
+        Ok(self.0.readers.cache.get((cache::ACCOUNT, key.as_str()), fits, read)?.1.clone())
     }
 
     /// One at most, except for a system account.
     pub fn clusters_of(&self, key: AccountKey) -> Result<Vec<String>, StoreError> {
-        self.read(|db| rows(db, "SELECT cluster FROM accounts WHERE key = ?", [key.as_str()], |row| Ok(row.get(0)?)))
+        let sql = "SELECT cluster FROM accounts WHERE key = ?";
+        let read =
+            || self.read(|db| rows(db, sql, [key.as_str()], |row| Ok(row.get(0)?))).map(|names| (names, Some(0)));
+        Ok(Arc::unwrap_or_clone(self.0.readers.cache.get((cache::ACCOUNT, key.as_str()), |_| true, read)?))
     }
 
     /// A page in order of key and cluster, and whether more follow.
@@ -77,42 +90,66 @@ impl Store {
             let named = if filter.name.is_some() { "name = ?5" } else { "?5 IS NULL" };
             let keys = filter.keys.map(|keys| serde_json::to_string(&keys)).transpose()?;
             let among = if keys.is_some() { "key IN (SELECT value FROM json_each(?6))" } else { "?6 IS NULL" };
-            let mut statement = db.prepare_cached(&format!(
+            let sql = format!(
                 "{SELECT} WHERE (key, cluster) > (?1, ?2) AND (?3 IS NULL OR cluster IN (SELECT value FROM json_each(?3)))
                  AND (?4 IS NULL OR state = ?4) AND {named} AND {among}
                  AND (?7 IS NULL OR iif(json_valid(body), body ->> 'managed_by' = ?7
                       OR ?7 IN (SELECT value FROM json_each(body, '$.overlay.role_owners'))))
                  AND (NOT ?8 OR iif(json_valid(body), body -> '$.overlay.roles' IS NOT NULL)) ORDER BY key, cluster"
-            ))?;
+            );
             let parameters = params![filter.after.0, filter.after.1, clusters, filter.state.map(State::name), filter.name, keys, filter.owner, filter.has_roles];
-            let (mut page, mut bytes) = (Vec::new(), 0);
-            for found in statement.query_and_then(parameters, account)?.filter_map(|found| store.unless_damaged(found)) {
-                if page.len() == filter.limit || bytes > MAX_PAGE_BYTES {
-                    return Ok((page, true));
-                }
-                let found = found?.value;
-                bytes += found.served.jwt.len();
-                page.push(found);
-            }
-            Ok((page, false))
+            let (page, has_more) = store.page_of_accounts(db, &sql, parameters, filter.limit)?;
+            Ok((page.into_iter().map(|found| found.value).collect(), has_more))
         })
         .await
     }
 
-    /// Accounts changed after a version that are not signed by `issuer`, oldest change first.
-    pub async fn not_signed_by(
+    /// The accounts that were changed after a version, oldest change first.
+    pub async fn changed_after(
         &self,
         cluster: &str,
-        issuer: Option<OperatorKey>,
         after: Version,
         limit: u32,
     ) -> Result<Vec<Versioned<AccountKey>>, StoreError> {
-        let sql = "SELECT version, key FROM accounts WHERE cluster = ? AND version > ? AND issuer IS NOT ? ORDER BY version LIMIT ?";
-        let parameters = (cluster.to_owned(), after, issuer.map(|key| key.to_string()), limit);
+        let sql = "SELECT version, key FROM accounts WHERE cluster = ? AND version > ? ORDER BY version LIMIT ?";
+        let parameters = (cluster.to_owned(), after, limit);
         self.scan(move |db| {
             rows(db, sql, parameters, |row| Ok(Versioned { version: row.get(0)?, value: key(row, 1)? }))
         })
         .await
+    }
+
+    /// Those of them that are not signed by `issuer`.
+    pub async fn not_signed_by(
+        &self,
+        cluster: &str,
+        issuer: OperatorKey,
+        after: Version,
+        limit: usize,
+    ) -> Result<Vec<Versioned<Account>>, StoreError> {
+        let sql = format!("{SELECT} WHERE cluster = ? AND version > ? AND issuer != ? ORDER BY version");
+        let (store, parameters) = (self.clone(), (cluster.to_owned(), after, issuer.to_string()));
+        self.scan(move |db| Ok(store.page_of_accounts(db, &sql, parameters, limit)?.0)).await
+    }
+
+    /// Leaves damaged ones out, and says whether more follow.
+    fn page_of_accounts(
+        &self,
+        db: &Connection,
+        sql: &str,
+        parameters: impl rusqlite::Params,
+        limit: usize,
+    ) -> Result<(Vec<Versioned<Account>>, bool), StoreError> {
+        let (mut statement, mut page, mut bytes) = (db.prepare_cached(sql)?, Vec::new(), 0);
+        for found in statement.query_and_then(parameters, account)?.filter_map(|found| self.unless_damaged(found)) {
+            if page.len() == limit || bytes > MAX_PAGE_BYTES {
+                return Ok((page, true));
+            }
+            let found = found?;
+            bytes += found.value.served.jwt.len();
+            page.push(found);
+        }
+        Ok((page, false))
     }
 
     /// Those of the keys that the cluster has, latest change first.
@@ -172,7 +209,7 @@ impl Store {
         account: Account,
         expected: Option<Version>,
         shared: bool,
-        entry: Option<AuditEntry>,
+        entries: Vec<AuditEntry>,
     ) -> Result<Version, StoreError> {
         let write = move |db: &Connection| {
             let sql = "SELECT cluster, version, generation FROM accounts WHERE key = ?";
@@ -186,7 +223,7 @@ impl Store {
                 mark_change_undelivered(db, &account, version, replaced)?;
             }
             write_account(db, account, version)?;
-            entry.map(|entry| audit::append(db, &entry)).transpose()?;
+            entries.iter().try_for_each(|entry| audit::append(db, entry))?;
             Ok(version)
         };
         self.0.writer.commit(write).await
@@ -195,11 +232,8 @@ impl Store {
 
 pub(super) fn write_account(db: &Connection, mut account: Account, version: Version) -> Result<(), StoreError> {
     let jwt = std::mem::take(&mut account.served.jwt);
-    // Most JWTs are served as they were pushed. With both copies, only one such row would fit a page.
-    if let Source::Pushed { jwt: pushed } = &mut account.source
-        && *pushed == jwt
-    {
-        pushed.clear();
+    if let Source::Pushed { jwt: pushed } = &mut account.source {
+        *pushed = source_text::shorten(pushed, &jwt);
     }
     let served = &account.served;
     let columns: [&dyn ToSql; 13] = [
@@ -235,12 +269,11 @@ pub(super) fn next_account(db: &Connection, after: (&str, &str)) -> Result<Optio
 
 pub(super) fn account(row: &Row) -> Result<Versioned<Account>, StoreError> {
     verify_account(row)?;
-    let mut account: Account = serde_json::from_str(&row.get::<_, String>(3)?)?;
+    let mut account: Account = serde_json::from_str(row.get_ref(3)?.as_str().map_err(rusqlite::Error::from)?)?;
     account.served.jwt = row.get(2)?;
-    if let Source::Pushed { jwt: pushed } = &mut account.source
-        && pushed.is_empty()
-    {
-        pushed.clone_from(&account.served.jwt);
+    if let Source::Pushed { jwt: pushed } = &mut account.source {
+        let restored = source_text::restore(pushed, &account.served.jwt);
+        *pushed = restored.ok_or_else(|| StoreError::failed("an account's pushed JWT cannot be read"))?;
     }
     Ok(Versioned { version: row.get(4)?, value: account })
 }

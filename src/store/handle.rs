@@ -8,7 +8,7 @@ use tokio::sync::{Notify, Semaphore};
 use tracing::error;
 
 use super::{
-    OpenError, RowName, StoreError, open,
+    OpenError, RowName, StoreError, cache, open,
     readers::Readers,
     sql::{execute, row},
     writer::Writer,
@@ -20,6 +20,9 @@ const MAX_SCANS: usize = 4;
 
 /// Of the damaged rows, this many are remembered for status and repair.
 const MAX_NAMED: usize = 256;
+
+/// What a derived value counts as in the cache.
+const DERIVED_BYTES: usize = 4096;
 
 #[derive(Clone)]
 pub struct Store(pub(super) Arc<Shared>);
@@ -45,7 +48,7 @@ impl Store {
     /// Creates or migrates the store in `folder`, and keeps other processes out of it.
     pub fn open(folder: &Path) -> Result<Self, OpenError> {
         let opened = open::open(folder)?;
-        let readers = Arc::new(Readers::new(opened.files));
+        let readers = Arc::new(Readers::new(opened.files, opened.cache));
         Ok(Self(Arc::new(Shared {
             was_empty: opened.was_empty,
             readers: readers.clone(),
@@ -101,7 +104,7 @@ impl Store {
         tokio::task::spawn_blocking(move || store.read(query)).await.map_err(StoreError::failed)?
     }
 
-    /// What `derive` makes of the records about an account, kept until the next commit.
+    /// What `derive` makes of an account, kept until a commit changes the account or its delivery.
     ///
     /// `fits` compares whatever else went into the value. A failure is not kept.
     pub fn derived<T: Any + Send + Sync, E>(
@@ -110,7 +113,7 @@ impl Store {
         fits: impl FnOnce(&T) -> bool,
         derive: impl FnOnce() -> Result<T, E>,
     ) -> Result<Arc<T>, E> {
-        self.0.readers.derived(account, fits, derive)
+        self.0.readers.cache.get((cache::ACCOUNT, account.as_str()), fits, || Ok((derive()?, Some(DERIVED_BYTES))))
     }
 
     /// Remembers a damaged row that a read has come across.

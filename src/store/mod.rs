@@ -4,6 +4,7 @@
 
 mod accounts;
 mod audit;
+mod cache;
 mod checksum;
 mod damage;
 mod error;
@@ -17,6 +18,7 @@ mod records;
 mod replica;
 mod salvage;
 mod snapshot;
+mod source_text;
 mod sql;
 mod vault;
 mod writer;

@@ -11,6 +11,7 @@ use rusqlite::{Connection, OpenFlags};
 
 use super::{
     StoreError,
+    cache::Cache,
     files::{Files, is_backup},
 };
 use crate::model::{ClusterRecord, Record};
@@ -27,6 +28,12 @@ pub const FILE: &str = "claimward.db";
 
 /// A restore keeps the files that it replaces in this folder of the data folder, until it has finished.
 pub const RESTORING: &str = "restoring";
+
+/// The writer's page cache, in KiB. A large commit then writes each page once.
+const PAGE_CACHE: i64 = 8192;
+
+/// The journal moves into the database at this many pages. A page that many commits have changed moves once.
+const CHECKPOINT_PAGES: i64 = 8192;
 
 const HEADER_BYTES: u64 = 100;
 
@@ -61,6 +68,7 @@ pub enum OpenError {
 pub struct Opened {
     pub files: Files,
     pub connection: Connection,
+    pub cache: Cache,
     pub lock: File,
     pub was_empty: bool,
 }
@@ -120,7 +128,8 @@ pub fn open(folder: &Path) -> Result<Opened, OpenError> {
         return Err(OpenError::Foreign(path));
     }
     let connection = migrate(&path, found).map_err(failed)?;
-    Ok(Opened { files: Files::at(path).map_err(unusable)?, connection, lock, was_empty: found == 0 })
+    let cache = Cache::watching(&connection).map_err(failed)?;
+    Ok(Opened { files: Files::at(path).map_err(unusable)?, connection, cache, lock, was_empty: found == 0 })
 }
 
 fn size_of(path: &Path) -> io::Result<Option<u64>> {
@@ -148,6 +157,8 @@ fn migrate(path: &Path, found: i64) -> rusqlite::Result<Connection> {
         "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;
          PRAGMA journal_size_limit = 67108864; PRAGMA temp_store = MEMORY;",
     )?;
+    connection.pragma_update(None, "cache_size", -PAGE_CACHE)?;
+    connection.pragma_update(None, "wal_autocheckpoint", CHECKPOINT_PAGES)?;
     super::checksum::register(&connection)?;
     // Only a backup is a store without a write-ahead log. It gets one when that has been noted.
     let is_backup =

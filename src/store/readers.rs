@@ -1,32 +1,23 @@
-//! The connections that read, and what has been worked out from their answers.
+//! The connections that read.
 //!
 //! Only this process writes, so until its next commit nothing that was read can change. For that long a connection keeps
-//! its snapshot, which saves each query two locks of the file, and a derived value stays right.
-
-use std::{
-    any::{Any, TypeId},
-    collections::HashMap,
-    sync::Arc,
-};
+//! its snapshot, which saves each query two locks of the file.
 
 use parking_lot::Mutex;
 use rusqlite::Connection;
 use tracing::warn;
 
-use super::{StoreError, files::Files, open, sql::execute};
-use crate::claims::AccountKey;
-
-const MAX_DERIVED: usize = 1024;
+use super::{StoreError, cache::Cache, files::Files, open, sql::execute};
 
 pub struct Readers {
     pub files: Files,
+    pub cache: Cache,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     idle: Vec<Connection>,
-    derived: HashMap<(TypeId, AccountKey), Arc<dyn Any + Send + Sync>>,
     commits: u64,
     committing: bool,
 }
@@ -43,8 +34,8 @@ impl State {
 }
 
 impl Readers {
-    pub fn new(files: Files) -> Self {
-        Self { files, state: Mutex::default() }
+    pub fn new(files: Files, cache: Cache) -> Self {
+        Self { files, cache, state: Mutex::default() }
     }
 
     /// A connection whose query has failed is not used again.
@@ -69,36 +60,10 @@ impl Readers {
         let mut state = self.state.lock();
         (state.commits, state.committing) = (state.commits + 1, true);
         state.idle.retain(end_snapshot);
-        let derived = std::mem::take(&mut state.derived);
         drop(state);
-        drop(derived);
-        let outcome = commit();
+        let outcome = self.cache.around_commit(commit);
         self.state.lock().committing = false;
         outcome
-    }
-
-    pub fn derived<T: Any + Send + Sync, E>(
-        &self,
-        account: AccountKey,
-        fits: impl FnOnce(&T) -> bool,
-        derive: impl FnOnce() -> Result<T, E>,
-    ) -> Result<Arc<T>, E> {
-        let id = (TypeId::of::<T>(), account);
-        let state = self.state.lock();
-        let (known, quiet_period) = (state.derived.get(&id).cloned(), state.quiet_period());
-        drop(state);
-        if let Some(known) = known.and_then(|known| known.downcast::<T>().ok()).filter(|known| fits(known)) {
-            return Ok(known);
-        }
-        let value = Arc::new(derive()?);
-        let mut state = self.state.lock();
-        if state.is_still(quiet_period) {
-            if state.derived.len() >= MAX_DERIVED {
-                state.derived.clear();
-            }
-            state.derived.insert(id, value.clone());
-        }
-        Ok(value)
     }
 
     /// The writer's connection has to be the last, since only it can move the journal into the database.
@@ -117,13 +82,11 @@ fn end_snapshot(connection: &Connection) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::cell::Cell;
-
     use tempfile::TempDir;
 
     use super::*;
     use crate::{
-        claims::{AccountSeed, OperatorSeed},
+        claims::{AccountKey, AccountSeed, OperatorSeed},
         model::{Account, Source, Version},
         store::{AccountFilter, Store},
     };
@@ -132,7 +95,7 @@ mod tests {
         let mut account = Account::new(key, "a", false, Source::Pushed { jwt: "source".into() });
         (account.served.jwt, account.served.name) = (text.into(), text.into());
         account.served.issuer = Some(OperatorSeed::generate().public());
-        store.put_account(account, expected, false, None).await.unwrap()
+        store.put_account(account, expected, false, Vec::new()).await.unwrap()
     }
 
     #[tokio::test]
@@ -157,22 +120,5 @@ mod tests {
 
         drop(store);
         assert!(!folder.path().join("claimward.db-wal").exists());
-    }
-
-    #[tokio::test]
-    async fn a_derived_value_is_kept_only_between_two_commits() {
-        let folder = TempDir::new().unwrap();
-        let (store, key) = (Store::open(folder.path()).unwrap(), AccountSeed::generate().public());
-        let (readers, runs) = (&store.0.readers, Cell::new(0));
-        let run = || Ok::<_, ()>(runs.replace(runs.get() + 1) + 1);
-        let derived = || *store.derived(key, |_| true, run).unwrap();
-        assert_eq!((derived(), derived()), (1, 1));
-        assert_eq!(*store.derived(key, |_| false, run).unwrap(), 2);
-
-        put(&store, key, "first", None).await;
-        assert_eq!((derived(), derived()), (3, 3));
-        assert_eq!(readers.around_commit(|| (derived(), derived())), (4, 5));
-        assert_eq!(*store.derived(key, |_| true, || readers.around_commit(run)).unwrap(), 6);
-        assert_eq!(derived(), 7);
     }
 }

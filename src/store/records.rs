@@ -1,13 +1,13 @@
 //! The table of every record that is not an account.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use rusqlite::{Connection, Row};
 
 use super::{
     Store, StoreError, audit,
     checksum::{RECORD, verify_record},
-    sql::{execute, next_version, row, rows},
+    sql::{execute, next_version, row, rows, size_of_row},
 };
 use crate::{
     claims::{AccountKey, AccountRef, UnixTime},
@@ -19,10 +19,13 @@ type Checked<R> = Result<(String, Versioned<R>), StoreError>;
 
 impl Store {
     pub fn record<R: Record>(&self, id: &str) -> Result<Option<Versioned<R>>, StoreError> {
-        let found = self.read(|db| {
-            row(db, &format!("SELECT {RECORD} FROM records WHERE kind = ? AND id = ?"), [R::KIND, id], record)
-        })?;
-        Ok(found.map(|(_, record)| record))
+        // That there is none is not kept, as the id may be a password in the wrong field.
+        let read = || {
+            let sql = format!("SELECT {RECORD} FROM records WHERE kind = ? AND id = ?");
+            let sized = |row: &Row| Ok((record::<R>(row)?.1, size_of_row(row)));
+            Ok::<_, StoreError>(self.read(|db| row(db, &sql, [R::KIND, id], sized))?.unzip())
+        };
+        Ok(Arc::unwrap_or_clone(self.0.readers.cache.get((R::KIND, id), |_| true, read)?))
     }
 
     /// For kinds of which there are few. In order of id, for a search that may end before a damaged one.
@@ -112,7 +115,7 @@ impl Store {
     }
 
     /// Stores the record if its version is as expected.
-    pub async fn put<R: Record + Send + 'static>(
+    pub async fn put<R: Record>(
         &self,
         id: String,
         record: R,

@@ -245,10 +245,10 @@ fn held_version(db: &Connection, change: &Change) -> Result<Option<Version>, Sto
 }
 
 fn write_entry(db: &Connection, arrival: ReceivedEntry, now: UnixTime) -> Result<(), StoreError> {
-    let ReceivedEntry { version, entry: Entry { id, change, audit, .. }, is_own } = arrival;
-    if let Some(entry) = audit {
-        outbox::queue_for_change(db, &id, &entry, is_own, now)?;
+    for (id, entry) in arrival.entry.audit_entries() {
+        outbox::queue_for_change(db, &id, entry, arrival.is_own, now)?;
     }
+    let ReceivedEntry { version, entry: Entry { id, change, .. }, .. } = arrival;
     match change {
         Change::Account(account) => write_account(db, *account, version),
         Change::Record(record) => records::write_raw(db, &record, version),

@@ -44,3 +44,11 @@ pub(super) fn key<T: std::str::FromStr<Err = crate::claims::ClaimError>>(
 ) -> Result<T, StoreError> {
     Ok(row.get::<_, String>(column)?.parse()?)
 }
+
+/// The bytes of its text.
+pub(super) fn size_of_row(row: &Row) -> usize {
+    (0..row.as_ref().column_count())
+        .filter_map(|column| row.get_ref(column).ok()?.as_bytes().ok())
+        .map(<[u8]>::len)
+        .sum()
+}

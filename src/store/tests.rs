@@ -20,13 +20,13 @@ fn vault(byte: u8) -> Vault {
 async fn of_two_writers_that_read_the_same_version_one_loses() {
     let folder = TempDir::new().unwrap();
     let (store, key) = (Store::open(folder.path()).unwrap(), AccountSeed::generate().public());
-    let version = store.put_account(account("a", key), None, false, None).await.unwrap();
-    let write = || store.put_account(account("a", key), Some(version), false, Some(AuditEntry::own(1, Action::Push)));
+    let version = store.put_account(account("a", key), None, false, Vec::new()).await.unwrap();
+    let write = || store.put_account(account("a", key), Some(version), false, vec![AuditEntry::own(1, Action::Push)]);
     assert_eq!(tokio::join!(write(), write()), (Ok(version + 1), Err(StoreError::Conflict)));
     assert_eq!(store.audit_log(AuditFilter { limit: 9, ..AuditFilter::default() }).await.unwrap().len(), 1);
 
-    assert_eq!(store.put_account(account("b", key), None, false, None).await, Err(StoreError::Conflict));
-    store.put_account(account("b", key), None, true, None).await.unwrap();
+    assert_eq!(store.put_account(account("b", key), None, false, Vec::new()).await, Err(StoreError::Conflict));
+    store.put_account(account("b", key), None, true, Vec::new()).await.unwrap();
     assert_eq!(store.clusters_of(key).unwrap(), ["a", "b"]);
     assert_eq!((store.account_counts("a").unwrap().total(), store.account_counts("b").unwrap().total()), (1, 1));
 }
@@ -35,9 +35,11 @@ async fn of_two_writers_that_read_the_same_version_one_loses() {
 async fn an_account_is_owed_until_its_latest_generation_is_confirmed() {
     let folder = TempDir::new().unwrap();
     let (store, key) = (Store::open(folder.path()).unwrap(), AccountSeed::generate().public());
-    let first = store.put_account(account("a", key), None, false, None).await.unwrap();
-    let second =
-        store.put_account(Account { generation: 2, ..account("a", key) }, Some(first), false, None).await.unwrap();
+    let first = store.put_account(account("a", key), None, false, Vec::new()).await.unwrap();
+    let second = store
+        .put_account(Account { generation: 2, ..account("a", key) }, Some(first), false, Vec::new())
+        .await
+        .unwrap();
     store.note_delivered("a", key, 1);
     drop(store);
 
@@ -76,7 +78,7 @@ async fn a_rekey_that_fails_half_way_changes_nothing() {
     for (key, vault) in keys.into_iter().zip([vault(1), vault(9)]) {
         let mut account = account("a", key);
         account.add_own_key(key, vault.seal(&account.seal_context(), "seed"), None).unwrap();
-        store.put_account(account, None, false, None).await.unwrap();
+        store.put_account(account, None, false, Vec::new()).await.unwrap();
     }
     store.rekey(Some(vault(1)), vault(2), AuditEntry::own(1, Action::Rekey)).await.unwrap_err();
     let first = store.account("a", keys[0]).unwrap().unwrap().value;

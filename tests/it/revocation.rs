@@ -321,3 +321,28 @@ async fn an_account_at_the_payload_limit_can_still_be_locked_out(setup: Setup) {
     rig.api.revoke(id, &user.id).await.delivered();
     rig.api.delete_account(id).await.delivered();
 }
+
+on!(revocations_that_arrive_together_share_a_generation_and_each_holds: three_url);
+async fn revocations_that_arrive_together_share_a_generation_and_each_holds(setup: Setup) {
+    let rig = Rig::start(setup).await;
+    let account = rig.account("orders").await;
+    let (users, kept) = (Vec::from_iter((0..100).map(|_| account.user())), account.user());
+    rig.nats.assert_admits(&kept).await;
+    let revoke = async |(n, user): (usize, &User)| {
+        let mut client = rig.nats[n % 3].connect(user).await;
+        let receipt = rig.api.revoke(&account.id, &user.id).await.delivered();
+        assert!(!client.is_open().await && !rig.nats[(n + 1) % 3].admits(user).await);
+        receipt["generation"].as_u64().unwrap()
+    };
+
+    let generations = futures_util::future::join_all(users.iter().enumerate().map(revoke)).await;
+
+    assert!(generations.iter().max() < Some(&100), "{generations:?}");
+    rig.nats.assert_admits(&kept).await;
+    assert_eq!(rig.ward.metric("claimward_revocations_total", &[]).await, 100.0);
+    let entries = rig.api.pages(&format!("/v1/audit?account={}", account.id), "entries").await.concat();
+    for user in &users {
+        let of_user = entries.iter().filter(|entry| text(&entry["detail"]).contains(&user.id));
+        assert_eq!(Vec::from_iter(of_user.map(|entry| text(&entry["outcome"]))), ["stored", "delivered"]);
+    }
+}

@@ -4,6 +4,7 @@ pub mod bare;
 pub mod http;
 pub mod keys;
 pub mod load;
+pub mod log;
 pub mod nats;
 pub mod pods;
 pub mod prepared;

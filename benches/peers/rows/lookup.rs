@@ -23,6 +23,7 @@ use crate::{
 const IN_FLIGHT: usize = 32;
 
 const BARE: &str = "bare hyper";
+const READING: &str = "bare hyper that reads one page";
 const FULL: &str = "`full` resolver";
 const ACCOUNT_SERVER: &str = "nats-account-server";
 
@@ -36,6 +37,9 @@ pub async fn measure(options: &Options) -> Result {
     let server = full.run_servers(1, Resolver::Full(&directory)).await?;
     let system = System::connect(full.nats_port(0)).await?;
     let hyper = listen(&plain, "hyper", Command::new(env::current_exe()?).env(bare::ADDRESS, address(&plain))).await?;
+    let (reading, mut command) = (Site::new(options, 4)?, Command::new(env::current_exe()?));
+    command.env(bare::ADDRESS, address(&reading)).env(bare::FILE, store.join("claimward.db"));
+    let reader = listen(&reading, "hyper", &mut command).await?;
     let account_server = match &options.account_server {
         Some(binary) => {
             let mut command = Command::new(binary);
@@ -51,6 +55,7 @@ pub async fn measure(options: &Options) -> Result {
     for _ in 0..options.rounds {
         table.add("claimward", over_http(&ours, &running.claimward, until, &many, None).await?.figures());
         table.add(BARE, over_http(&plain, &hyper, until, &many, Some(&fixed)).await?.figures());
+        table.add(READING, over_http(&reading, &reader, until, &many, Some(&fixed)).await?.figures());
         let over_nats = async |system: &mut &System, _| {
             let account = any_of(&few);
             check(&system.look_up(&account.key).await?, &account.jwt)
@@ -65,6 +70,7 @@ pub async fn measure(options: &Options) -> Result {
     for (peer, goal) in [(BARE, Goal::AtMost(1.5)), (FULL, Goal::None), (ACCOUNT_SERVER, Goal::None)] {
         (table.get("claimward", CPU) / table.get(peer, CPU)).judge(&format!("lookup: CPU / {peer}"), goal);
     }
+    (table.get(READING, CPU) / table.get(BARE, CPU)).judge(&format!("{READING}: CPU / {BARE}"), Goal::None);
     running.claimward.stop()
 }
 

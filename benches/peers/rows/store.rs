@@ -8,6 +8,7 @@ use crate::{
     rig::{
         http::Http,
         load::{CPU, any_of, micros},
+        log::LogClient,
         pods::Pods,
         prepared,
         process::ensure,
@@ -17,6 +18,7 @@ use crate::{
 };
 
 const COPY: &str = "copying the store";
+const READER: &str = "reading the log, by a client that does no work";
 const REPLICA: &str = "a new replica";
 
 pub async fn measure(options: &Options) -> Result {
@@ -41,6 +43,10 @@ pub async fn measure(options: &Options) -> Result {
         pods.until_ready(2).await?;
         check(&Http::connect(port).await?.look_up(&account.key).await?, &account.jwt)?;
 
+        let (log, started) = (LogClient::connect(pods.sites[2].nats_port(0)).await?, Instant::now());
+        log.read_through().await?;
+        table.add(READER, [("seconds", started.elapsed().as_secs_f64())]);
+
         let started = Instant::now();
         spare.copy_store(&store)?;
         table.add(COPY, [("seconds", started.elapsed().as_secs_f64())]);
@@ -49,5 +55,6 @@ pub async fn measure(options: &Options) -> Result {
     table.get("claimward", "kB each").judge("disk: kB for each account", Goal::AtMost(2.0));
     (table.get(REPLICA, "seconds") / table.get(COPY, "seconds"))
         .judge("new replica: time / copying the store", Goal::AtMost(5.0));
+    (table.get(READER, "seconds") / table.get(COPY, "seconds")).judge(&format!("{READER}: time / copying"), Goal::None);
     Ok(())
 }

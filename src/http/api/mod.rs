@@ -27,10 +27,10 @@ mod tenants;
 mod tokens;
 mod users;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::{
-    Json, Router,
+    Router,
     http::{HeaderValue, Method, header},
     middleware::map_response,
     response::{IntoResponse, Response},
@@ -119,8 +119,9 @@ fn all_routes() -> OpenApiRouter<Arc<Api>> {
 }
 
 pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
-    let (router, document) = all_routes().split_for_parts();
-    let document = Json(add_common_parts(json!(document)));
+    // Most processes are never asked for it.
+    static DOCUMENT: LazyLock<String> = LazyLock::new(|| document().to_string());
+    let router = Router::from(all_routes());
     let answers = MemoryBudget::new(RESPONSE_BUDGET_BYTES);
     let bound = move |method: Method, response: Response| {
         let answers = answers.clone();
@@ -134,7 +135,7 @@ pub fn router(api: Api, metrics: Arc<Metrics>) -> Router {
         std::future::ready(response)
     };
     router
-        .route("/openapi.json", get(async || document))
+        .route("/openapi.json", get(async || ([(header::CONTENT_TYPE, "application/json")], DOCUMENT.as_str())))
         .fallback(async || Failure::new(Code::NotFound, "there is no such route; GET /openapi.json lists them"))
         .method_not_allowed_fallback(async || {
             Failure::new(Code::MethodNotAllowed, "this route does not take that method")

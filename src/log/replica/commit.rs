@@ -109,13 +109,14 @@ impl Writer {
         &self,
         change: Change,
         expected: Option<Version>,
-        audit: Option<AuditEntry>,
+        audit: Vec<AuditEntry>,
     ) -> Result<bool, Failure> {
         let deadline = self.progress.step_deadline();
         let log = self.progress.current_log(None, deadline).await?;
         let replaces = expected.filter(|&version| version > log.header.base);
-        let entry = Entry { id: random_id(), replaces, change, audit };
-        let payload = LogStream::encode(&entry);
+        let mut audit = audit.into_iter();
+        let entry = Entry { id: random_id(), replaces, change, audit: audit.next(), more_audit: audit.collect() };
+        let payload = log.encode(&entry);
         self.check_room(&log, &entry, payload.len())?;
 
         let mut waiting = self.pending.join(&entry);
@@ -158,8 +159,8 @@ impl Writer {
                     .await
                     .map_err(|error| no_quorum(&error.to_string(), true))?;
                 // Replaced before it was read back, its audit entry would wait for another replica's turn.
-                if let (Ok(Successor::Later), Some(audit)) = (waiting.successor.try_recv(), entry.audit) {
-                    self.audit.note_as(entry.id, audit);
+                if waiting.successor.try_recv() == Ok(Successor::Later) {
+                    entry.audit_entries().for_each(|(id, audit)| self.audit.note_as(id, audit.clone()));
                 }
                 Ok(true)
             }

@@ -103,7 +103,7 @@ impl Seeder {
                 _ => random_id(),
             };
             let entry = Entry::new(id, change);
-            log.check_size(&entry, LogStream::encode(&entry).len()).map_err(LogError::Unready)?;
+            log.check_size(&entry, log.encode(&entry).len()).map_err(LogError::Unready)?;
             log.add_once(&entry).await.map_err(|error| match error.is_full() {
                 true => LogError::Unready(format!("the seed does not fit; raise replication.max_bytes ({error})")),
                 false => error.into(),

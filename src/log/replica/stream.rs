@@ -76,8 +76,8 @@ impl LogStream {
         format!("claimward.log.{}.{rest}", header.history)
     }
 
-    pub fn encode(entry: &Entry) -> Bytes {
-        serde_json::to_vec(entry).expect("entries have only text as keys").into()
+    pub fn encode(&self, entry: &Entry) -> Bytes {
+        entry.encode(self.header.format).expect("entries have only text as keys").into()
     }
 
     /// The version of the subject's entry, and the entry.
@@ -89,12 +89,12 @@ impl LogStream {
     /// Adds an entry that needs no compare-and-set, and returns its version.
     pub async fn append(&self, entry: &Entry) -> Result<Version, JetStreamError> {
         let subject = Self::subject(&self.header, &entry.subject());
-        Ok(self.header.base + self.stream.publish(subject, None, Self::encode(entry)).await?)
+        Ok(self.header.base + self.stream.publish(subject, None, self.encode(entry)).await?)
     }
 
     /// Adds an entry unless its subject has one, so that doing it twice is harmless.
     pub async fn add_once(&self, entry: &Entry) -> Result<(), JetStreamError> {
-        let (subject, payload) = (Self::subject(&self.header, &entry.subject()), Self::encode(entry));
+        let (subject, payload) = (Self::subject(&self.header, &entry.subject()), self.encode(entry));
         let give_up = Instant::now() + self.stream.request_timeout;
         loop {
             match self.stream.publish(subject.clone(), Some(0), payload.clone()).await {

@@ -127,6 +127,10 @@ async fn bans_are_checked_shown_audited_and_run_out() {
     );
     eventually("the ban has run out", async || site.admits(&alice).await).await;
     assert_eq!(site.api.get("/v1/bans/second").await.ok()["state"], "expired");
+    let mut guests = [site.enter(&alice).await];
+    site.ban("second", of_alice()).await.delivered();
+    assert_all_gone(&mut guests).await;
+    site.assert_denied(&alice, "banned").await;
 }
 
 #[tokio::test]

@@ -244,6 +244,8 @@ async fn the_restore_command_keeps_every_denial_without_the_servers_help(setup: 
 async fn a_restore_reads_what_it_can_of_a_damaged_store_and_says_what_it_could_not() {
     let mut rig = Rig::start(Setup::plain()).await;
     let (first, spoilt) = (rig.api.tenant("first").await, rig.api.tenant("spoilt").await);
+    // So that the page which is lost does not have one of those.
+    futures_util::future::join_all(["w", "x", "y", "z"].map(|name| rig.api.tenant(name))).await;
     let mut lost = Account::named("lost");
     lost.claims["nats"]["description"] = json!("in a page of its own ".repeat(300));
     rig.push(&lost).await.delivered();
