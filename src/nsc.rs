@@ -138,7 +138,6 @@ impl Index {
             self.read(store, cluster, key).ok();
         }
         loop {
-            // Every account has an issuer, so these are all that have changed.
             let changed = store.changed_after(cluster, self.read_through.unwrap_or(PROVISIONAL - 1), PAGE).await?;
             for account in &changed {
                 if let Err(error) = self.read(store, cluster, account.value) {

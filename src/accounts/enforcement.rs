@@ -1,7 +1,7 @@
 //! Does what servers leave undone after a change of an account's claims: closes the connections that the change does
 //! not reach, and has importers applied again.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{
     StreamExt, TryStreamExt,
@@ -67,7 +67,8 @@ impl Enforcer {
         let pass = Pass { op, session: &session, enforcement: &enforcement, claims };
         let closed = timeout_at(op.deadline, pass.close_connections(&servers, &mut done)).await;
         let closed = closed.unwrap_or_else(|_| Err(NatsError::Timeout.to_string()));
-        let has_importers = (enforcement.response_types || enforcement.refused_imports) && receipt.delivered;
+        let has_importers =
+            (enforcement.concerns_every_importer() || !enforcement.new_importers.is_empty()) && receipt.delivered;
         if closed.is_err() || has_importers || !receipt.delivered {
             // So that the next try spares the clients that have come back, and the importers that are done.
             enforcement.done_on.retain(|id| cluster.link.read(|link| link.roster.knows(id)));
@@ -111,9 +112,13 @@ impl Enforcer {
 
     /// Has the servers apply the loaded accounts again whose imports from this one are not as its exports now say.
     async fn renew_importers(&self, pass: &Pass<'_>, servers: &[&ServerOutcome]) -> Result<(), Failure> {
-        let loaded = try_join_all(servers.iter().map(|server| pass.session.loaded_accounts(&server.id))).await?;
+        let mut candidates = pass.enforcement.new_importers.clone();
+        if pass.enforcement.concerns_every_importer() {
+            let loaded = try_join_all(servers.iter().map(|server| pass.session.loaded_accounts(&server.id))).await?;
+            candidates = loaded.into_iter().flatten().collect();
+        }
         let mut importers = Vec::new();
-        for key in loaded.into_iter().flatten().collect::<BTreeSet<_>>() {
+        for key in candidates {
             tokio::task::yield_now().await;
             // An account whose record cannot be read gets a 503 of its own.
             let stored = self.stored(pass.op, key).ok().flatten();

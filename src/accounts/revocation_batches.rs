@@ -26,11 +26,11 @@ pub(super) struct RevocationBatches {
     pub confirmer: Arc<Confirmer>,
     pub compactor: Arc<Compactor>,
     pub turns: KeyedMutex,
-    pub queues: Mutex<HashMap<Queue, Vec<Queued>>>,
+    pub queues: Mutex<HashMap<QueueKey, Vec<Queued>>>,
 }
 
 /// The cluster, the account and the caller.
-type Queue = (String, AccountKey, String);
+type QueueKey = (String, AccountKey, String);
 
 type Queued = (Arc<Revocation>, oneshot::Sender<Result<Stored, Failure>>);
 
@@ -77,7 +77,7 @@ impl RevocationBatches {
     }
 
     /// Does nothing if an earlier batch had it.
-    async fn commit_batch_with(&self, own: &Arc<Revocation>, queue: &Queue, op: &Operation) {
+    async fn commit_batch_with(&self, own: &Arc<Revocation>, queue: &QueueKey, op: &Operation) {
         let (batch, requests): (Vec<_>, Vec<_>) = {
             let mut queues = self.queues.lock();
             let Some(queued) = queues.get_mut(queue) else { return };
@@ -90,7 +90,7 @@ impl RevocationBatches {
             batch
         };
         let outcome = self.commit(op, &batch).await;
-        // A refusal may be for the sake of one, so each request then tries by itself.
+        // If the batch is refused, as for its size, some may still fit. So each request then tries by itself.
         if batch.len() == 1 || outcome.as_ref().err().is_none_or(|failure| failure.code.is_temporary()) {
             requests.into_iter().for_each(|request| drop(request.send(outcome.clone())));
         }

@@ -8,6 +8,7 @@ use super::{
     AccountClaims, AccountKey, ClaimError, MAX_JWT_BYTES, UnixTime,
     jwt::{self, entries, integer, list, string},
     merge_patch, rules,
+    share::is_marked,
     subject::{Tree, intersect},
     text::quote,
 };
@@ -102,12 +103,18 @@ impl AccountClaims {
         types.filter(|(_, kind)| !matches!(*kind, "" | "Singleton")).collect()
     }
 
-    /// Whether an import that `before` refused may be allowed by these claims.
+    /// Whether an import that `before` refused may be allowed by these claims, other than that of a new share.
     pub fn may_export_more_than(&self, before: &Self) -> bool {
-        let (nats, earlier) = (&self.json()["nats"], &before.json()["nats"]);
-        let takes_tokens = list(&nats["exports"]).iter().any(|export| export["token_req"] == true);
-        (!list(&nats["exports"]).is_empty() && nats["exports"] != earlier["exports"])
-            || (takes_tokens && nats["signing_keys"] != earlier["signing_keys"])
+        // A lock-out has no exports, so its end brings back those of the shares too.
+        let was_locked_out = before.is_locked_out();
+        let counts = |entry: &&Value| was_locked_out || !is_marked(entry);
+        let [(exports, earlier_exports), (keys, earlier_keys)] = ["exports", "signing_keys"].map(|field| {
+            let [ours, earlier] =
+                [self, before].map(|it| Vec::from_iter(list(&it.json()["nats"][field]).iter().filter(counts)));
+            (ours, earlier)
+        });
+        let takes_tokens = exports.iter().any(|export| export["token_req"] == true);
+        (!exports.is_empty() && exports != earlier_exports) || (takes_tokens && keys != earlier_keys)
     }
 
     pub fn imports_service_of(&self, exporter: AccountKey) -> bool {

@@ -21,7 +21,8 @@ const MAX_INFO_BYTES: usize = 8 * 1024;
 pub fn check_account(claims: &Value) -> Checked {
     let nats = &claims["nats"];
     check_imports(list(&nats["imports"]), string(&claims["sub"]))?;
-    check_exports_and_limits(nats)?;
+    check_exports(list(&nats["exports"]))?;
+    check_limits(nats)?;
     check_signing_keys(list(&nats["signing_keys"]), is_version_1(claims))?;
     check_permissions("nats.default_permissions", &nats["default_permissions"])?;
     check_mappings(&nats["mappings"])?;
@@ -35,12 +36,14 @@ pub fn check_account(claims: &Value) -> Checked {
     require(matches!(traffic, "" | "system" | "owner"), "nats.cluster_traffic", "must be system or owner")
 }
 
-pub fn check_exports_and_limits(nats: &Value) -> Checked {
-    check_exports(list(&nats["exports"])).and_then(|()| check_limits(nats))
+/// The rules that valid claims can come to break when valid imports and exports are added.
+pub fn check_additions(nats: &Value) -> Checked {
+    check_service_imports(list(&nats["imports"]))?;
+    check_exports(list(&nats["exports"]))?;
+    check_limits(nats)
 }
 
 fn check_imports(imports: &[Value], account: &str) -> Checked {
-    let mut services = HashMap::<&str, Vec<String>>::new();
     for (index, import) in imports.iter().enumerate() {
         let at = &format!("nats.imports[{index}]");
         let service = is_service(at, import)?;
@@ -56,12 +59,18 @@ fn check_imports(imports: &[Value], account: &str) -> Checked {
         if !string(&import["token"]).is_empty() {
             check_activation(at, import, account, if service && !to.is_empty() { to } else { remote })?;
         }
-        if service {
-            let own = [to, local].into_iter().find(|subject| !subject.is_empty()).unwrap_or(remote);
-            let tokens =
-                own.split('.').map(|token| if own == local && reference(token).is_some() { "*" } else { token });
-            services.entry(string(&import["account"])).or_default().push(tokens.collect::<Vec<_>>().join("."));
-        }
+    }
+    check_service_imports(imports)
+}
+
+/// Those from one account may not overlap.
+fn check_service_imports(imports: &[Value]) -> Checked {
+    let mut services = HashMap::<&str, Vec<String>>::new();
+    for import in imports.iter().filter(|import| import["type"] == "service") {
+        let (remote, to, local) = (string(&import["subject"]), string(&import["to"]), string(&import["local_subject"]));
+        let own = [to, local].into_iter().find(|subject| !subject.is_empty()).unwrap_or(remote);
+        let tokens = own.split('.').map(|token| if own == local && reference(token).is_some() { "*" } else { token });
+        services.entry(string(&import["account"])).or_default().push(tokens.collect::<Vec<_>>().join("."));
     }
     services.values().try_for_each(|subjects| {
         check_disjoint("nats.imports", &subjects.iter().map(String::as_str).collect::<Vec<_>>())

@@ -2,7 +2,7 @@
 //! token that key has signed. The key's seed is dropped at once, so there is no second token, and removing the key
 //! voids the first.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -94,9 +94,18 @@ impl AccountClaims {
             claims.add_exports(kind, exported.iter().filter(of_kind).map(|(name, half)| (*name, &half.terms)))?;
             claims.add_imports(kind, imported.iter().filter(of_kind).copied().collect())?;
         }
+        for field in ["/nats/exports", "/nats/imports"] {
+            // The account's own entries stay first, and in their order.
+            claims
+                .0
+                .pointer_mut(field)
+                .and_then(Value::as_array_mut)
+                .into_iter()
+                .for_each(|it| it.sort_by_cached_key(name_in));
+        }
         claims.extend("signing_keys", exported.iter().map(|(name, half)| half.signing_key(name)));
         // The tokens were verified when they came, and to do so at every change would cost more than all the rest.
-        rules::check_exports_and_limits(&claims.0["nats"]).map(|()| claims)
+        rules::check_additions(&claims.0["nats"]).map(|()| claims)
     }
 
     pub fn remove_shares(&mut self) {
@@ -142,6 +151,15 @@ impl AccountClaims {
             ))
         });
         exported.chain(imported).collect()
+    }
+
+    /// The accounts with which these claims share something that `before` did not.
+    pub fn new_importers_since(&self, before: &Self) -> BTreeSet<AccountKey> {
+        let earlier =
+            HashSet::<&str>::from_iter(list(&before.0["nats"]["signing_keys"]).iter().map(rules::signing_key));
+        let is_new = |key: &&Value| is_marked(key) && !earlier.contains(rules::signing_key(key));
+        let new = list(&self.0["nats"]["signing_keys"]).iter().filter(is_new);
+        new.filter_map(|key| Some(serde_json::from_str::<ShareTerms>(string(&key["description"])).ok()?.to)).collect()
     }
 
     fn add_exports<'a>(
@@ -234,7 +252,7 @@ fn name_in(entry: &Value) -> Option<String> {
     Some(label.strip_prefix(MARK)?.strip_prefix(' ')?.to_owned())
 }
 
-fn is_marked(entry: &Value) -> bool {
+pub(super) fn is_marked(entry: &Value) -> bool {
     name_in(entry).is_some()
 }
 

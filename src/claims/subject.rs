@@ -138,11 +138,12 @@ impl<'a> Tree<'a> {
                 _ => [self.step(&nodes, token), self.step(&nodes, "*")].concat(),
             };
         }
+        if ends_open(subject) {
+            open_ended.append(&mut nodes);
+        }
         let mut visited = 0;
-        while ends_open(subject)
-            && let Some(node) = nodes.get(visited).copied()
-        {
-            nodes.extend(children(&node));
+        while let Some(node) = open_ended.get(visited).copied() {
+            open_ended.extend(children(&node));
             visited += 1;
         }
         let found = nodes.into_iter().chain(open_ended).filter_map(|node| self.0[node].end);
@@ -176,13 +177,13 @@ mod tests {
         let mut subjects = vec!["a".to_owned(), "b".into(), "*".into(), ">".into()];
         for _ in 0..2 {
             let longer =
-                ["a", "b", "*"].map(|first| Vec::from_iter(subjects.iter().map(|rest| format!("{first}.{rest}"))));
+                ["a", "b", "*", ">"].map(|first| Vec::from_iter(subjects.iter().map(|rest| format!("{first}.{rest}"))));
             subjects = BTreeSet::from_iter(subjects.into_iter().chain(longer.concat())).into_iter().collect();
         }
         let subjects = Vec::from_iter(subjects.iter().map(String::as_str));
         let tree = Tree::of(&subjects);
 
-        for one in &subjects {
+        for one in subjects.iter().filter(|subject| is_valid(subject)) {
             let expected = Vec::from_iter((0..subjects.len()).filter(|&other| intersect(one, subjects[other])));
             assert_eq!(tree.intersecting(one), expected, "{one}");
         }

@@ -35,7 +35,7 @@ use crate::{
 
 /// Writers in one process take turns, so there a conflict is rare, and this many in a row is a fault.
 const MAX_TRIES: usize = 16;
-const LOOK_AFTER: Duration = Duration::from_millis(100);
+const RECHECK_AFTER: Duration = Duration::from_millis(100);
 const PRUNE_BATCH: u32 = 1000;
 
 /// An account's entry in a replicated log holds its source, its served JWT and its overlay, in one message.
@@ -170,7 +170,7 @@ impl Log {
     pub async fn wait_while(&self, is_idle: impl Fn() -> bool) {
         let mut changes = self.changes();
         while is_idle() && changes.changed().await.is_ok() {
-            sleep(LOOK_AFTER).await;
+            sleep(RECHECK_AFTER).await;
             changes.mark_unchanged();
         }
     }

@@ -35,6 +35,8 @@ pub struct Enforcement {
     pub response_types: bool,
     /// A server tries a refused import again only once, at the exporter's next change.
     pub refused_imports: bool,
+    /// The same for new shares, whose tokens can concern only these accounts.
+    pub new_importers: BTreeSet<AccountKey>,
 }
 
 /// An open connection of a client or a leaf node.
@@ -98,6 +100,7 @@ impl Enforcement {
             // A lock-out drops the exports, which servers do follow.
             response_types: !after.is_locked_out() && before.response_types() != after.response_types(),
             refused_imports: after.may_export_more_than(before),
+            new_importers: after.new_importers_since(before),
             ..Self::default()
         };
         if new == Self::default() {
@@ -116,7 +119,12 @@ impl Enforcement {
             placements: &left.placements | &new.placements,
             response_types: left.response_types || new.response_types,
             refused_imports: left.refused_imports || new.refused_imports,
+            new_importers: &left.new_importers | &new.new_importers,
         })
+    }
+
+    pub fn concerns_every_importer(&self) -> bool {
+        self.response_types || self.refused_imports
     }
 
     /// Whether it concerns the account's own connections.

@@ -3,7 +3,11 @@
 //! A history is one line of changes: a single node's, or one stream's. Filling a new stream starts a new history, whose
 //! ancestors say how much of the earlier ones went into it.
 
+use std::collections::BTreeSet;
+
+use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::Version;
 use crate::claims::UnixTime;
@@ -119,6 +123,14 @@ impl Header {
         let base = if highest == 0 { 0 } else { (highest / GAP + 2) * GAP };
         Self { format: Self::FORMAT, history, base, ancestors: place.lineage() }
     }
+
+    /// For the first log of these processes. All who create it at once come to the same, since 2.10 can take a second
+    /// creation for an update, which would replace a history that a replica already follows.
+    pub fn first(place: &LogPosition, highest: Version, instances: BTreeSet<&str>) -> Self {
+        let header = Self::filled_from(place, highest, String::new());
+        let digest = Sha256::digest(serde_json::json!([header, instances]).to_string());
+        Self { history: HEXLOWER.encode(&digest[..12]), ..header }
+    }
 }
 
 #[cfg(test)]
@@ -164,5 +176,18 @@ mod tests {
         for highest in [1, GAP - 1, GAP, 7 * GAP + 3] {
             assert!(filled_from(&at("a", highest)).base > highest + GAP / 2);
         }
+    }
+
+    #[test]
+    fn empty_replicas_that_see_each_other_create_the_same_log() {
+        let first = |own_history: &str, highest, instances: [&str; 2]| {
+            let holds = HistoryVersion { history: own_history.into(), version: 0 };
+            Header::first(&LogPosition { holds, ancestors: Vec::new(), following: None }, highest, instances.into())
+        };
+        let header = first("one", 0, ["a", "b"]);
+
+        assert_eq!(first("other", 0, ["b", "a"]), header);
+        assert_ne!(first("one", 0, ["a", "c"]).history, header.history);
+        assert_ne!(first("one", 7, ["a", "b"]).history, header.history);
     }
 }

@@ -34,6 +34,7 @@ use crate::claims::text;
 const SLOW_REQUEST_FACTOR: u32 = 3;
 
 const PULL_MESSAGES: usize = 8192;
+/// With this many messages pending, a batch waits up to `GATHER_FOR` to fill.
 const FAR_BEHIND: i64 = 512;
 const GATHER_FOR: Duration = Duration::from_millis(250);
 const PULL_BYTES: usize = 16 << 20;
@@ -143,7 +144,6 @@ impl Stream {
         }
     }
 
-    /// Of several who create it with different settings, one succeeds.
     pub async fn create(&self, config: Config) -> Outcome<()> {
         self.slow_request("STREAM.CREATE", encode(&config)?).await
     }

@@ -19,7 +19,7 @@ use crate::{
     model::{Account, Action, AuditEntry, ClusterRecord, Failure, Hello, Phase, Rotation, Versioned},
 };
 
-/// Accounts that share a commit. Few, so that a revocation never waits long behind them.
+/// Accounts that share a commit. More would keep a revocation waiting behind them.
 const BATCH: usize = 256;
 
 /// A delivery asks every server for the list of what it has loaded, which is too much to do for each batch.

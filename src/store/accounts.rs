@@ -119,7 +119,7 @@ impl Store {
         .await
     }
 
-    /// Those of them that are not signed by `issuer`.
+    /// The accounts that were changed after a version and are not signed by `issuer`, oldest change first.
     pub async fn not_signed_by(
         &self,
         cluster: &str,

@@ -6,6 +6,8 @@ use hashlink::LruCache;
 use parking_lot::Mutex;
 use rusqlite::{Connection, functions::FunctionFlags};
 
+use super::RowName;
+
 /// Counted by the rows' sizes. The values that were used longest ago make room.
 const MAX_BYTES: usize = 4 * 1024 * 1024;
 const MAX_BYTES_OF_A_VALUE: usize = MAX_BYTES / 4;
@@ -19,7 +21,7 @@ pub(super) const ACCOUNT: &str = "account";
 
 pub struct Cache {
     state: Mutex<State>,
-    /// By the transaction that is being written.
+    /// The rows that the open transaction has changed.
     changing: Arc<Mutex<Changed>>,
 }
 
@@ -28,7 +30,7 @@ struct State {
     bytes: usize,
     commits: u64,
     is_committing: bool,
-    /// By the latest commit.
+    /// The rows that the latest commit has changed.
     changed: Changed,
 }
 
@@ -53,7 +55,7 @@ impl Cache {
         let shared = std::panic::AssertUnwindSafe(changing.clone());
         writer.create_scalar_function("note_change", 2, FunctionFlags::SQLITE_UTF8, move |call| {
             let mut changed = shared.lock();
-            // A name that is damaged is no row's that has been read.
+            // A row whose key is not text cannot have been cached.
             if let (Ok(kind), Ok(id), false) =
                 (call.get_raw(0).as_str(), call.get_raw(1).as_str(), changed.is_everything())
             {
@@ -96,6 +98,16 @@ impl Cache {
             state.insert(name, Value { value: value.clone(), bytes: bytes + OVERHEAD_BYTES });
         }
         Ok(value)
+    }
+
+    /// For a row that has been found damaged, so that every read reports that.
+    pub fn forget(&self, row: &RowName) {
+        let name = match row {
+            RowName::Account { key, .. } => row_name(ACCOUNT, key),
+            RowName::Record { kind, id } => row_name(kind, id),
+        };
+        let mut state = self.state.lock();
+        state.bytes -= state.rows.remove(&name).iter().flatten().map(|value| value.bytes).sum::<usize>();
     }
 
     /// No value from before the commit is used once it has begun.

@@ -119,6 +119,7 @@ impl Store {
     /// Remembers a damaged row that a read has come across.
     pub(super) fn record_damage<T>(&self, outcome: Result<T, StoreError>) -> Result<T, StoreError> {
         if let Err(StoreError::Damaged(name)) = &outcome {
+            self.0.readers.cache.forget(name);
             let mut rows = self.0.damage.rows.lock();
             if rows.len() < MAX_NAMED && rows.insert(name.clone()) {
                 error!(record = %name, "a record fails its checksum, and is not used; check the disk, and restore a backup");

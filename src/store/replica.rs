@@ -93,7 +93,7 @@ impl Store {
     }
 
     pub fn version_of(&self, change: &Change) -> Result<Option<Version>, StoreError> {
-        self.read(|db| held_version(db, change))
+        unless_damaged(self.read(|db| checked_version(db, change)))
     }
 
     pub fn change_named(&self, name: &RowName) -> Result<Option<(Version, Change)>, StoreError> {
@@ -228,7 +228,15 @@ pub(super) fn change_named(db: &Connection, name: &RowName) -> Result<Option<(Ve
 
 /// A damaged row has none, so that any entry replaces it.
 fn held_version(db: &Connection, change: &Change) -> Result<Option<Version>, StoreError> {
-    let version = match change {
+    unless_damaged(checked_version(db, change))
+}
+
+fn unless_damaged(version: Result<Option<Version>, StoreError>) -> Result<Option<Version>, StoreError> {
+    if matches!(version, Err(StoreError::Damaged(_))) { Ok(None) } else { version }
+}
+
+fn checked_version(db: &Connection, change: &Change) -> Result<Option<Version>, StoreError> {
+    match change {
         Change::Account(account) => {
             let sql = format!("SELECT {ACCOUNT} FROM accounts WHERE key = ? AND cluster = ?");
             row(db, &sql, [account.key.as_str(), &account.cluster], |row| {
@@ -240,8 +248,7 @@ fn held_version(db: &Connection, change: &Change) -> Result<Option<Version>, Sto
             row(db, &sql, [&record.kind, &record.id], |row| verify_record(row).and_then(|()| Ok(row.get(6)?)))
         }
         _ => Ok(None),
-    };
-    if matches!(version, Err(StoreError::Damaged(_))) { Ok(None) } else { version }
+    }
 }
 
 fn write_entry(db: &Connection, arrival: ReceivedEntry, now: UnixTime) -> Result<(), StoreError> {

@@ -152,6 +152,9 @@ async fn clashes_and_cycles_change_nothing() {
             "share ",
         );
     }
+    // In this older form, servers compare `to`.
+    let old_form = json!([{"type": "service", "account": a, "subject": "call.*", "to": "a.*"}]);
+    rig.api.patch(b, json!({"nats": {"imports": old_form}})).await.problem(409, "share_conflict");
     revoker.share("new", a, b, stream("y")).await.problem(403, "forbidden");
     issuer.delete("/v1/shares/ab").await.problem(403, "forbidden");
     revoker.delete("/v1/shares/new").await.problem(404, "not_found");

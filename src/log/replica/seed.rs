@@ -46,7 +46,8 @@ impl Seeder {
                 false => LogError::Missing,
             });
         }
-        self.create(stream, place).await?;
+        let instances = others.iter().map(|other| &*other.instance).chain([&*self.peers.instance]).collect();
+        self.create(stream, &Header::first(place, self.store.highest_number()?, instances)).await?;
         stream.info().await?.ok_or(LogError::Missing)
     }
 
@@ -67,7 +68,8 @@ impl Seeder {
         // What was on its way from the old stream belongs to the seed.
         self.store.flush().await?;
         warn!("seeding the log again from this replica");
-        self.create(&stream, &self.store.log_position()?).await?;
+        let header = Header::filled_from(&self.store.log_position()?, self.store.highest_number()?, random_id());
+        self.create(&stream, &header).await?;
         self.progress.state.send_modify(|state| {
             if state.is_stuck() {
                 state.log = Err(LogError::Unready("this replica is seeding it".into()));
@@ -76,13 +78,12 @@ impl Seeder {
         Ok(())
     }
 
-    async fn create(&self, stream: &Stream, place: &LogPosition) -> Result<(), LogError> {
-        let (header, settings) =
-            (Header::filled_from(place, self.store.highest_number()?, random_id()), *self.progress.settings.read());
+    async fn create(&self, stream: &Stream, header: &Header) -> Result<(), LogError> {
+        let settings = *self.progress.settings.read();
         let config = Config {
             name: STREAM.into(),
             description: Some("claimward's log. Do not purge or edit it.".into()),
-            subjects: vec![LogStream::subject(&header, ">")],
+            subjects: vec![LogStream::subject(header, ">")],
             storage: StorageType::File,
             num_replicas: settings.replicas.into(),
             max_messages_per_subject: 1,

@@ -104,3 +104,22 @@ async fn a_replica_repairs_a_damaged_record_from_the_log_or_from_another(setup: 
         }
     }
 }
+
+on!(a_write_to_a_record_that_was_damaged_after_it_was_read_has_it_repaired: three_url);
+async fn a_write_to_a_record_that_was_damaged_after_it_was_read_has_it_repaired(setup: Setup) {
+    let pods = Pods::start(setup).await;
+    let account = pods.account(0, "orders").await;
+    pods.wait_until_equal().await;
+    pods.apis[1].account(&account.id).await;
+    let database = Connection::open(pods.data(1).join("claimward.db")).unwrap();
+    assert_eq!(database.execute("UPDATE accounts SET body = body || ' ' WHERE key = ?", [&account.id]).unwrap(), 1);
+    // A commit ends the snapshots that still have the sound row.
+    pods.account(1, "other").await;
+
+    let user = account.user();
+    let first = pods.apis[1].revoke(&account.id, &user.id).await;
+
+    assert!(first.status == 200 || text(&first.json["detail"]).contains("damaged"), "{}", first.json);
+    insist(async || pods.apis[1].revoke(&account.id, &user.id).await).await.delivered();
+    pods.nats.assert_refuses(&user).await;
+}
