@@ -16,7 +16,7 @@ async fn wait_until_revoked_are(api: &Http, id: &str, users: &[&User]) {
     api.wait_until_delivered(id).await;
 }
 
-on!(both only_a_revocation_that_can_stop_nobody_is_dropped: one_url);
+on!(only_a_revocation_that_can_stop_nobody_is_dropped: one_url);
 async fn only_a_revocation_that_can_stop_nobody_is_dropped(setup: Setup) {
     let site = Site::start(setup).await;
     let account = site.account("orders").await;

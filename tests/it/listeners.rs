@@ -52,6 +52,7 @@ async fn a_caller_that_never_finishes_its_headers_is_cut_off() {
 }
 
 #[tokio::test]
+#[ignore = "run scripts/test --all"]
 async fn a_caller_that_never_finishes_its_body_gets_a_408() {
     let mut rig = Rig::prepare(Setup::plain());
     rig.ward.start().await;

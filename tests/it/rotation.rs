@@ -60,7 +60,7 @@ async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup
     }
 }
 
-on!(both shares_and_roles_outlast_the_operators_key: one_url);
+on!(shares_and_roles_outlast_the_operators_key: one_url);
 async fn shares_and_roles_outlast_the_operators_key(setup: Setup) {
     let mut rig = Rig::start(setup).await;
     let (shop, bank) = (rig.api.tenant("shop").await, rig.account("bank").await);

@@ -22,7 +22,7 @@ async fn imports_of(rig: &Rig, id: &str) -> Value {
     rig.api.account(id).await["claims"]["nats"]["imports"].take()
 }
 
-on!(both a_stream_and_a_service_are_shared_and_withdrawn_under_open_connections: three_url);
+on!(a_stream_and_a_service_are_shared_and_withdrawn_under_open_connections: three_url);
 on!(long under_directories_too: three_full);
 async fn under_directories_too(setup: Setup) {
     a_stream_and_a_service_are_shared_and_withdrawn_under_open_connections(setup).await;
@@ -164,7 +164,7 @@ async fn clashes_and_cycles_change_nothing() {
     rig.api.share("back", b, a, service("ping", "b.ping")).await.delivered();
 }
 
-on!(both a_share_outlasts_pushes_and_restarts_and_goes_with_either_account: one_url);
+on!(a_share_outlasts_pushes_and_restarts_and_goes_with_either_account: one_url);
 async fn a_share_outlasts_pushes_and_restarts_and_goes_with_either_account(setup: Setup) {
     let mut rig = Rig::start(setup).await;
     let (mut shop, mut bank, third) =

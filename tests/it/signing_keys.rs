@@ -12,7 +12,7 @@ async fn reissued(rig: &Rig, id: &str, user: &User) -> User {
     User { jwt: text(&rig.api.reissue(id, user, json!({})).await.ok()["jwt"]).into(), ..user.clone() }
 }
 
-on!(both a_key_is_rotated_with_and_without_grace: three_url);
+on!(a_key_is_rotated_with_and_without_grace: three_url);
 async fn a_key_is_rotated_with_and_without_grace(setup: Setup) {
     let mut site = Site::start(setup).await;
     let (shop, bank) = (site.api.tenant("shop").await, site.api.tenant("bank").await);

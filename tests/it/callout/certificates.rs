@@ -49,7 +49,7 @@ async fn a_verified_certificate_logs_in_by_its_subject_or_an_alternative_name(se
     site.assert_denied(&app, "unknown_login").await;
 }
 
-on!(both a_certificates_ban_or_expiry_ends_its_connections_and_not_those_of_its_twin: one_url, one_config);
+on!(a_certificates_ban_or_expiry_ends_its_connections_and_not_those_of_its_twin: one_url, one_config);
 async fn a_certificates_ban_or_expiry_ends_its_connections_and_not_those_of_its_twin(setup: Setup) {
     let authority = Authority::generate();
     let site = Site::start_with_tls(setup, &authority).await;

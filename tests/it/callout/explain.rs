@@ -101,7 +101,7 @@ async fn passwords_cannot_be_guessed_faster_through_explain() {
     site.api.get_when("/v1/audit?limit=1000", |trail| column(&trail["entries"], "action").contains(&"explain")).await;
 }
 
-on!(both explain_agrees_with_a_server_on_generated_users: one_url);
+on!(explain_agrees_with_a_server_on_generated_users: one_url);
 async fn explain_agrees_with_a_server_on_generated_users(setup: Setup) {
     let site = Site::start(setup).await;
     let number = |name: &str, default: u64| std::env::var(name).map_or(default, |text| text.parse().unwrap());

@@ -37,7 +37,7 @@ async fn an_identity_shows_in_the_servers_list_in_its_events_and_to_a_service(se
     }
 }
 
-on!(both an_edit_closes_only_the_connections_whose_outcome_it_changes: one_url, one_config);
+on!(an_edit_closes_only_the_connections_whose_outcome_it_changes: one_url, one_config);
 async fn an_edit_closes_only_the_connections_whose_outcome_it_changes(setup: Setup) {
     let (mut site, provider) = (Site::start(setup).await, Provider::start(None).await);
     let (shop, bank) = (site.account("shop").await.id, site.account("bank").await.id);
@@ -78,7 +78,7 @@ async fn an_edit_closes_only_the_connections_whose_outcome_it_changes(setup: Set
     assert_all_gone(&mut [bob, remembered]).await;
 }
 
-on!(both a_leaf_node_is_listed_and_banned_by_its_identity: one_url, one_config);
+on!(a_leaf_node_is_listed_and_banned_by_its_identity: one_url, one_config);
 async fn a_leaf_node_is_listed_and_banned_by_its_identity(setup: Setup) {
     let ((mut site, port), provider) = (Site::start_with_leaf_port(setup).await, Provider::start(None).await);
     let account = site.account("orders").await;

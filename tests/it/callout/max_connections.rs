@@ -2,7 +2,7 @@
 
 use super::harness::*;
 
-on!(both each_identity_has_its_own_slots_and_a_closed_connection_frees_one: one_url, one_config);
+on!(each_identity_has_its_own_slots_and_a_closed_connection_frees_one: one_url, one_config);
 async fn each_identity_has_its_own_slots_and_a_closed_connection_frees_one(setup: Setup) {
     let (mut site, provider) = (Site::start(setup).await, Provider::start(None).await);
     let account = site.account("orders").await.id;

@@ -33,7 +33,7 @@ async fn a_token_works_as_a_password_and_a_password_may_look_like_one(setup: Set
     site.assert_denied(&site.password("app", "cwt_wrong"), "wrong_secret").await;
 }
 
-on!(both mqtt_js_and_a_websocket_client_log_in_with_tokens: one_url, one_config);
+on!(mqtt_js_and_a_websocket_client_log_in_with_tokens: one_url, one_config);
 async fn mqtt_js_and_a_websocket_client_log_in_with_tokens(setup: Setup) {
     let (mut site, mqtt, websocket) = (Site::prepare(setup.with_jetstream()), Port::reserve(), Port::reserve());
     // 2.10 has neither a default sentinel nor a cookie for anything but a NATS JWT.

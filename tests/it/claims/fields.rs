@@ -9,7 +9,7 @@ use crate::callout::harness::*;
 
 const CALLOUTS: &str = "$SYS.REQ.USER.AUTH";
 
-on!(both each_field_has_its_effect_on_an_open_connection_and_a_leaf_node: one_url);
+on!(each_field_has_its_effect_on_an_open_connection_and_a_leaf_node: one_url);
 async fn each_field_has_its_effect_on_an_open_connection_and_a_leaf_node(setup: Setup) {
     let (mut rig, port) = (Rig::prepare(setup.with_jetstream()), Port::reserve());
     rig.nats.extra_config = leaf_listener(&port);

@@ -50,7 +50,7 @@ async fn a_reload_lets_nobody_in_and_strands_nobody(setup: Setup) {
     assert!(site.nats.running().all(|server| !server.process.log().contains("Failed to reload")));
 }
 
-on!(both a_leaf_node_that_outlasts_its_account_makes_the_deletion_of_its_login_a_503: one_config);
+on!(a_leaf_node_that_outlasts_its_account_makes_the_deletion_of_its_login_a_503: one_config);
 async fn a_leaf_node_that_outlasts_its_account_makes_the_deletion_of_its_login_a_503(setup: Setup) {
     let (mut site, port) = Site::start_with_leaf_port(setup).await;
     site.password_login("edge", "orders").await;

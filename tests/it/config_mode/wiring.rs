@@ -4,7 +4,7 @@ use nkeys::{KeyPair, XKey};
 
 use crate::{callout::harness::*, doctor::report::Report};
 
-on!(both a_server_that_is_wired_wrongly_makes_writes_a_503_and_doctor_prints_the_fix: one_config);
+on!(a_server_that_is_wired_wrongly_makes_writes_a_503_and_doctor_prints_the_fix: one_config);
 async fn a_server_that_is_wired_wrongly_makes_writes_a_503_and_doctor_prints_the_fix(setup: Setup) {
     let mut site = Site::prepare(setup);
     site.nats.conf.accounts["orders"]["users"] = json!([{"user": "anybody", "password": PASSWORD}]);
@@ -38,7 +38,7 @@ async fn a_server_that_is_wired_wrongly_makes_writes_a_503_and_doctor_prints_the
     assert_eq!(site.api.get("/v1/denials?reason=no_credential").await.json["denials"].get(0), None);
 }
 
-on!(both a_user_that_skips_the_callout_is_named_and_its_namesake_is_not_called_deleted: one_config);
+on!(a_user_that_skips_the_callout_is_named_and_its_namesake_is_not_called_deleted: one_config);
 async fn a_user_that_skips_the_callout_is_named_and_its_namesake_is_not_called_deleted(setup: Setup) {
     let mut site = Site::prepare(setup);
     site.nats.conf.accounts["orders"]["users"] = json!([{"user": "legacy", "password": PASSWORD}]);

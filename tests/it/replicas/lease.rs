@@ -31,7 +31,7 @@ async fn only_the_holder_pushes_and_hears_direct_pushes() {
     pods.apis[holder].revoke(&account.id, "*").await.delivered();
 }
 
-on!(both a_push_that_is_stuck_in_a_frozen_holders_connection_lifts_no_revocation: three_url);
+on!(a_push_that_is_stuck_in_a_frozen_holders_connection_lifts_no_revocation: three_url);
 async fn a_push_that_is_stuck_in_a_frozen_holders_connection_lifts_no_revocation(setup: Setup) {
     let (pods, proxy) = Pods::start_behind_proxy(setup.impatient()).await;
     let (account, holder) = (pods.insist_on_account(0, "orders").await, pods.holder().await);

@@ -10,7 +10,7 @@ async fn token_login(pods: &Pods, n: usize, name: &str, account: &str) -> Creden
     pods.token(text(&made.delivered()["token"]))
 }
 
-on!(both a_login_of_one_replica_works_and_ends_through_the_others: three_url, three_config);
+on!(a_login_of_one_replica_works_and_ends_through_the_others: three_url, three_config);
 async fn a_login_of_one_replica_works_and_ends_through_the_others(setup: Setup) {
     let mut pods = Pods::start(setup).await;
     pods.wait_for_responders().await;
@@ -47,7 +47,7 @@ async fn a_login_of_one_replica_works_and_ends_through_the_others(setup: Setup) 
     assert!(!pods.admits(&ended).await);
 }
 
-on!(both a_deletion_is_a_503_beside_a_frozen_server_and_is_finished_when_that_wakes: three_config);
+on!(a_deletion_is_a_503_beside_a_frozen_server_and_is_finished_when_that_wakes: three_config);
 async fn a_deletion_is_a_503_beside_a_frozen_server_and_is_finished_when_that_wakes(setup: Setup) {
     let pods = Pods::start(setup.impatient()).await;
     pods.wait_for_responders().await;

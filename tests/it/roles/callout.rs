@@ -12,7 +12,7 @@ async fn login(site: &Site, name: &str, account: &str, mut body: Value) -> (Cred
     (site.token(text(&answer["token"])), answer)
 }
 
-on!(both logins_and_rules_follow_their_role: one_url, one_config);
+on!(logins_and_rules_follow_their_role: one_url, one_config);
 async fn logins_and_rules_follow_their_role(setup: Setup) {
     let (site, provider) = (Site::start(setup).await, Provider::start(None).await);
     let id = &site.account("orders").await.id;

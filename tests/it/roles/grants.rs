@@ -244,7 +244,7 @@ async fn try_every_grant(rig: &Rig, by_role: bool, run: impl AsyncFn(&Value, &[&
     tokio::join!(join_all(tries), call);
 }
 
-on!(both async_nats_does_each_grants_job_and_no_other: one_url);
+on!(async_nats_does_each_grants_job_and_no_other: one_url);
 async fn async_nats_does_each_grants_job_and_no_other(setup: Setup) {
     for by_role in [true, false] {
         let rig = Rig::start(setup.with_jetstream()).await;
@@ -259,7 +259,7 @@ async fn async_nats_does_each_grants_job_and_no_other(setup: Setup) {
     }
 }
 
-on!(both nats_js_does_each_grants_job_and_no_other: one_url);
+on!(nats_js_does_each_grants_job_and_no_other: one_url);
 async fn nats_js_does_each_grants_job_and_no_other(setup: Setup) {
     let rig = Rig::start(setup.with_jetstream()).await;
     try_every_grant(&rig, true, async |issued, jobs, _| {

@@ -15,7 +15,7 @@ fn without_seed(user: &User) -> User {
     User { key: None, ..user.clone() }
 }
 
-on!(both mqtt_js_and_a_websocket_client_connect_as_bearers: one_url);
+on!(mqtt_js_and_a_websocket_client_connect_as_bearers: one_url);
 async fn mqtt_js_and_a_websocket_client_connect_as_bearers(setup: Setup) {
     let (mut rig, mqtt, websocket) = (Rig::prepare(setup.with_jetstream()), Port::reserve(), Port::reserve());
     rig.nats.extra_config = format!(

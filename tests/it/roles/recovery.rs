@@ -5,7 +5,7 @@ use std::fs;
 use super::allowing;
 use crate::{replicas::pods::*, shares::*};
 
-on!(both every_replica_has_the_roles_and_shares_of_the_others: three_url);
+on!(every_replica_has_the_roles_and_shares_of_the_others: three_url);
 async fn every_replica_has_the_roles_and_shares_of_the_others(setup: Setup) {
     let mut pods = Pods::start(setup).await;
     let (shop, bank) = (pods.apis[0].tenant("shop").await, pods.apis[1].tenant("bank").await);
