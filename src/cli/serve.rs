@@ -98,10 +98,9 @@ struct Threads {
 }
 
 impl Threads {
-    fn named(name: &str) -> std::io::Result<Self> {
-        // Half the cores, as the server needs more for a lookup or a login than we do, and idle threads wake each other.
-        let count = std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8));
-        let runtime = Builder::new_multi_thread().worker_threads(count).thread_name(name).enable_all().build()?;
+    fn new(name: &str, count: usize) -> std::io::Result<Self> {
+        let runtime =
+            Builder::new_multi_thread().worker_threads(count.clamp(1, 8)).thread_name(name).enable_all().build()?;
         Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
     }
 }
@@ -147,7 +146,9 @@ impl Service {
         let (writes, reload, mut tasks) = (TaskTracker::new(), Arc::new(Notify::new()), JoinSet::new());
         let (stop_api, stop_rest) = (CancellationToken::new(), CancellationToken::new());
         let api = api::router(Api::new(parts, reconciler.clone(), writes.clone()), metrics.clone());
-        let (lookup_threads, callout_threads) = (Threads::named("lookups")?, Threads::named("callouts")?);
+        // A lookup may wait for the disk. A login does not, and its server spends five times as much CPU on it.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let (lookup_threads, callout_threads) = (Threads::new("lookups", cores)?, Threads::new("callouts", cores / 2)?);
         let runtimes = vec![Handle::current(), lookup_threads.handle.clone(), callout_threads.handle.clone()];
         let ops = ops::router(Ops {
             reconciler: reconciler.clone(),
