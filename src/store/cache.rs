@@ -170,7 +170,11 @@ mod tests {
         /// Whether it had to be worked out.
         fn misses_while(&self, row: (&str, &str), bytes: usize, meanwhile: impl FnOnce()) -> bool {
             let before = self.runs.get();
-            let derive = || Ok::<_, ()>((meanwhile(), self.runs.set(before + 1)).0).map(|()| ((), Some(bytes)));
+            let derive = || {
+                meanwhile();
+                self.runs.set(before + 1);
+                Ok::<_, ()>(((), Some(bytes)))
+            };
             self.cache.get(row, |()| true, derive).unwrap();
             self.runs.get() > before
         }

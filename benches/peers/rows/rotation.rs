@@ -2,9 +2,6 @@
 
 use std::{
     cell::Cell,
-    fs::File,
-    os::unix::fs::FileExt,
-    path::PathBuf,
     time::{Duration, Instant},
 };
 
@@ -37,7 +34,6 @@ const CHECKED: usize = 2000;
 
 const BARE: &str = "bare signature";
 const BEFORE: &str = "lookups before";
-const DISTURBED: &str = "lookups before, while another process computes and syncs a file";
 const DURING: &str = "lookups meanwhile";
 
 pub async fn measure(options: &Options) -> Result {
@@ -53,8 +49,6 @@ pub async fn measure(options: &Options) -> Result {
             Ok(())
         });
         let quiet = quiet.await?;
-        let disturbance = disturb(site.folder.join("disturbance"), options.turn());
-        let disturbed = with_lookups(&site, &running.claimward, &accounts, disturbance).await?;
         let busy = with_lookups(&site, &running.claimward, &accounts, rotate(&site, &running.claimward)).await?;
         check_signatures(&site, &accounts).await?;
 
@@ -63,29 +57,14 @@ pub async fn measure(options: &Options) -> Result {
         let seconds = busy.elapsed.as_secs_f64();
         table.add("claimward", [(CPU, each), ("seconds", seconds), ("peak MB", running.claimward.peak_megabytes()?)]);
         table.add(BARE, [(CPU, signatures::cost(&[], &[accounts[0].jwt.len()])?)]);
-        for (name, period) in [(BEFORE, quiet), (DISTURBED, disturbed), (DURING, busy)] {
+        for (name, period) in [(BEFORE, quiet), (DURING, busy)] {
             table.add(name, [("median ms", quantile(&period.lookups, 0.5)), (P99, quantile(&period.lookups, 0.99))]);
         }
     }
     table.print();
     (table.get("claimward", CPU) / table.get(BARE, CPU)).judge("rotation: CPU / bare signature", Goal::AtMost(3.0));
     (table.get(DURING, P99) / table.get(BEFORE, P99)).judge("rotation: lookups' p99 / before", Goal::AtMost(2.0));
-    (table.get(DISTURBED, P99) / table.get(BEFORE, P99)).judge(&format!("{DISTURBED}: p99 / before"), Goal::None);
     Ok(())
-}
-
-/// What any program that signs and commits does to the machine. A batch takes about as long, and writes as much.
-async fn disturb(path: PathBuf, duration: Duration) -> Result {
-    let work = move || {
-        let (file, started) = (File::create(path)?, Instant::now());
-        while started.elapsed() < duration {
-            signatures::cost(&[], &[800])?;
-            file.write_all_at(&vec![1; 1 << 20], 0)?;
-            file.sync_all()?;
-        }
-        Ok(())
-    };
-    tokio::task::spawn_blocking(work).await?
 }
 
 async fn rotate(site: &Site<'_>, claimward: &Process) -> Result {
