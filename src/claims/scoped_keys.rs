@@ -16,10 +16,14 @@ impl AccountClaims {
     /// It takes the place of an entry with the same key, so that a JWT which already has it stays as it is.
     pub fn set_role_key(&mut self, key: AccountKey, role: &str, template: Value) {
         let entry = json!({"kind": "user_scope", "key": key, "role": role, "description": MARK, "template": template});
-        let mut keys = list(&self.0["nats"]["signing_keys"]).to_vec();
-        let place = keys.iter().position(|other| signing_key(other) == key.as_str()).unwrap_or(keys.len());
-        keys.retain(|other| signing_key(other) != key.as_str());
-        keys.insert(place, entry);
+        let mut keys = if let Value::Array(keys) = self.0["nats"]["signing_keys"].take() { keys } else { Vec::new() };
+        match keys.iter().position(|other| signing_key(other) == key.as_str()) {
+            Some(place) => {
+                keys.retain(|other| signing_key(other) != key.as_str());
+                keys.insert(place, entry);
+            }
+            None => keys.push(entry),
+        }
         self.0["nats"]["signing_keys"] = keys.into();
     }
 
