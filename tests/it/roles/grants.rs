@@ -134,7 +134,7 @@ impl Session {
             "create_stream" => drop(js.create_stream("NEW").await?),
             "create_other_stream" => drop(js.create_stream("OTHER").await?),
             "delete_stream" => assert!(js.delete_stream("NEW").await?.success),
-            "delete_orders" => drop(js.delete_stream("ORDERS").await?),
+            "delete_orders" => assert!(js.delete_stream("ORDERS").await?.success),
             "get_other_object" => drop(js.get_object_store("private").await?.info("report").await?),
             "read" | "read_other_stream" => {
                 let stream = js.get_stream(if job == "read" { "ORDERS" } else { "AUDIT" }).await?;
