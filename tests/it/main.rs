@@ -34,6 +34,7 @@ mod preconditions;
 mod protection;
 mod reading;
 mod refusals;
+mod released_configurations;
 mod reload;
 mod replicas;
 mod revocation;
