@@ -94,7 +94,7 @@ fn new_accounts(count: usize) -> Vec<Account> {
 fn new_account(operator: &OperatorSeed) -> Account {
     let key = AccountSeed::generate().public();
     let jwt = AccountClaims::unlimited(key, "orders").sign(operator, 1);
-    let mut account = Account::new(key, CLUSTER, false, Source::Pushed { jwt: jwt.clone() });
+    let mut account = Account::new(key, CLUSTER, false, Source::pushed(jwt.clone()));
     (account.generation, account.served.jwt, account.served.issuer) = (1, jwt, Some(operator.public()));
     account
 }

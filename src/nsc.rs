@@ -175,17 +175,29 @@ struct Folder([u8; 32]);
 impl Folder {
     /// nsc stores no account without a name.
     fn of(name: &str) -> Option<Self> {
+        let digest =
+            |folded: &str| (!name.is_empty()).then(|| Self(Sha256::digest(folded.trim_end_matches(['.', ' '])).into()));
+        if name.is_ascii() {
+            return digest(&name.to_ascii_lowercase());
+        }
         // macOS ignores case, Unicode's forms and invisible characters. Windows ignores case, and dots and spaces at
         // the end. UTS 46 is Unicode's caseless form, but it keeps ß, ς and the joiners, so those are dealt with first.
         let cased = name.to_lowercase().to_uppercase().replace(['\u{200C}', '\u{200D}'], "");
-        let folded: String = Uts46MapperBorrowed::new().map_normalize(cased.chars()).collect();
-        (!name.is_empty()).then(|| Self(Sha256::digest(folded.trim_end_matches(['.', ' '])).into()))
+        digest(&Uts46MapperBorrowed::new().map_normalize(cased.chars()).collect::<String>())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_ascii_name_is_folded_as_any_other() {
+        for character in (0..128).map(char::from) {
+            let name = format!("a{character}");
+            assert!(Folder::of(&name) == Folder::of(&format!("\u{200D}{name}")), "{name:?}");
+        }
+    }
 
     #[test]
     fn names_share_a_folder_if_some_disk_takes_them_for_the_same() {

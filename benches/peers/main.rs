@@ -76,8 +76,8 @@ enum Row {
 }
 
 fn main() -> ExitCode {
-    let outcome = if let Ok(address) = env::var(rig::bare::ADDRESS) {
-        rig::bare::serve(&address)
+    let outcome = if let Ok(program) = env::var(rig::bare::PROGRAM) {
+        serde_json::from_str(&program).map_err(Error::from).and_then(rig::bare::Program::run)
     } else if env::var_os("BENCH_NATS_SERVER").is_some() {
         measure(Options::parse())
     } else {

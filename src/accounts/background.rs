@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::{StreamExt, future::join_all, stream};
+use futures_util::{
+    FutureExt, StreamExt,
+    stream::{self, FuturesUnordered},
+};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
@@ -77,11 +80,12 @@ pub struct Background {
 impl Background {
     /// Never returns, and may be dropped at any point.
     pub async fn run(&self, deliverer: &Arc<Deliverer>) {
-        tokio::join!(
-            Box::pin(self.shares.keep_settling(&deliverer.cluster)),
-            join_all(Work::ALL.map(|work| Box::pin(self.keep_finishing(deliverer, work)))),
-            Box::pin(self.far_dated.keep_far_dated_out(deliverer))
-        );
+        let mut loops = FuturesUnordered::from_iter(Work::ALL.map(|work| self.keep_finishing(deliverer, work).boxed()));
+        loops.extend([
+            self.shares.keep_settling(&deliverer.cluster).boxed(),
+            self.far_dated.keep_far_dated_out(deliverer).boxed(),
+        ]);
+        loops.collect().await
     }
 
     async fn keep_finishing(&self, deliverer: &Arc<Deliverer>, work: Work) {

@@ -108,8 +108,9 @@ impl Pushes {
             stored.map(Ok).unwrap_or_else(|| {
                 let settings = cluster.settings();
                 push.trusted_issuer(settings.config.operator()?)?;
-                let mut account =
-                    push.apply(self.new_account(&op, push, true)?, PushOptions::default(), clock::now())?;
+                let new = self.new_account(&op, push, true)?;
+                self.names.check_name(&op, push.claims.name())?;
+                let mut account = push.apply(new, PushOptions::default(), clock::now())?;
                 account.render(&cluster.signing(&settings)?, SizeLimit::KeepReserve).map(|()| account)
             })
         });
@@ -130,6 +131,7 @@ impl Pushes {
             before.clone_from(&stored);
             let Some(stored) = stored else {
                 let new = self.new_account(&op, push, named_cluster.is_some())?;
+                self.names.check_name(&op, push.claims.name())?;
                 return push.apply(new, PushOptions::default(), clock::now());
             };
             let account = push.apply(stored.clone(), PushOptions::default(), clock::now())?;
@@ -154,6 +156,7 @@ impl Pushes {
         }
     }
 
+    /// The caller checks its name.
     fn new_account(&self, op: &Operation, push: &Push, explicit: bool) -> Result<Account, Failure> {
         let cluster = &op.deliverer.cluster;
         // A key that is a tenant elsewhere would become a way into this cluster's system account.
@@ -166,7 +169,6 @@ impl Pushes {
                 format!("account {} is bound to another cluster than {}; do not name one", op.key, cluster.name);
             return Err(Failure::new(Code::BoundElsewhere, detail));
         }
-        self.names.check_name(op, push.claims.name())?;
         let mut account = Account::new(op.key, &cluster.name, explicit, push.source());
         account.take_roles_and_shares(&push.claims);
         Ok(account)

@@ -14,14 +14,14 @@ use super::{
     jwt::{self, entries, integer, list, string},
     merge_patch, rules,
     shape::{self, Unknown},
-    values::{is_blank, remove},
+    values::{SharedJson, is_blank, remove},
 };
 
 const SIGNATURE_FIELDS: [&str; 3] = ["iss", "iat", "jti"];
 
 /// A JSON object in which every known field has its type.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct AccountClaims(pub(super) Value);
+pub struct AccountClaims(pub(super) SharedJson);
 
 /// Whom a revocation covers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,20 +47,20 @@ impl AccountClaims {
         let limits = json!({
             "subs": -1, "data": -1, "payload": -1, "imports": -1, "exports": -1, "wildcards": true, "conn": -1, "leaf": -1,
         });
-        Self(json!({"name": name, "sub": key, "nats": {"limits": limits, "type": "account", "version": 2}}))
+        Self(json!({"name": name, "sub": key, "nats": {"limits": limits, "type": "account", "version": 2}}).into())
     }
 
     /// The claims of an account JWT, if a server would load them.
     pub fn validate(jwt: &Jwt) -> Result<Self, ClaimError> {
-        Self::checked(jwt.claims().clone())
+        Self::checked(jwt.claims.clone())
     }
 
     /// The claims of a token that was validated before it was stored.
     pub fn of_stored(token: &str) -> Result<Self, ClaimError> {
-        jwt::payload(token).map(Self)
+        Ok(Self(jwt::payload(token)?.into()))
     }
 
-    fn checked(claims: Value) -> Result<Self, ClaimError> {
+    fn checked(claims: SharedJson) -> Result<Self, ClaimError> {
         shape::check_account(&claims, Unknown::Kept)?;
         rules::check_account(&claims)?;
         Ok(Self(claims))

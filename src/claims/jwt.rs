@@ -12,6 +12,7 @@ use super::{
     ClaimError, MAX_JWT_BYTES, UnixTime,
     keys::{Key, Seed, is_signature_of},
     shape, text,
+    values::SharedJson,
 };
 
 /// `{"typ":"JWT","alg":"ed25519-nkey"}`
@@ -45,7 +46,7 @@ impl Kind {
 #[derive(Clone)]
 pub struct Jwt {
     token: String,
-    claims: Value,
+    pub(super) claims: SharedJson,
 }
 
 impl Jwt {
@@ -72,7 +73,7 @@ impl Jwt {
             check_header(&json(&base64(header, "header")?, "header")?)?;
         }
         let bytes = base64(payload, "payload")?;
-        let jwt = Self { token: token.to_owned(), claims: json(&bytes, "payload")? };
+        let jwt = Self { token: token.to_owned(), claims: json(&bytes, "payload")?.into() };
 
         let signed = if jwt.is_version_1() { payload } else { &token[..header.len() + 1 + payload.len()] };
         let (_, issuer) = nkeys::from_public_key(jwt.issuer())

@@ -21,8 +21,7 @@ const MAX_INFO_BYTES: usize = 8 * 1024;
 pub fn check_account(claims: &Value) -> Checked {
     let nats = &claims["nats"];
     check_imports(list(&nats["imports"]), string(&claims["sub"]))?;
-    check_exports(list(&nats["exports"]))?;
-    check_limits(nats)?;
+    check_additions(nats)?;
     check_signing_keys(list(&nats["signing_keys"]), is_version_1(claims))?;
     check_permissions("nats.default_permissions", &nats["default_permissions"])?;
     check_mappings(&nats["mappings"])?;
@@ -60,7 +59,7 @@ fn check_imports(imports: &[Value], account: &str) -> Checked {
             check_activation(at, import, account, if service && !to.is_empty() { to } else { remote })?;
         }
     }
-    check_service_imports(imports)
+    Ok(())
 }
 
 /// Those from one account may not overlap.

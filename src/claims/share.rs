@@ -110,8 +110,8 @@ impl AccountClaims {
 
     pub fn remove_shares(&mut self) {
         for field in ["signing_keys", "exports", "imports"] {
-            if let Some(Value::Array(entries)) = self.0.get_mut("nats").and_then(|nats| nats.get_mut(field))
-                && entries.iter().any(is_marked)
+            if list(&self.0["nats"][field]).iter().any(is_marked)
+                && let Value::Array(entries) = &mut self.0["nats"][field]
             {
                 entries.retain(|entry| !is_marked(entry));
                 if entries.is_empty() {

@@ -146,7 +146,8 @@ impl Service {
         let (writes, reload, mut tasks) = (TaskTracker::new(), Arc::new(Notify::new()), JoinSet::new());
         let (stop_api, stop_rest) = (CancellationToken::new(), CancellationToken::new());
         let api = api::router(Api::new(parts, reconciler.clone(), writes.clone()), metrics.clone());
-        // A lookup may wait for the disk. A login does not, and its server spends five times as much CPU on it.
+        // Lookups get every core, as each may wait for the disk. Logins mostly find their records cached, and their
+        // server spends five times as much CPU on them.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let (lookup_threads, callout_threads) = (Threads::new("lookups", cores)?, Threads::new("callouts", cores / 2)?);
         let runtimes = vec![Handle::current(), lookup_threads.handle.clone(), callout_threads.handle.clone()];

@@ -12,7 +12,6 @@ pub(super) const NEEDS_OPERATOR: &str = "is for a cluster with an operator, and 
 
 /// With an operator it has a JWT. Without one it is a user in nats.conf.
 #[derive(Clone)]
-#[expect(clippy::large_enum_variant, reason = "a cluster has three at most")]
 pub enum OwnUser {
     Jwt(Credentials),
     Password { name: String, password: Secret },

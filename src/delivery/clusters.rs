@@ -10,7 +10,7 @@ use tokio::{
 use super::{deliverer::Deliverer, replicas::Replicas};
 use crate::{
     claims::{AccountRef, text::quote},
-    model::{Caller, Code, Failure, Question, Receipt},
+    model::{Caller, Code, Failure, Receipt},
 };
 
 #[derive(Default)]
@@ -124,8 +124,8 @@ impl Clusters {
         cluster.log.catch_up().await?;
         let answer = work.await?;
         let stored = || Receipt { cluster: Some(cluster.name.clone()), stored: true, ..Receipt::default() };
-        let applied = Replicas::of(cluster).ask(cluster.deadline(), || Question::Applied).await;
-        applied.map(|_| answer).map_err(|failure| failure.with_receipt(stored()))
+        let applied = Replicas::of(cluster).await_applied(cluster.deadline()).await;
+        applied.map(|()| answer).map_err(|failure| failure.with_receipt(stored()))
     }
 
     /// Includes the clusters whose removal is blocked.

@@ -43,7 +43,17 @@ impl Coordinator {
     }
 
     /// Returns when the machine knows of every change of the lease that the store has.
-    pub(super) fn read_log(&self) {
+    pub(super) fn read_lease(&self) {
+        let Cluster { name, store, link, log, .. } = &*self.cluster;
+        let version = store.record::<Lease>(name).ok().flatten().map(|found| found.version);
+        let standing = (version, log.is_current(), log.may_hold_lease());
+        let is_known = |view: &LogView| (view.stored.version, view.is_current, view.is_eligible) == standing;
+        if version.is_none() || !link.read(|link| is_known(link.log_view())) {
+            self.read_log();
+        }
+    }
+
+    fn read_log(&self) {
         let (Cluster { name, store, log, .. }, mut throttle) = (&*self.cluster, self.reading.lock());
         let view = log_view(name, &self.cluster.settings().record.url, store, log).unwrap_or_else(|error| {
             if throttle.is_due(&error.to_string()) {

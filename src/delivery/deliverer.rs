@@ -154,7 +154,7 @@ impl Deliverer {
     pub(super) async fn serve(&self, request: &mut Request, deadline: Instant) -> Option<Result<Receipt, Failure>> {
         let (cluster, link) = (&*self.cluster, &self.cluster.link);
         // The change is in the store, so if the lease had changed hands before it, the store says so.
-        self.coordinator.read_log();
+        self.coordinator.read_lease();
         while link.read(|link| link.is_holder()) {
             if matches!(request, Request::Forget(_) | Request::Starting { .. }) {
                 return Some(self.coordinator.change_roster(request, deadline).await);

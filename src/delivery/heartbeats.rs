@@ -189,8 +189,7 @@ impl<'a> Heartbeats<'a> {
             configuration: settings.configuration(),
             connections: system.into_iter().chain(cluster.responder.borrow().connection.clone()).collect(),
         };
-        let peers = peers.iter().filter(|peer| peer.place.holds.history == holds.history);
-        let through = peers.map(|peer| peer.report.delivered_through.min(holds.version)).max().unwrap_or(0);
+        let through = self.replica.peers.delivered_through(&holds.history).min(holds.version);
         if through > delivered_through.max(self.noted_through) {
             self.noted_through = through;
             cluster.store.note_delivered_through(&cluster.name, through);

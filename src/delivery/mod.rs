@@ -22,6 +22,7 @@ mod system_connection;
 
 use std::sync::Arc;
 
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use serde_json::Value;
 use tokio::{
     task::JoinSet,
@@ -63,14 +64,15 @@ pub async fn run<F>(
     // A task of their own, so that their reading and signing cannot hold up the heartbeats and cost the lease.
     let (mut bulk_work, own) = (JoinSet::new(), deliverer.clone());
     bulk_work.spawn(async move { tokio::join!(Box::pin(retry::run(&own)), Box::pin(DriftCheck::of(&own).run())) });
-    // Boxed, as together they would not fit on a thread's stack.
-    tokio::join!(
-        Box::pin(deliverer.coordinator.run()),
-        Box::pin(system_connection::run(&deliverer.cluster, &deliverer.coordinator)),
-        Box::pin(log_connection::run(&deliverer, answer)),
-        bulk_work.join_all(),
-        Box::pin(prover.run())
-    );
+    // Unlike `join!`, this polls only the one that was woken.
+    let parts = FuturesUnordered::from_iter([
+        deliverer.coordinator.run().boxed(),
+        system_connection::run(&deliverer.cluster, &deliverer.coordinator).boxed(),
+        log_connection::run(&deliverer, answer).boxed(),
+        bulk_work.join_all().map(drop).boxed(),
+        prover.run().boxed(),
+    ]);
+    parts.collect().await
 }
 
 async fn answer<F: Future<Output = Result<Value, Failure>>>(
@@ -84,7 +86,7 @@ async fn answer<F: Future<Output = Result<Value, Failure>>>(
         Question::Applied => {}
         Question::Landed { account } | Question::Settle { account } => {
             // The asker would not know of our pushes. It has lost the lease, or its release has none.
-            deliverer.coordinator.read_log();
+            deliverer.coordinator.read_lease();
             if cluster.link.read(|link| link.is_holder()) {
                 return Err(Failure::undelivered("it holds the lease"));
             }

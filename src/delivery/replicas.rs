@@ -33,6 +33,12 @@ impl<'a> Replicas<'a> {
         self.0.log.ask(deadline, self.0.link.changes(), inquiry).await
     }
 
+    /// Succeeds when every awaited replica has what this one has.
+    pub async fn await_applied(self, deadline: Instant) -> Result<(), Failure> {
+        let Some(replica) = self.0.log.replica() else { return Ok(()) };
+        replica.rpc.await_applied(deadline, self.0.link.changes(), || self.awaited()).await
+    }
+
     /// Asks one replica.
     pub async fn ask_one(self, name: &str, question: &Question, deadline: Instant) -> Result<Reply, Failure> {
         let inquiry = |_: &_| Inquiry { replicas: [name.to_owned()].into(), question: question.clone() };

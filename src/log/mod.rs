@@ -10,6 +10,7 @@ mod replica;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use futures_util::future::join_all;
 use tokio::{
     sync::watch,
     time::{Instant, sleep},
@@ -27,7 +28,7 @@ use crate::{
     config::{ClusterConfig, Config},
     model::{
         Account, AuditEntry, Change, ConnectionId, Failure, Hello, IssuedUser, PROVISIONAL, Process, RawRecord, Record,
-        Version,
+        SignedAgain, Version,
     },
     nats::Session,
     store::{Store, StoreError},
@@ -307,7 +308,7 @@ impl Log {
     }
 
     /// Says whether the account still had the expected version, and so was written.
-    pub async fn compare_and_set_account(
+    async fn compare_and_set_account(
         &self,
         id: AccountId<'_>,
         expected: Option<Version>,
@@ -318,6 +319,31 @@ impl Log {
             Some(replica) => self.commit(replica, Change::Account(account.into()), expected, entries).await,
             None => self.was_written(self.store.put_account(account, expected, id.shared, entries).await),
         }
+    }
+
+    /// A compare-and-set of each account. Returns how many were written. `refused` hears of those that never can be.
+    pub async fn store_signed_again(
+        &self,
+        accounts: Vec<SignedAgain>,
+        refused: impl Fn(AccountKey, &Failure),
+    ) -> Result<u64, Failure> {
+        let Some(replica) = &self.replica else {
+            let written = self.store.put_signed_again(accounts).await?;
+            self.changes.send_replace(());
+            return Ok(written);
+        };
+        let commit = |SignedAgain { account, replaces, .. }| async move {
+            (account.key, self.commit(replica, Change::Account(account.into()), Some(replaces), Vec::new()).await)
+        };
+        let written =
+            join_all(accounts.into_iter().map(commit)).await.into_iter().map(|(key, outcome)| match outcome {
+                Err(error) if !error.code.is_temporary() => {
+                    refused(key, &error);
+                    Ok(0)
+                }
+                outcome => outcome.map(u64::from),
+            });
+        written.sum()
     }
 
     /// Applies `edit` to any other record.

@@ -1,6 +1,9 @@
 //! An account's record: what its owner said, what claimward lays over it, and what is served.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::OnceLock,
+};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -52,8 +55,36 @@ pub struct Account {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
-    Pushed { jwt: String },
-    Claims { claims: AccountClaims, edited_at: UnixTime },
+    Pushed {
+        jwt: String,
+        #[serde(skip)]
+        decoded: Decoded,
+    },
+    Claims {
+        claims: AccountClaims,
+        edited_at: UnixTime,
+    },
+}
+
+/// A pushed JWT's claims, which one write asks for many times.
+#[derive(Debug, Clone, Default)]
+pub struct Decoded(OnceLock<AccountClaims>);
+
+/// The JWT beside it decides.
+impl PartialEq for Decoded {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Source {
+    pub fn pushed(jwt: impl Into<String>) -> Self {
+        Self::Pushed { jwt: jwt.into(), decoded: Decoded::default() }
+    }
+
+    pub(super) fn decoded(jwt: &str, claims: &AccountClaims) -> Self {
+        Self::Pushed { jwt: jwt.to_owned(), decoded: Decoded(claims.clone().into()) }
+    }
 }
 
 /// What no later push can undo.
@@ -200,12 +231,6 @@ pub struct Shares {
     pub as_of: Version,
 }
 
-impl Shares {
-    pub(super) fn is_unused(&self) -> bool {
-        *self == Self::default()
-    }
-}
-
 /// A signing key that claimward made for the account's users.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct OwnKey {
@@ -228,7 +253,7 @@ pub struct OwnKey {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Sealed(pub String);
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -285,7 +310,10 @@ impl Account {
 
     pub fn claims_in(&self, source: &Source) -> Result<AccountClaims, Failure> {
         match source {
-            Source::Pushed { jwt } => self.claims_of(jwt),
+            Source::Pushed { jwt, decoded: Decoded(known) } => match known.get() {
+                Some(claims) => Ok(claims.clone()),
+                None => self.claims_of(jwt).map(|claims| known.get_or_init(|| claims).clone()),
+            },
             Source::Claims { claims, .. } => Ok(claims.clone()),
         }
     }

@@ -36,7 +36,7 @@ impl ObservedJwt {
 
     /// The record of an account that the store lacks. It serves these very bytes, so no server has to change.
     pub fn to_account(&self, cluster: &str, signing: &Signing) -> Result<Account, Failure> {
-        let mut account = Account::new(self.key, cluster, true, Source::Pushed { jwt: self.jwt.token().to_owned() });
+        let mut account = Account::new(self.key, cluster, true, Source::pushed(self.jwt.token()));
         account.take_roles_and_shares(&self.claims);
         account.render(signing, SizeLimit::Full)?;
         let is_locked_out = self.claims.is_locked_out();

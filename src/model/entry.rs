@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::{Account, AuditEntry, Idempotency, IssuedUser, Lease, Record, Version};
+use super::{Account, AuditEntry, Header, Idempotency, IssuedUser, Lease, Record, Version};
 use crate::claims::{AccountKey, AccountRef, UnixTime};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -35,15 +35,28 @@ pub enum Change {
     },
     Account(Box<Account>),
     Record(RawRecord),
-    /// An initial entry keeps its number. Any other takes its version.
+    /// One [`NotedAudit`], which has the entry's id.
     Audit {
         number: Option<i64>,
         entry: AuditEntry,
     },
+    /// As many as the header allows.
+    Audits(Vec<NotedAudit>),
     /// The audit entries up to this version are removed.
     Trim {
         through: Version,
     },
+}
+
+/// An audit entry as replicas pass it around.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NotedAudit {
+    /// The same on every replica.
+    pub id: String,
+    /// An initial entry keeps its number. Any other gets one from its place in the log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub number: Option<i64>,
+    pub entry: AuditEntry,
 }
 
 /// A record of any kind, as the store has it.
@@ -87,6 +100,28 @@ impl Entry {
         Self { id, replaces: None, change, audit: None, more_audit: Vec::new() }
     }
 
+    /// Halves what does not fit into one entry. A single audit entry is not asked about.
+    pub fn of_audits(noted: &[NotedAudit], header: &Header, fits: impl Fn(&Self) -> bool) -> Vec<Self> {
+        let (mut entries, mut left) =
+            (Vec::new(), Vec::from_iter(noted.chunks(header.audits_per_entry.get().into()).rev()));
+        while let Some(some) = left.pop() {
+            match Self::holding(some) {
+                entry if some.len() == 1 || fits(&entry) => entries.push(entry),
+                _ => left.extend([&some[some.len() / 2..], &some[..some.len() / 2]]),
+            }
+        }
+        entries
+    }
+
+    /// The same audit entries always come to the same id.
+    fn holding(noted: &[NotedAudit]) -> Self {
+        if let [NotedAudit { id, number, entry }] = noted {
+            return Self::new(id.clone(), Change::Audit { number: *number, entry: entry.clone() });
+        }
+        let ids = Vec::from_iter(noted.iter().map(|noted| noted.id.as_str())).join(" ");
+        Self::new(HEXLOWER.encode(&Sha256::digest(ids)[..16]), Change::Audits(noted.to_vec()))
+    }
+
     /// Each with an id that is the same on every replica.
     pub fn audit_entries(&self) -> impl Iterator<Item = (String, &AuditEntry)> {
         let more = self.more_audit.iter().enumerate().map(|(number, entry)| (format!("{}-{number}", self.id), entry));
@@ -118,7 +153,7 @@ impl Entry {
             Change::Barrier { replica } => format!("barrier.{}", subject_token(replica)),
             Change::Account(account) => Self::account_subject(&account.cluster, account.key),
             Change::Record(record) => RawRecord::subject(&record.kind, &record.id),
-            Change::Audit { .. } => format!("{}.{}", Self::AUDIT, subject_token(&self.id)),
+            Change::Audit { .. } | Change::Audits(_) => format!("{}.{}", Self::AUDIT, subject_token(&self.id)),
             Change::Trim { .. } => "trim".into(),
         }
     }

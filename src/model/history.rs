@@ -3,7 +3,7 @@
 //! A history is one line of changes: a single node's, or one stream's. Filling a new stream starts a new history, whose
 //! ancestors say how much of the earlier ones went into it.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, num::NonZeroU16, ops::Range};
 
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,8 @@ const MAX_ANCESTORS: usize = 32;
 
 /// A new history starts this far above its source, and so above what another replica can have seen of the old one.
 const GAP: Version = 1_000_000;
+
+const AUDITS_PER_ENTRY: NonZeroU16 = NonZeroU16::new(64).expect("it is not zero");
 
 /// A history up to a version.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +63,13 @@ pub struct Header {
     pub base: Version,
     /// The first is the store that it is filled from.
     pub ancestors: Vec<HistoryVersion>,
+    /// How many audit entries one entry can hold. It never changes, since their numbers follow from it.
+    #[serde(default = "one")]
+    pub audits_per_entry: NonZeroU16,
+}
+
+fn one() -> NonZeroU16 {
+    NonZeroU16::MIN
 }
 
 impl LogPosition {
@@ -121,7 +130,14 @@ impl Header {
     /// `highest` is the highest version or audit number in the store.
     pub fn filled_from(place: &LogPosition, highest: Version, history: String) -> Self {
         let base = if highest == 0 { 0 } else { (highest / GAP + 2) * GAP };
-        Self { format: Self::FORMAT, history, base, ancestors: place.lineage() }
+        Self { format: Self::FORMAT, history, base, ancestors: place.lineage(), audits_per_entry: AUDITS_PER_ENTRY }
+    }
+
+    /// The numbers that are set aside for the audit entries in the entry of this version.
+    pub fn audit_numbers(&self, version: Version) -> Range<i64> {
+        let count = i64::from(self.audits_per_entry.get());
+        let first = self.base + (version - self.base) * count;
+        first..first + count
     }
 
     /// For the first log of these processes. All who create it at once come to the same, since 2.10 can take a second

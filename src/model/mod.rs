@@ -55,7 +55,7 @@ pub use cluster::{ClusterRecord, Moved, Phase, Rotation, Routing};
 pub use denial::{Denial, DenialFilter, Reason, RefusedBy, RefusedLogin};
 pub use edit::{ClaimsEdit, Edited};
 pub use enforcement::{Enforcement, OpenConnection, over_the_limits};
-pub use entry::{Change, Entry, RawRecord, subject_token};
+pub use entry::{Change, Entry, NotedAudit, RawRecord, subject_token};
 pub use failure::{Code, Failure};
 pub use generations::Editable;
 pub use history::{Following, Header, HistoryVersion, LastEntry, LogPosition};
@@ -76,7 +76,7 @@ pub use requested::{read_access, read_privileges};
 pub use restored::RestoreOutcome;
 pub use rule::{ExternalIdTemplate, Rule, RuleAccount, claim_text};
 pub use search::{Search, Selector, issuer_identity, split_issuer_identity};
-pub use served::{Signing, SizeLimit};
+pub use served::{SignedAgain, Signing, SizeLimit};
 pub use share::Share;
 pub use tenant::{
     Claiming, Creation, ExternalId, Idempotency, MasterKeyRecord, NameClaim, Progress, check_account_name,

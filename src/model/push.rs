@@ -102,7 +102,7 @@ impl Push {
     }
 
     pub fn source(&self) -> Source {
-        Source::Pushed { jwt: self.jwt.token().to_owned() }
+        Source::decoded(self.jwt.token(), &self.claims)
     }
 }
 

@@ -1,6 +1,9 @@
 //! From source and overlay to the JWT that is served.
 
-use super::{Account, Code, Enforcement, Failure, Lifecycle, Purge, Source, account::Served};
+use super::{
+    Account, Code, Enforcement, Failure, Lifecycle, Purge, Source, Version,
+    account::{Served, is_default},
+};
 use crate::claims::{AccountClaims, FAR_FUTURE, FOREVER, Operator, OperatorKey, OperatorSeed, Target, UnixTime};
 
 /// A cluster's facts that decide whether and how an account is signed.
@@ -32,6 +35,15 @@ const SIZE_REMEDY: &str = "if revocations fill it, rotate its signing keys and r
 
 /// For this long a server may still be loading the imports of a replaced generation.
 const IMPORT_MEMORY: UnixTime = 120;
+
+/// An account after [`Account::sign_again`], on its way into the store.
+pub struct SignedAgain {
+    pub account: Account,
+    /// The version that it was read at.
+    pub replaces: Version,
+    /// No server has the earlier JWT, so storing this one is all that it takes.
+    pub is_delivered: bool,
+}
 
 impl Signing<'_> {
     /// From this size on a JWT counts as nearly full.
@@ -73,11 +85,11 @@ impl Account {
         let replaced = replaced.as_ref();
         let limit = signing.max_bytes.saturating_sub(if size_limit == SizeLimit::Full { 0 } else { RESERVED_BYTES });
 
-        if let Source::Pushed { jwt } = &self.source {
+        if let Source::Pushed { jwt, .. } = &self.source {
             let issuer = source.issuer();
             let is_newer = self.generation == 0 || source.issued_at() > self.served.issued_at;
             // Only claimward's signature tells a restored store which keys, roles and shares are gone.
-            let has_had_keys = !self.overlay.own_keys.is_empty() || !self.overlay.shares.is_unused();
+            let has_had_keys = !self.overlay.own_keys.is_empty() || !is_default(&self.overlay.shares);
             let needs_signature = has_had_keys && self.generation > 0 && signing.seed.is_some();
             if claims == source && is_newer && !needs_signature && !signing.should_replace(issuer) {
                 check_size(jwt, limit)?;
@@ -111,7 +123,7 @@ impl Account {
     /// Whether the served JWT is claimward's signature on claims that had one before.
     pub fn is_signed_again(&self) -> bool {
         match &self.source {
-            Source::Pushed { jwt } => *jwt != self.served.jwt,
+            Source::Pushed { jwt, .. } => *jwt != self.served.jwt,
             Source::Claims { .. } => self.generation > 1,
         }
     }

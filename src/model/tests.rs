@@ -301,7 +301,7 @@ fn adoption_tells_an_accounts_earlier_jwts_from_those_that_it_has_lost() {
 
 #[test]
 fn a_log_of_format_1_has_the_fields_that_its_readers_need() {
-    let account = Account::new(AccountSeed::generate().public(), "main", false, Source::Pushed { jwt: "a.b.c".into() });
+    let account = Account::new(AccountSeed::generate().public(), "main", false, Source::pushed("a.b.c"));
     let entry = Entry::new("id".into(), Change::Account(account.clone().into()));
     let required = ["explicit_cluster", "replaced_issued_at", "overlay/standing", "overlay/ending", "imports"];
 

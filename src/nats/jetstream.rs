@@ -37,6 +37,8 @@ const PULL_MESSAGES: usize = 8192;
 /// With this many messages pending, a batch waits up to `GATHER_FOR` to fill.
 const FAR_BEHIND: i64 = 512;
 const GATHER_FOR: Duration = Duration::from_millis(250);
+/// After a batch of several messages the next one waits this long for more, as they share a commit.
+const BUSY_GATHER_FOR: Duration = Duration::from_millis(2);
 const PULL_BYTES: usize = 16 << 20;
 const PULL_EXPIRY: Duration = Duration::from_secs(2);
 const MAX_PULLS_WITHOUT_RESPONDER: u64 = 25;
@@ -222,6 +224,7 @@ impl Stream {
             pull_deadline: Instant::now(),
             delivered: 0,
             pending: 0,
+            is_busy: false,
         })
     }
 
@@ -248,19 +251,23 @@ pub struct PullConsumer {
     delivered: i64,
     /// How many messages the stream had after the latest one.
     pending: i64,
+    is_busy: bool,
 }
 
 impl PullConsumer {
     /// Waits for a message, and returns it with those that have come after it. None is ever skipped.
     pub async fn next(&mut self) -> Outcome<Vec<Delivered>> {
-        let (mut batch, mut bytes, mut gather_until) = (Vec::new(), 0, None);
+        let (mut batch, mut bytes, mut began_at) = (Vec::new(), 0, None);
         while batch.len() < PULL_MESSAGES && bytes < PULL_BYTES {
             if self.wanted == 0 || Instant::now() >= self.pull_deadline {
                 self.pull().await?;
             }
             // Far behind, it is worth waiting for more: they share the pages of the store that a commit writes.
-            let until =
-                gather_until.map_or(Some(self.pull_deadline), |until| (self.pending >= FAR_BEHIND).then_some(until));
+            let until = match began_at {
+                None => Some(self.pull_deadline),
+                Some(time) if self.pending >= FAR_BEHIND => Some(time + GATHER_FOR),
+                Some(time) => self.is_busy.then_some(time + BUSY_GATHER_FOR),
+            };
             let next = match until {
                 Some(until) => timeout_at(until, self.messages.next()).await.ok(),
                 None => self.messages.next().now_or_never(),
@@ -269,12 +276,13 @@ impl PullConsumer {
                 Some(Some(delivered)) => {
                     bytes += delivered.stored.payload.len();
                     batch.push(delivered);
-                    gather_until.get_or_insert_with(|| Instant::now() + GATHER_FOR);
+                    began_at.get_or_insert_with(Instant::now);
                 }
                 None if !batch.is_empty() => break,
                 _ => {}
             }
         }
+        self.is_busy = batch.len() > 1;
         Ok(batch)
     }
 

@@ -92,6 +92,10 @@ impl Membership {
         self.election.lease()
     }
 
+    pub fn log_view(&self) -> &LogView {
+        &self.election.log
+    }
+
     pub fn lease_version(&self) -> Option<Version> {
         self.election.log.stored.version
     }

@@ -47,18 +47,18 @@ pub(super) fn warn_of_old_signature(cluster: &str, account: AccountKey, error: &
 /// The threads are new ones, as a thread's priority cannot be raised again.
 fn in_parallel<T: Send>(items: &mut [T], work: impl Fn(&mut T) + Sync) -> Result<(), Failure> {
     let threads = thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).clamp(1, MAX_THREADS));
-    let run = &|share: &mut [T]| {
+    let run = &|chunk: &mut [T]| {
         // Elsewhere it would hold for the whole process.
         if cfg!(target_os = "linux")
             && let Err(error) = rustix::process::nice(NICENESS)
         {
             debug!(%error, "accounts are signed at the usual priority");
         }
-        share.iter_mut().for_each(&work);
+        chunk.iter_mut().for_each(&work);
     };
     thread::scope(|scope| {
-        let mut shares = items.chunks_mut(items.len().div_ceil(threads).max(1));
-        shares.try_for_each(|share| thread::Builder::new().spawn_scoped(scope, move || run(share)).map(drop))
+        let mut chunks = items.chunks_mut(items.len().div_ceil(threads).max(1));
+        chunks.try_for_each(|chunk| thread::Builder::new().spawn_scoped(scope, move || run(chunk)).map(drop))
     })
     .map_err(cannot_sign)
 }

@@ -2,11 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
-use super::controller::{Controller, Following};
+use super::{
+    controller::{Controller, Following},
+    rotation::Progress,
+};
 use crate::{
     delivery::{self, Cluster},
     model::{Failure, Question},
@@ -30,40 +34,45 @@ pub(super) async fn deliver(controller: Arc<Controller>) {
 }
 
 pub(super) async fn reconcile(controller: Arc<Controller>) {
-    let (cluster, mut leftover, mut following) = (controller.cluster(), 0, Following::default());
-    let duties = async {
-        tokio::join!(
-            // Boxed, as together they would not fit on a thread's stack.
-            Box::pin(async {
-                if cluster.has_operator() {
-                    controller.services.accounts.background.run(&controller.deliverer).await;
-                }
-            }),
-            Box::pin(controller.services.logins.watch(cluster)),
-            async {
-                loop {
-                    step(cluster, "following the system account", Box::pin(controller.follow_system_account())).await;
-                }
-            },
-            async {
-                loop {
-                    step(cluster, "the rotation", Box::pin(controller.rotate(&mut leftover))).await;
-                }
-            },
-            async {
-                loop {
-                    step(cluster, "locking out on the old cluster", Box::pin(controller.lock_out())).await;
-                }
-            },
-            async {
-                loop {
-                    step(cluster, "following the log", Box::pin(controller.follow_log(&mut following))).await;
-                }
-            },
-            controller.keep_comparing_urls(),
-        )
+    let (controller, cluster) = (&*controller, controller.cluster());
+    let background = async move {
+        if cluster.has_operator() {
+            controller.services.accounts.background.run(&controller.deliverer).await;
+        }
     };
-    controller.stopped.run_until_cancelled(duties).await;
+    let system_account = async move {
+        loop {
+            step(cluster, "following the system account", Box::pin(controller.follow_system_account())).await;
+        }
+    };
+    let rotation = async move {
+        let mut progress = Progress::default();
+        loop {
+            step(cluster, "the rotation", Box::pin(controller.rotate(&mut progress))).await;
+        }
+    };
+    let old_cluster = async move {
+        loop {
+            step(cluster, "locking out on the old cluster", Box::pin(controller.lock_out())).await;
+        }
+    };
+    let log = async move {
+        let mut following = Following::default();
+        loop {
+            step(cluster, "following the log", Box::pin(controller.follow_log(&mut following))).await;
+        }
+    };
+    // Unlike `join!`, this polls only the one that was woken. Every connection of a client wakes the first two.
+    let duties = FuturesUnordered::from_iter([
+        background.boxed(),
+        controller.services.logins.watch(cluster).boxed(),
+        system_account.boxed(),
+        rotation.boxed(),
+        old_cluster.boxed(),
+        log.boxed(),
+        controller.keep_comparing_urls().boxed(),
+    ]);
+    controller.stopped.run_until_cancelled(duties.collect::<()>()).await;
 }
 
 /// Does one step of a duty, and waits until there may be another.

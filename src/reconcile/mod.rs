@@ -15,6 +15,7 @@ mod reseed;
 mod rotation;
 mod services;
 mod status;
+mod unloaded;
 
 use std::{collections::BTreeMap, sync::Arc};
 

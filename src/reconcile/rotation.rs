@@ -3,31 +3,43 @@
 //! Progress is the accounts themselves: whichever is not signed by the new key is still to do. So it resumes after a
 //! crash, and each account is one compare-and-set that cannot lose a revocation made at the same time.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
-use futures_util::future::join_all;
-use tokio::time::sleep;
+use futures_util::future::try_join_all;
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::debug;
 
 use super::{
     batch_signing::{sign_batch, warn_of_old_signature},
     controller::Controller,
+    unloaded::Unloaded,
 };
 use crate::{
-    claims::OperatorKey,
+    claims::{AccountKey, OperatorKey},
     clock,
     delivery::Replicas,
-    model::{Account, Action, AuditEntry, ClusterRecord, Failure, Hello, Phase, Rotation, Versioned},
+    model::{Account, Action, AuditEntry, ClusterRecord, Failure, Hello, Phase, Rotation, SignedAgain, Versioned},
+    protocol::Wiring,
 };
 
 /// Accounts that share a commit. More would keep a revocation waiting behind them.
 const BATCH: usize = 256;
 
-/// A delivery asks every server for the list of what it has loaded, which is too much to do for each batch.
-const BATCHES_PER_DELIVERY: u32 = 16;
+/// What one step leaves to the next.
+#[derive(Default)]
+pub(super) struct Progress {
+    /// How many accounts the last pass had to leave with a retired key.
+    leftover: i64,
+    unloaded: Unloaded,
+    /// False while another process may have signed accounts that this one knows nothing of.
+    knows_all_signed: bool,
+}
 
 impl Controller {
-    /// One step. `leftover` is how many accounts the last pass had to leave with a retired key.
-    pub(super) async fn rotate(&self, leftover: &mut i64) -> Result<(), Failure> {
+    /// One step.
+    pub(super) async fn rotate(&self, progress: &mut Progress) -> Result<(), Failure> {
+        let Progress { leftover, unloaded, knows_all_signed } = progress;
+        self.end_watch(unloaded).await?;
         let (cluster, store) = (self.cluster(), &self.services.store);
         let record = cluster.settings().record.clone();
         let Some(rotation) = record.rotation else { return Ok(()) };
@@ -50,12 +62,19 @@ impl Controller {
             _ if !self.may_sign(rotation) => {}
             Phase::Waiting => {
                 self.update_record(entry("started"), if_unchanged(|record, _| record.begin_signing(), Phase::Signing))
-                    .await?
+                    .await?;
+                *knows_all_signed = true;
             }
             Phase::Signing => {
-                if !self.sign_all(rotation, |_| true).await? {
+                if !*knows_all_signed {
+                    self.mark_what_was_signed(rotation.to).await?;
+                    *knows_all_signed = true;
+                }
+                if !self.sign_all(rotation, |_| true, unloaded).await? {
                     return Ok(());
                 }
+                self.end_watch(unloaded).await?;
+                self.deliverer.retry_soon();
                 *leftover = retired()?;
                 let signed_through = store.position()?;
                 while store.delivered_through(&cluster.name)? < signed_through {
@@ -71,7 +90,7 @@ impl Controller {
             }
             // A write that was checked before the rotation began, or made while a server still needed the old key.
             Phase::Finished { .. } if retired()? > *leftover => {
-                if self.sign_all(rotation, |key| record.retired_keys.contains(&key)).await? {
+                if self.sign_all(rotation, |key| record.retired_keys.contains(&key), unloaded).await? {
                     *leftover = retired()?;
                 }
             }
@@ -106,34 +125,79 @@ impl Controller {
     }
 
     /// Says whether it got through. It stops when a server appears that does not trust the key.
-    async fn sign_all(&self, rotation: Rotation, chosen: impl Fn(OperatorKey) -> bool) -> Result<bool, Failure> {
-        let (mut after, mut batches) = (0, 0);
+    async fn sign_all(
+        &self,
+        rotation: Rotation,
+        chosen: impl Fn(OperatorKey) -> bool,
+        unloaded: &mut Unloaded,
+    ) -> Result<bool, Failure> {
+        let (cluster, mut after) = (self.cluster(), 0);
         while self.may_sign(rotation) {
-            let _turn = self.cluster().bulk_work.lock().await;
-            let mut batch = self.services.store.not_signed_by(&self.cluster().name, rotation.to, after, BATCH).await?;
-            let Some(last) = batch.last() else {
-                self.deliverer.retry_soon();
-                return Ok(true);
-            };
-            (after, batches) = (last.version, batches + 1);
-            batch.retain(|account| account.value.served.issuer.is_some_and(&chosen));
-            let signed = sign_batch(self.deliverer.cluster.clone(), batch, rotation.to).await?;
-            let stored = join_all(signed.into_iter().map(|account| self.store_signed(account))).await;
-            if batches % BATCHES_PER_DELIVERY == 0 {
-                self.deliverer.retry_soon();
+            if unloaded.wants_list(Instant::now()) {
+                self.compare_with_loaded(unloaded).await?;
             }
-            stored.into_iter().collect::<Result<(), _>>()?;
+            let _turn = cluster.bulk_work.lock().await;
+            let mut batch = self.services.store.not_signed_by(&cluster.name, rotation.to, after, BATCH).await?;
+            let Some(last) = batch.last() else { return Ok(true) };
+            after = last.version;
+            batch.retain(|account| account.value.served.issuer.is_some_and(&chosen));
+            self.store_signed(sign_batch(self.deliverer.cluster.clone(), batch, rotation.to).await?, unloaded).await?;
         }
         Ok(false)
     }
 
     /// An account that has changed meanwhile has a later version, and so comes again in a later batch.
-    async fn store_signed(&self, Versioned { version, value: account }: Versioned<Account>) -> Result<(), Failure> {
-        let (cluster, key) = (self.cluster(), account.key);
-        match self.services.log.compare_and_set_account(cluster.id(key), Some(version), account, Vec::new()).await {
-            Ok(is_stored) => cluster.metrics.resigned.inc_by(is_stored.into()),
-            Err(error) if error.code.is_temporary() => return Err(error),
-            Err(error) => warn_of_old_signature(&cluster.name, key, &error),
+    async fn store_signed(&self, signed: Vec<Versioned<Account>>, unloaded: &mut Unloaded) -> Result<(), Failure> {
+        let cluster = self.cluster();
+        let signed = Vec::from_iter(signed.into_iter().map(|found| SignedAgain {
+            is_delivered: unloaded.covers(&found.value),
+            replaces: found.version,
+            account: found.value,
+        }));
+        let unmarked = Vec::from_iter(signed.iter().filter(|it| it.is_delivered).map(|it| it.account.key));
+        let refused = |key, error: &_| warn_of_old_signature(&cluster.name, key, error);
+        cluster.metrics.resigned.inc_by(self.services.log.store_signed_again(signed, refused).await?);
+        let settled_at = cluster.lookup.settled_at(unmarked.iter().copied());
+        unloaded.watch(unmarked, settled_at.unwrap_or_else(Instant::now));
+        Ok(())
+    }
+
+    /// Returns when every account that was stored without a mark has one, or needs none.
+    async fn end_watch(&self, unloaded: &mut Unloaded) -> Result<(), Failure> {
+        while let Some(time) = unloaded.settled_at() {
+            sleep_until(time).await;
+            self.compare_with_loaded(unloaded).await?;
+        }
+        Ok(())
+    }
+
+    async fn compare_with_loaded(&self, unloaded: &mut Unloaded) -> Result<(), Failure> {
+        let (asked_at, loaded) = (Instant::now(), self.loaded_accounts().await);
+        let to_mark = unloaded.to_mark(loaded.as_ref());
+        self.services.store.mark_each_undelivered(&self.cluster().name, to_mark, clock::now()).await?;
+        unloaded.note_list(loaded, asked_at);
+        self.deliverer.retry_soon();
+        Ok(())
+    }
+
+    /// `None` unless that is all that the servers hold. Replicas always mark, as any of them may have to deliver.
+    async fn loaded_accounts(&self) -> Option<HashSet<AccountKey>> {
+        let (session, servers) = self.cluster().link.read(|link| {
+            let servers = link.reachable();
+            let are_all = servers.len() == link.roster.members().count() && !self.services.log.is_replicated();
+            (are_all && servers.iter().all(|it| it.wiring == Wiring::Url)).then_some((link.pushing()?.0, servers))
+        })?;
+        let lists = try_join_all(servers.iter().map(|server| session.loaded_accounts(&server.id))).await;
+        let unlisted = |error: &_| debug!(%error, "without the servers' lists, a rotation marks every account");
+        Some(lists.inspect_err(unlisted).ok()?.into_iter().flatten().collect())
+    }
+
+    /// An earlier process may have ended while it watched accounts.
+    async fn mark_what_was_signed(&self, key: OperatorKey) -> Result<(), Failure> {
+        let cluster = self.cluster();
+        let may_lack_marks = cluster.link.read(|link| link.roster.members().any(|it| it.wiring != Wiring::Directory));
+        if may_lack_marks && !self.services.log.is_replicated() {
+            self.services.store.mark_undelivered_signed_by(&cluster.name, key, clock::now()).await?;
         }
         Ok(())
     }

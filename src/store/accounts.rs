@@ -5,15 +5,16 @@ use std::sync::Arc;
 use rusqlite::{Connection, Row, ToSql, params};
 
 use super::{
-    Store, StoreError, audit, cache,
+    Store, StoreError, audit,
+    cache::{self, Cache},
     checksum::verify_account,
     progress::mark_change_undelivered,
-    source_text,
-    sql::{execute, key, next_version, row, rows, size_of_row},
+    source_delta,
+    sql::{execute, key, next_version, next_versions, row, rows, size_of_row},
 };
 use crate::{
     claims::{AccountKey, AccountRef, OperatorKey, Reservation, UnixTime},
-    model::{Account, AuditEntry, Source, State, Version, Versioned},
+    model::{Account, AuditEntry, SignedAgain, Source, State, Version, Versioned},
 };
 
 /// As [`account`] expects them.
@@ -56,6 +57,9 @@ impl AccountCounts {
     }
 }
 
+/// An account as the cache has it, with the cluster that was asked for.
+type Cached = (String, Option<Versioned<Account>>);
+
 impl Store {
     pub fn served_jwt(&self, cluster: &str, key: AccountKey) -> Result<Option<String>, StoreError> {
         let sql = "SELECT key, cluster, served, body, version, checksum FROM accounts WHERE key = ? AND cluster = ?";
@@ -69,7 +73,7 @@ impl Store {
             let (found, bytes) = self.read(|db| row(db, &sql, [key.as_str(), cluster], sized))?.unzip();
             Ok::<_, StoreError>(((cluster.to_owned(), found), bytes.or(Some(0))))
         };
-        let fits = |(known, _): &(String, _)| known == cluster;
+        let fits = |(known, _): &Cached| known == cluster;
         Ok(self.0.readers.cache.get((cache::ACCOUNT, key.as_str()), fits, read)?.1.clone())
     }
 
@@ -211,6 +215,7 @@ impl Store {
         shared: bool,
         entries: Vec<AuditEntry>,
     ) -> Result<Version, StoreError> {
+        let readers = self.0.readers.clone();
         let write = move |db: &Connection| {
             let sql = "SELECT cluster, version, generation FROM accounts WHERE key = ?";
             let stored: Vec<(String, Version, i64)> = rows(db, sql, [account.key.as_str()], |row| Ok(row.try_into()?))?;
@@ -222,20 +227,75 @@ impl Store {
             if replaced != account.generation {
                 mark_change_undelivered(db, &account, version, replaced)?;
             }
-            write_account(db, account, version)?;
+            write_account(db, account, version, Some(&readers.cache))?;
             entries.iter().try_for_each(|entry| audit::append(db, entry))?;
             Ok(version)
         };
         self.0.writer.commit(write).await
     }
+
+    /// Stores those that still have the version that they replace, and says how many. Their claims are as before, so
+    /// no index but that of the versions is read or written.
+    pub async fn put_signed_again(&self, accounts: Vec<SignedAgain>) -> Result<u64, StoreError> {
+        let sql = "UPDATE accounts INDEXED BY accounts_by_version
+                   SET (version, generation, issuer, served, body, checksum) = (?4, ?5, ?6, ?7, ?8, digest(?1, ?2, ?7, ?8) + ?4)
+                   WHERE key = ?1 AND cluster = ?2 AND version = ?3";
+        let write = move |db: &Connection| {
+            let (mut statement, mut written) = (db.prepare_cached(sql)?, 0);
+            let versions = next_versions(db, accounts.len() as i64)?;
+            for (SignedAgain { mut account, replaces, is_delivered }, version) in accounts.into_iter().zip(versions) {
+                let body = body_of(&mut account)?;
+                let Account { key, cluster, generation, served, .. } = &account;
+                let issuer = served.issuer.as_ref().map(OperatorKey::as_str);
+                if statement.execute((
+                    key.as_str(),
+                    cluster,
+                    replaces,
+                    version,
+                    generation,
+                    issuer,
+                    &served.jwt,
+                    body,
+                ))? == 0
+                {
+                    continue;
+                }
+                written += 1;
+                if !is_delivered {
+                    mark_change_undelivered(db, &account, version, generation - 1)?;
+                }
+            }
+            Ok(written)
+        };
+        self.0.writer.commit(write).await.map(i64::unsigned_abs)
+    }
 }
 
-pub(super) fn write_account(db: &Connection, mut account: Account, version: Version) -> Result<(), StoreError> {
+/// The record without what its served JWT has. The account stays equal, and only forgets its decoded claims.
+fn body_of(account: &mut Account) -> Result<String, StoreError> {
     let jwt = std::mem::take(&mut account.served.jwt);
-    if let Source::Pushed { jwt: pushed } = &mut account.source {
-        *pushed = source_text::shorten(pushed, &jwt);
+    let delta = if let Source::Pushed { jwt: pushed, .. } = &account.source {
+        Some(source_delta::shorten(pushed, &jwt))
+    } else {
+        None
+    };
+    let source = delta.map(|delta| std::mem::replace(&mut account.source, Source::pushed(delta)));
+    let body = serde_json::to_string(account);
+    account.served.jwt = jwt;
+    if let Some(Source::Pushed { jwt, .. }) = source {
+        account.source = Source::pushed(jwt);
     }
-    let served = &account.served;
+    Ok(body?)
+}
+
+/// With a `cache`, its delivery need not read it back.
+pub(super) fn write_account(
+    db: &Connection,
+    mut account: Account,
+    version: Version,
+    cache: Option<&Cache>,
+) -> Result<(), StoreError> {
+    let (body, served) = (body_of(&mut account)?, &account.served);
     let columns: [&dyn ToSql; 13] = [
         &account.key.as_str(),
         &account.cluster,
@@ -248,8 +308,8 @@ pub(super) fn write_account(db: &Connection, mut account: Account, version: Vers
         &account.unfinished_from(),
         &served.reservation.memory,
         &served.reservation.disk,
-        &jwt,
-        &serde_json::to_string(&account)?,
+        &served.jwt,
+        &body,
     ];
     let sql = "INSERT INTO accounts VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, digest(?1, ?2, ?12, ?13) + ?3)
         ON CONFLICT DO UPDATE SET
@@ -258,7 +318,13 @@ pub(super) fn write_account(db: &Connection, mut account: Account, version: Vers
     execute(db, sql, columns)?;
     // A statement of its own, because setting even the same name would write a page of its index.
     let rename = "UPDATE accounts SET name = ?3 WHERE key = ?1 AND cluster = ?2 AND name != ?3";
-    execute(db, rename, [account.key.as_str(), &account.cluster, &served.name]).map(drop)
+    execute(db, rename, [account.key.as_str(), &account.cluster, &served.name])?;
+    if let Some(cache) = cache {
+        let (key, bytes) = (account.key, served.jwt.len() + body.len());
+        let value: Cached = (account.cluster.clone(), Some(Versioned { version, value: account }));
+        cache.note_written((cache::ACCOUNT, key.as_str()), value, bytes);
+    }
+    Ok(())
 }
 
 /// The first account after a key and cluster.
@@ -271,8 +337,8 @@ pub(super) fn account(row: &Row) -> Result<Versioned<Account>, StoreError> {
     verify_account(row)?;
     let mut account: Account = serde_json::from_str(row.get_ref(3)?.as_str().map_err(rusqlite::Error::from)?)?;
     account.served.jwt = row.get(2)?;
-    if let Source::Pushed { jwt: pushed } = &mut account.source {
-        let restored = source_text::restore(pushed, &account.served.jwt);
+    if let Source::Pushed { jwt: pushed, .. } = &mut account.source {
+        let restored = source_delta::restore(pushed, &account.served.jwt);
         *pushed = restored.ok_or_else(|| StoreError::failed("an account's pushed JWT cannot be read"))?;
     }
     Ok(Versioned { version: row.get(4)?, value: account })

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     claims::{AccountRef, UnixTime},
-    model::{Action, AuditEntry, Version},
+    model::{Action, AuditEntry},
 };
 
 #[derive(Debug, Clone, Default)]
@@ -72,28 +72,9 @@ impl Store {
 }
 
 pub(super) fn append(db: &Connection, entry: &AuditEntry) -> Result<(), StoreError> {
-    insert(db, None, None, entry)
-}
-
-pub(super) fn insert(
-    db: &Connection,
-    id: Option<i64>,
-    version: Option<Version>,
-    entry: &AuditEntry,
-) -> Result<(), StoreError> {
-    let account = entry.account.map(|key| key.to_string());
-    let columns = params![
-        id,
-        entry.time,
-        entry.actor,
-        entry.action,
-        account,
-        entry.cluster,
-        entry.outcome,
-        entry.detail,
-        version
-    ];
-    execute(db, "INSERT OR REPLACE INTO audit VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", columns).map(drop)
+    let AuditEntry { time, actor, action, account, cluster, outcome, detail } = entry;
+    let columns = (time, actor, action, account.as_ref().map(AccountRef::as_str), cluster, outcome, detail);
+    execute(db, "INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)", columns).map(drop)
 }
 
 pub(super) fn entry(row: &Row) -> Result<(i64, AuditEntry), StoreError> {

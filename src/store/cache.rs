@@ -1,6 +1,10 @@
 //! What has been worked out from single rows. A value is kept until a commit changes its row.
 
-use std::{any::Any, collections::HashSet, sync::Arc};
+use std::{
+    any::Any,
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use hashlink::LruCache;
 use parking_lot::Mutex;
@@ -21,8 +25,15 @@ pub(super) const ACCOUNT: &str = "account";
 
 pub struct Cache {
     state: Mutex<State>,
-    /// The rows that the open transaction has changed.
-    changing: Arc<Mutex<Changed>>,
+    changing: Arc<Mutex<Changing>>,
+}
+
+/// What the open transaction has done.
+#[derive(Default)]
+struct Changing {
+    rows: Changed,
+    /// The values that its rows have once it is committed, as far as their writers have said.
+    written: HashMap<String, Value>,
 }
 
 struct State {
@@ -51,15 +62,17 @@ impl Changed {
 impl Cache {
     /// Triggers tell it of the writer's changes, so that no statement can forget to.
     pub fn watching(writer: &Connection) -> rusqlite::Result<Self> {
-        let changing = Arc::<Mutex<Changed>>::default();
+        let changing = Arc::<Mutex<Changing>>::default();
         let shared = std::panic::AssertUnwindSafe(changing.clone());
         writer.create_scalar_function("note_change", 2, FunctionFlags::SQLITE_UTF8, move |call| {
-            let mut changed = shared.lock();
+            let Changing { rows, written } = &mut *shared.lock();
             // A row whose key is not text cannot have been cached.
             if let (Ok(kind), Ok(id), false) =
-                (call.get_raw(0).as_str(), call.get_raw(1).as_str(), changed.is_everything())
+                (call.get_raw(0).as_str(), call.get_raw(1).as_str(), rows.is_everything())
             {
-                changed.0.insert(row_name(kind, id));
+                let name = row_name(kind, id);
+                written.remove(&name);
+                rows.0.insert(name);
             }
             Ok(true)
         })?;
@@ -100,6 +113,21 @@ impl Cache {
         Ok(value)
     }
 
+    /// Saves the next read of a row that the open transaction has just written.
+    pub fn note_written<T: Any + Send + Sync>(&self, (kind, id): (&str, &str), value: T, bytes: usize) {
+        let mut changing = self.changing.lock();
+        if bytes <= MAX_BYTES_OF_A_VALUE && !changing.rows.is_everything() {
+            changing
+                .written
+                .insert(row_name(kind, id), Value { value: Arc::new(value), bytes: bytes + OVERHEAD_BYTES });
+        }
+    }
+
+    /// Forgets what an earlier transaction has done before it was rolled back.
+    pub fn begin(&self) {
+        *self.changing.lock() = Changing::default();
+    }
+
     /// For a row that has been found damaged, so that every read reports that.
     pub fn forget(&self, row: &RowName) {
         let name = match row {
@@ -111,8 +139,9 @@ impl Cache {
     }
 
     /// No value from before the commit is used once it has begun.
-    pub fn around_commit<T>(&self, commit: impl FnOnce() -> T) -> T {
-        let (changed, mut state) = (std::mem::take(&mut *self.changing.lock()), self.state.lock());
+    pub fn around_commit<E>(&self, commit: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
+        let Changing { rows: changed, written } = std::mem::take(&mut *self.changing.lock());
+        let mut state = self.state.lock();
         let mut outdated = Vec::from_iter(changed.0.iter().filter_map(|name| state.rows.remove(name)));
         if changed.is_everything() {
             outdated.extend(state.rows.drain().map(|(_, values)| values));
@@ -121,7 +150,11 @@ impl Cache {
         (state.commits, state.is_committing, state.changed) = (state.commits + 1, true, changed);
         drop(state);
         let outcome = commit();
-        self.state.lock().is_committing = false;
+        let mut state = self.state.lock();
+        state.is_committing = false;
+        if outcome.is_ok() && !state.changed.is_everything() {
+            written.into_iter().for_each(|(name, value)| state.insert(name, value));
+        }
         outcome
     }
 }
@@ -185,7 +218,7 @@ mod tests {
 
         fn commit(&self, sql: &str, meanwhile: impl FnOnce()) {
             self.db.execute_batch(sql).unwrap();
-            self.cache.around_commit(meanwhile);
+            self.cache.around_commit(|| Ok::<_, ()>(()).inspect(|()| meanwhile())).unwrap();
         }
     }
 
@@ -221,6 +254,34 @@ mod tests {
         rig.commit(sql, || assert_eq!(ROWS.map(|row| rig.misses(row)), [true; 3]));
 
         assert_eq!(ROWS.map(|row| rig.misses(row)), [true, false, false]);
+    }
+
+    #[test]
+    fn a_value_that_does_not_fit_is_derived_again() {
+        let rig = Rig::new();
+        let get =
+            |wanted: u8| *rig.cache.get(ROWS[0], |known| *known >= wanted, || Ok::<_, ()>((wanted, Some(0)))).unwrap();
+        assert_eq!([2, 1, 3, 2].map(get), [2, 2, 3, 3]);
+    }
+
+    #[test]
+    fn a_written_value_is_kept_only_if_its_row_is_committed_as_it_was_then() {
+        let misses_after = |rest: fn(&Rig)| {
+            let rig = Rig::new();
+            rig.db.execute_batch("INSERT INTO accounts VALUES ('a')").unwrap();
+            rig.cache.note_written(ROWS[0], (), 0);
+            rest(&rig);
+            rig.misses(ROWS[0])
+        };
+        assert!(!misses_after(|rig| rig.commit("INSERT INTO accounts VALUES ('b')", || ())));
+
+        assert!(misses_after(|_| ()));
+        assert!(misses_after(|rig| rig.commit("UPDATE accounts SET key = key", || ())));
+        assert!(misses_after(|rig| rig.cache.around_commit(|| Err(())).unwrap_err()));
+        assert!(misses_after(|rig| {
+            rig.cache.begin();
+            rig.commit("", || ());
+        }));
     }
 
     #[test]

@@ -21,6 +21,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../sql/0001_records.sql"),
     include_str!("../../sql/0002_replicas.sql"),
     include_str!("../../sql/0003_checksums.sql"),
+    include_str!("../../sql/0004_audit_ids.sql"),
 ];
 
 pub const FORMAT: i64 = MIGRATIONS.len() as i64;
@@ -29,8 +30,11 @@ pub const FILE: &str = "claimward.db";
 /// A restore keeps the files that it replaces in this folder of the data folder, until it has finished.
 pub const RESTORING: &str = "restoring";
 
-/// The writer's page cache, in KiB. A large commit then writes each page once.
+/// The writer's page cache, in KiB.
 const PAGE_CACHE: i64 = 8192;
+
+/// A commit keeps up to this many KiB of changed pages in memory, so that a large one writes each page once.
+const CHANGED_PAGES: i64 = 32_768;
 
 /// The journal moves into the database at this many pages. A page that many commits have changed moves once.
 const CHECKPOINT_PAGES: i64 = 8192;
@@ -158,6 +162,7 @@ fn migrate(path: &Path, found: i64) -> rusqlite::Result<Connection> {
          PRAGMA journal_size_limit = 67108864; PRAGMA temp_store = MEMORY;",
     )?;
     connection.pragma_update(None, "cache_size", -PAGE_CACHE)?;
+    connection.pragma_update(None, "cache_spill", -CHANGED_PAGES)?;
     connection.pragma_update(None, "wal_autocheckpoint", CHECKPOINT_PAGES)?;
     super::checksum::register(&connection)?;
     // Only a backup is a store without a write-ahead log. It gets one when that has been noted.

@@ -7,7 +7,7 @@ use super::{
     sql::{self, execute, row, rows},
 };
 use crate::{
-    claims::{AccountKey, UnixTime},
+    claims::{AccountKey, OperatorKey, UnixTime},
     model::{Account, Version, Versioned},
 };
 
@@ -129,8 +129,30 @@ impl Store {
 
     /// Marks an account as undelivered again.
     pub async fn mark_undelivered(&self, cluster: &str, key: AccountKey, now: UnixTime) -> Result<(), StoreError> {
-        let parameters = (cluster.to_owned(), key.to_string(), now);
-        self.0.writer.commit(move |db| Ok(execute(db, &mark_where("key = ?2"), parameters)? as i64)).await.map(drop)
+        self.mark_each_undelivered(cluster, vec![key], now).await
+    }
+
+    pub async fn mark_each_undelivered(
+        &self,
+        cluster: &str,
+        keys: Vec<AccountKey>,
+        now: UnixTime,
+    ) -> Result<(), StoreError> {
+        let (sql, cluster) = (mark_where("key = ?2"), cluster.to_owned());
+        let mark = move |db: &Connection| {
+            keys.iter().try_fold(0, |_, key| execute(db, &sql, (&cluster, key.as_str(), now)).map(|_| 0))
+        };
+        self.0.writer.commit(mark).await.map(drop)
+    }
+
+    pub async fn mark_undelivered_signed_by(
+        &self,
+        cluster: &str,
+        issuer: OperatorKey,
+        now: UnixTime,
+    ) -> Result<(), StoreError> {
+        let parameters = (cluster.to_owned(), issuer.to_string(), now);
+        self.0.writer.commit(move |db| Ok(execute(db, &mark_where("issuer = ?2"), parameters)? as i64)).await.map(drop)
     }
 
     /// Marks every account that changed after a version as undelivered again, and says how many were not already.

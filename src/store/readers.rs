@@ -56,7 +56,7 @@ impl Readers {
     }
 
     /// Nothing from before the commit is used once it has begun, so no read is older than a commit that anybody has seen.
-    pub fn around_commit<T>(&self, commit: impl FnOnce() -> T) -> T {
+    pub fn around_commit<E>(&self, commit: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
         let mut state = self.state.lock();
         (state.commits, state.committing) = (state.commits + 1, true);
         state.idle.retain(end_snapshot);
@@ -92,7 +92,7 @@ mod tests {
     };
 
     async fn put(store: &Store, key: AccountKey, text: &str, expected: Option<Version>) -> Version {
-        let mut account = Account::new(key, "a", false, Source::Pushed { jwt: "source".into() });
+        let mut account = Account::new(key, "a", false, Source::pushed("source"));
         (account.served.jwt, account.served.name) = (text.into(), text.into());
         account.served.issuer = Some(OperatorSeed::generate().public());
         store.put_account(account, expected, false, Vec::new()).await.unwrap()

@@ -4,6 +4,7 @@ use rusqlite::{Connection, Row};
 
 use super::{
     RowName, Store, StoreError, accounts, audit,
+    cache::Cache,
     checksum::{ACCOUNT, RECORD, verify_account, verify_record},
     outbox,
     progress::mark_change_undelivered,
@@ -12,8 +13,11 @@ use super::{
 };
 use crate::{
     claims::UnixTime,
-    model::{Account, Change, Entry, Header, LegacyRoster, LogPosition, PROVISIONAL, Record, Version},
+    model::{Account, Change, Entry, Header, LegacyRoster, LogPosition, NotedAudit, PROVISIONAL, Record, Version},
 };
+
+/// More entries at once are a replica catching up, and nobody is about to read them.
+const MAX_CACHED: usize = 1024;
 
 /// An entry as it was read from the log.
 pub struct ReceivedEntry {
@@ -21,6 +25,8 @@ pub struct ReceivedEntry {
     pub entry: Entry,
     /// This process wrote it.
     pub is_own: bool,
+    /// Another replica has said that every server has it.
+    pub is_delivered: bool,
 }
 
 /// Where reading the store out goes on.
@@ -51,6 +57,7 @@ impl Store {
         reached: LogPosition,
         now: UnixTime,
     ) -> Result<(), StoreError> {
+        let (header, readers) = (header.clone(), self.0.readers.clone());
         let base = header.base;
         let write = move |db: &Connection| {
             let mut news = Vec::with_capacity(arrivals.len());
@@ -64,7 +71,8 @@ impl Store {
                 }
             }
             let latest = news.last().map_or(0, |arrival| arrival.version);
-            news.into_iter().try_for_each(|arrival| write_entry(db, arrival, now))?;
+            let cache = Some(&readers.cache).filter(|_| news.len() <= MAX_CACHED);
+            news.into_iter().try_for_each(|arrival| write_entry(db, arrival, &header, cache, now))?;
             if log_position(db)?.holds.history != reached.holds.history {
                 drop_superseded(db, base)?;
             }
@@ -83,7 +91,7 @@ impl Store {
     pub async fn put_provisional(&self, change: Change) -> Result<(), StoreError> {
         let write = move |db: &Connection| {
             match (held_version(db, &change)?, change) {
-                (None, Change::Account(account)) => accounts::write_account(db, *account, PROVISIONAL)?,
+                (None, Change::Account(account)) => accounts::write_account(db, *account, PROVISIONAL, None)?,
                 (None, Change::Record(record)) => records::write_raw(db, &record, PROVISIONAL)?,
                 _ => {}
             }
@@ -105,7 +113,7 @@ impl Store {
         let write = move |db: &Connection| {
             match (change_named(db, &name), change) {
                 (Err(StoreError::Damaged(_)), Change::Account(account)) => {
-                    accounts::write_account(db, *account, version)?
+                    accounts::write_account(db, *account, version, None)?
                 }
                 (Err(StoreError::Damaged(_)), Change::Record(record)) => records::write_raw(db, &record, version)?,
                 _ => {}
@@ -122,7 +130,7 @@ impl Store {
             execute(db, "UPDATE position SET version = max(version, ?)", [position])?;
             for change in changes {
                 match change {
-                    Change::Account(account) => write_account(db, *account, next_version(db)?)?,
+                    Change::Account(account) => write_account(db, *account, next_version(db)?, None)?,
                     Change::Record(record) if record.kind == LegacyRoster::KIND => {
                         records::write_raw(db, &record, PROVISIONAL)?
                     }
@@ -251,21 +259,31 @@ fn checked_version(db: &Connection, change: &Change) -> Result<Option<Version>, 
     }
 }
 
-fn write_entry(db: &Connection, arrival: ReceivedEntry, now: UnixTime) -> Result<(), StoreError> {
+fn write_entry(
+    db: &Connection,
+    arrival: ReceivedEntry,
+    header: &Header,
+    cache: Option<&Cache>,
+    now: UnixTime,
+) -> Result<(), StoreError> {
     for (id, entry) in arrival.entry.audit_entries() {
         outbox::queue_for_change(db, &id, entry, arrival.is_own, now)?;
     }
-    let ReceivedEntry { version, entry: Entry { id, change, .. }, .. } = arrival;
+    let ReceivedEntry { version, entry: Entry { id, change, .. }, is_delivered, .. } = arrival;
     match change {
-        Change::Account(account) => write_account(db, *account, version),
+        Change::Account(account) if is_delivered => accounts::write_account(db, *account, version, None),
+        Change::Account(account) => write_account(db, *account, version, cache),
         Change::Record(record) => records::write_raw(db, &record, version),
-        Change::Audit { number, entry } => outbox::write_logged(db, &id, number.unwrap_or(version), version, &entry),
-        Change::Trim { through } => outbox::trim_logged(db, through),
+        Change::Audit { number, entry } => {
+            outbox::write_logged(db, &[NotedAudit { id, number, entry }], version, header)
+        }
+        Change::Audits(noted) => outbox::write_logged(db, &noted, version, header),
+        Change::Trim { through } => outbox::trim_logged(db, through, header),
         Change::Begin | Change::Open | Change::Barrier { .. } => Ok(()),
     }
 }
 
-fn write_account(db: &Connection, account: Account, version: Version) -> Result<(), StoreError> {
+fn write_account(db: &Connection, account: Account, version: Version, cache: Option<&Cache>) -> Result<(), StoreError> {
     let sql = "SELECT generation, served = ? FROM accounts WHERE key = ? AND cluster = ? AND version > 0";
     let held: Option<(i64, bool)> =
         row(db, sql, [&account.served.jwt, account.key.as_str(), &account.cluster], |row| Ok(row.try_into()?))?;
@@ -273,7 +291,7 @@ fn write_account(db: &Connection, account: Account, version: Version) -> Result<
     if !is_same {
         mark_change_undelivered(db, &account, version, replaced.min(account.generation - 1))?;
     }
-    accounts::write_account(db, account, version)
+    accounts::write_account(db, account, version, cache)
 }
 
 /// The log's initial entries have replaced all that this store held, but for what had expired there or was never acknowledged.

@@ -1,14 +1,21 @@
 //! Helpers for statements and rows.
 
+use std::ops::Range;
+
 use rusqlite::{Connection, Row};
 
 use super::StoreError;
 use crate::model::Version;
 
 pub(super) fn next_version(connection: &Connection) -> Result<Version, StoreError> {
+    Ok(next_versions(connection, 1)?.start)
+}
+
+pub(super) fn next_versions(connection: &Connection, count: i64) -> Result<Range<Version>, StoreError> {
     // RETURNING would make and drop a temporary table each time.
-    execute(connection, "UPDATE position SET version = version + 1", [])?;
-    Ok(connection.prepare_cached("SELECT version FROM position")?.query_one([], |row| row.get(0))?)
+    execute(connection, "UPDATE position SET version = version + ?", [count])?;
+    let last: Version = connection.prepare_cached("SELECT version FROM position")?.query_one([], |row| row.get(0))?;
+    Ok(last + 1 - count..last + 1)
 }
 
 /// Runs a query and maps each of its rows.

@@ -5,7 +5,7 @@ use super::*;
 use crate::{claims::*, config::MasterKey, model::*};
 
 fn account(cluster: &str, key: AccountKey) -> Account {
-    let mut account = Account::new(key, cluster, false, Source::Pushed { jwt: "source".into() });
+    let mut account = Account::new(key, cluster, false, Source::pushed("source"));
     account.served.jwt = "served".into();
     account.served.issuer = Some(OperatorSeed::generate().public());
     account.generation = 1;
@@ -50,6 +50,35 @@ async fn an_account_is_owed_until_its_latest_generation_is_confirmed() {
     store.flush_lazy_writes().await.unwrap();
     assert!(store.pending_delivery("a", key).unwrap().is_none());
     assert_eq!(store.delivered_through("a"), Ok(second));
+}
+
+#[tokio::test]
+async fn a_new_signature_loses_to_a_change_and_is_owed_unless_it_is_delivered() {
+    let (folder, issuer) = (TempDir::new().unwrap(), OperatorSeed::generate().public());
+    let (store, keys) = (Store::open(folder.path()).unwrap(), [(); 3].map(|()| AccountSeed::generate().public()));
+    let mut batch = Vec::new();
+    for (key, is_delivered) in keys.into_iter().zip([false, true, false]) {
+        let replaces = store.put_account(account("a", key), None, false, Vec::new()).await.unwrap();
+        store.note_delivered("a", key, 1);
+        let mut account = Account { generation: 2, ..account("a", key) };
+        (account.served.jwt, account.served.issuer) = ("signed again".into(), Some(issuer));
+        batch.push(SignedAgain { account, replaces, is_delivered });
+    }
+    let (expected, changed) = (batch[1].account.clone(), batch[2].replaces);
+    store.put_account(account("a", keys[2]), Some(changed), false, Vec::new()).await.unwrap();
+
+    assert_eq!(store.put_signed_again(batch).await, Ok(2));
+
+    assert_eq!(
+        keys.map(|key| store.served_jwt("a", key).unwrap().unwrap()),
+        ["signed again", "signed again", "served"]
+    );
+    assert_eq!(store.account("a", keys[1]).unwrap().unwrap().value, expected);
+    assert_eq!(store.account_counts("a").unwrap().signed_by(|key| key == issuer), 2);
+    let owed = || keys.map(|key| store.pending_delivery("a", key).unwrap().map(|pending| pending.observed));
+    assert_eq!(owed(), [Some(1), None, None]);
+    store.mark_undelivered_signed_by("a", issuer, 0).await.unwrap();
+    assert_eq!(owed(), [Some(1), Some(1), None]);
 }
 
 #[test]

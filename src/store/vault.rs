@@ -79,7 +79,7 @@ impl Store {
                     changed |= reseal(&context, &mut own.seed)?;
                 }
                 if changed {
-                    accounts::write_account(db, account, next_version(db)?)?;
+                    accounts::write_account(db, account, next_version(db)?, None)?;
                 }
             }
             for (id, mut record) in records::all::<Idempotency>(db)? {

@@ -23,6 +23,11 @@ const MAX_GROUP: usize = 1024;
 /// How long lazy jobs wait for a commit to share.
 const LAZY_DELAY: Duration = Duration::from_millis(100);
 
+/// Under load a group is held open for as long as each pause brings more jobs, since most of a commit's cost is the same
+/// for one job as for many.
+const GATHER_PAUSE: Duration = Duration::from_micros(500);
+const MAX_GATHER_PAUSES: usize = 6;
+
 /// How often to try a write after a failed commit. A load balancer sends none while readiness reports the fault, so
 /// nothing else would clear it.
 const PROBE_EVERY: Duration = Duration::from_secs(5);
@@ -53,7 +58,12 @@ impl Writer {
         let status = Arc::<Status>::default();
         let shared = status.clone();
         let thread = thread::spawn(move || {
-            while let Some(group) = next_group(&jobs, &shared) {
+            let mut is_busy = false;
+            while let Some(mut group) = next_group(&jobs, &shared) {
+                if is_busy {
+                    gather(&jobs, &mut group);
+                }
+                is_busy = awaited(&group) > 1;
                 commit_group(&mut connection, group, &shared, &readers);
             }
             readers.close();
@@ -143,6 +153,23 @@ fn next_group(jobs: &Receiver<Job>, status: &Status) -> Option<Vec<Job>> {
     Some(group)
 }
 
+fn gather(jobs: &Receiver<Job>, group: &mut Vec<Job>) {
+    for _ in 0..MAX_GATHER_PAUSES {
+        let before = group.len();
+        if before < MAX_GROUP {
+            thread::sleep(GATHER_PAUSE);
+            group.extend(jobs.try_iter().take(MAX_GROUP - before));
+        }
+        if awaited(&group[before..]) == 0 {
+            break;
+        }
+    }
+}
+
+fn awaited(jobs: &[Job]) -> usize {
+    jobs.iter().filter(|job| job.done.is_some()).count()
+}
+
 fn commit_group(connection: &mut Connection, group: Vec<Job>, status: &Status, readers: &Readers) {
     let (work, waiters): (Vec<_>, Vec<_>) = group.into_iter().map(|job| (job.work, job.done)).unzip();
     let changes_before = connection.total_changes();
@@ -165,6 +192,7 @@ fn commit_group(connection: &mut Connection, group: Vec<Job>, status: &Status, r
 
 fn transact(connection: &mut Connection, work: Vec<Work>, readers: &Readers) -> Result<Vec<Outcome>, StoreError> {
     readers.files.check()?;
+    readers.cache.begin();
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
     let mut outcomes = Vec::with_capacity(work.len());
     for work in work {

@@ -13,7 +13,8 @@ async fn every_key_and_variable_of_a_release_still_loads() {
     for file in files {
         let (mut rig, authority, other_port) = (Rig::prepare(Setup::plain()), Authority::generate(), Port::reserve());
         let site = rig.folder.path("site");
-        Finished::run(rig.set_up("init").arg(&site).args(["--replicas", "3"])).await.succeeded();
+        // Only its keys are used.
+        Finished::run(Ward::command().arg("init").arg(&site).args(["--replicas", "3"])).await.succeeded();
         let leaf = authority.loopback();
         rig.folder.write("site/ca.crt", authority.pem());
         rig.folder.write("site/tls.crt", leaf.certificate.pem());

@@ -173,6 +173,26 @@ async fn under_a_url_resolver_a_rotation_pushes_only_what_is_loaded(setup: Setup
     rig.api.push(&old.sign_jwt(&Account::named("too late").claims)).await.problem(422, "untrusted_issuer");
 }
 
+on!(a_server_that_loads_accounts_during_a_rotation_ends_with_the_new_signatures: one_url);
+async fn a_server_that_loads_accounts_during_a_rotation_ends_with_the_new_signatures(setup: Setup) {
+    let mut rig = Rig::start(setup).await;
+    let accounts = many_accounts(&rig, 600).await;
+    trust_new_key(&mut rig).await;
+
+    rig.nats.write_files();
+    rig.status_when(|status| !status["rotation"].is_null()).await;
+    // The rotation comes to these last.
+    let last = &accounts[500..];
+    for account in last {
+        rig.nats.assert_admits(&account.user()).await;
+    }
+    rotated(&rig).await;
+
+    for account in last {
+        assert_eq!(rig.nats[0].loaded(&account.id).await.unwrap(), rig.stored(&account.id).await);
+    }
+}
+
 #[tokio::test]
 async fn while_a_rotation_waits_revocations_are_signed_with_the_old_key_if_there_is_one() {
     let mut rig = Rig::start(Setup::one_full(Version::Newest).impatient()).await;

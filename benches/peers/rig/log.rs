@@ -2,7 +2,12 @@
 
 use async_nats::{
     ConnectOptions,
-    jetstream::{self, Context, consumer::pull::OrderedConfig, stream::Config},
+    jetstream::{
+        self, Context,
+        consumer::pull::{Ordered, OrderedConfig},
+        message::PublishMessage,
+        stream::Config,
+    },
 };
 use futures_util::TryStreamExt;
 
@@ -24,16 +29,27 @@ impl LogClient {
         Ok(self.0.create_stream(config).await.map(drop)?)
     }
 
-    /// Only the JWT, and no audit entry.
+    /// A compare-and-set of the JWT, with no audit entry.
     pub async fn store(&self, account: &Account) -> Result {
-        Ok(self.0.publish(format!("bare.{}", account.key), account.jwt.clone()).await?.await.map(drop)?)
+        let if_new = PublishMessage::build().payload(account.jwt.clone()).expected_last_subject_sequence(0);
+        Ok(self.0.send_publish(format!("bare.{}", account.key), if_new).await?.await.map(drop)?)
+    }
+
+    /// Reads what [`Self::store`] writes, and drops it. It returns only if it fails.
+    pub async fn follow(&self) -> Result {
+        let mut messages = self.messages_of("BARE").await?;
+        while messages.try_next().await?.is_some() {}
+        Err("the consumer has ended".into())
     }
 
     /// Reads claimward's log to its end, and drops it.
     pub async fn read_through(&self) -> Result {
-        let consumer = self.0.get_stream("CLAIMWARD").await?.create_consumer(OrderedConfig::default()).await?;
-        let mut messages = consumer.messages().await?;
+        let mut messages = self.messages_of("CLAIMWARD").await?;
         while messages.try_next().await?.ok_or("the consumer has ended")?.info()?.pending > 0 {}
         Ok(())
+    }
+
+    async fn messages_of(&self, stream: &str) -> Result<Ordered> {
+        Ok(self.0.get_stream(stream).await?.create_consumer(OrderedConfig::default()).await?.messages().await?)
     }
 }

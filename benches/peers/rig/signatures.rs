@@ -26,6 +26,6 @@ pub fn cost(verified: &[usize], signed: &[usize]) -> Result<f64> {
     Ok(micros(thread_cpu()? - before) / f64::from(REPEATS))
 }
 
-fn thread_cpu() -> Result<Duration> {
+pub fn thread_cpu() -> Result<Duration> {
     Ok(clock_gettime(ClockId::ThreadCPUTime).try_into()?)
 }

@@ -8,6 +8,7 @@ use crate::{
     Options, Result,
     report::{Goal, Table},
     rig::{
+        bare::Program,
         keys::{self, Account, Key},
         load::{CPU, SERVER_CPU, Turn, Until, any_of, drive},
         nats::{Guest, System},
@@ -28,7 +29,11 @@ const SIGNED: [usize; 2] = [600, 1400];
 
 const CACHED: &str = "Go, keys cached";
 const STOCK: &str = "Go";
+const RESPONDER: &str = "a responder that only signs";
 const BARE: &str = "bare signatures";
+
+/// A claimward that answers no callout still reads the server's events about each connection.
+const EVENTS_CPU: &str = "CPU µs of the claimward beside it";
 
 pub async fn measure(options: &Options) -> Result {
     for sealed in [false, true] {
@@ -37,6 +42,7 @@ pub async fn measure(options: &Options) -> Result {
             sides.push((CACHED, Side::go(Site::new(options, 1)?, binary, sealed, true).await?));
             sides.push((STOCK, Side::go(Site::new(options, 2)?, binary, sealed, false).await?));
         }
+        sides.push((RESPONDER, Side::bare(Site::new(options, 3)?, sealed).await?));
         for (_, side) in &sides {
             side.check().await?;
         }
@@ -53,6 +59,9 @@ pub async fn measure(options: &Options) -> Result {
             (table.get("claimward", CPU) / table.get(peer, CPU))
                 .judge(&format!("callout {xkey} xkey: CPU / {peer}"), goal);
         }
+        for peer in [CACHED, BARE] {
+            (table.get(RESPONDER, CPU) / table.get(peer, CPU)).judge(&format!("{RESPONDER}: CPU / {peer}"), Goal::None);
+        }
     }
     Ok(())
 }
@@ -61,7 +70,7 @@ struct Side<'a> {
     site: Site<'a>,
     running: Running,
     /// Beside it, claimward only serves the server's lookups.
-    go: Option<Process>,
+    responder: Option<Process>,
     /// What each login's client sends as CONNECT.
     logins: Vec<String>,
 }
@@ -81,19 +90,31 @@ impl<'a> Side<'a> {
             let login = api.call("PUT", &format!("/v1/logins/login-{number}"), body).await?;
             logins.push(connect(login["token"].as_str().ok_or("a new login has no token")?));
         }
-        Ok(Self { site, running, go: None, logins })
+        Ok(Self { site, running, responder: None, logins })
     }
 
-    async fn go(mut site: Site<'a>, binary: &Path, sealed: bool, cached: bool) -> Result<Self> {
+    async fn go(site: Site<'a>, binary: &Path, sealed: bool, cached: bool) -> Result<Self> {
+        let mut side = Self::with_files(site, sealed).await?;
+        let mut command = Command::new(binary);
+        command.args([format!("-url={}", side.site.url()), format!("-xkey={sealed}"), format!("-cache={cached}")]);
+        let responder = Process::start(&mut command, &side.site.folder, "responder", &[])?;
+        side.responder.insert(responder).until_logged("answering").await?;
+        Ok(side)
+    }
+
+    async fn bare(site: Site<'a>, sealed: bool) -> Result<Self> {
+        let side = Self::with_files(site, sealed).await?;
+        let responder = Program::Responder { url: side.site.url(), sealed }.start(&side.site).await?;
+        Ok(Self { responder: Some(responder), ..side })
+    }
+
+    /// For a responder that has its tokens and keys in files.
+    async fn with_files(mut site: Site<'a>, sealed: bool) -> Result<Self> {
         let running = run(&mut site, sealed).await?;
         let tokens: Vec<String> = (0..LOGINS).map(|number| format!("{number:047}")).collect();
         site.write("tokens", tokens.join("\n"))?;
         site.write("tenant.nk", Key::account(TENANT).seed())?;
-        let mut command = Command::new(binary);
-        command.args([format!("-url={}", site.url()), format!("-xkey={sealed}"), format!("-cache={cached}")]);
-        let mut go = Process::start(&mut command, &site.folder, "responder", &[])?;
-        go.until_logged("answering").await?;
-        Ok(Self { site, running, go: Some(go), logins: tokens.iter().map(|token| connect(token)).collect() })
+        Ok(Self { site, running, responder: None, logins: tokens.iter().map(|token| connect(token)).collect() })
     }
 
     /// That it is the responder who decides, and that a login ends up in the tenant's account.
@@ -107,8 +128,9 @@ impl<'a> Side<'a> {
     }
 
     async fn turn(&self, until: Until) -> Result<Turn> {
-        let watched =
-            [(CPU, self.go.as_ref().unwrap_or(&self.running.claimward)), (SERVER_CPU, &self.running.servers[0])];
+        let Running { claimward, servers } = &self.running;
+        let mut watched = vec![(CPU, self.responder.as_ref().unwrap_or(claimward)), (SERVER_CPU, &servers[0])];
+        watched.extend(self.responder.iter().map(|_| (EVENTS_CPU, claimward)));
         drive(vec![(); IN_FLIGHT], until, &watched, async |(), _| self.enter().await.map(drop)).await
     }
 

@@ -1,6 +1,6 @@
 //! Lookups of random accounts. Every answer is compared with the JWT that was stored.
 
-use std::{env, process::Command};
+use std::process::Command;
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
@@ -9,7 +9,7 @@ use crate::{
     Options, Result,
     report::{Goal, Table},
     rig::{
-        bare,
+        bare::{self, Program},
         http::Http,
         keys::Account,
         load::{CPU, Turn, Until, any_of, drive},
@@ -23,7 +23,7 @@ use crate::{
 const IN_FLIGHT: usize = 32;
 
 const BARE: &str = "bare hyper";
-const READING: &str = "bare hyper that reads one page";
+const QUERYING: &str = "bare hyper and one query of SQLite";
 const FULL: &str = "`full` resolver";
 const ACCOUNT_SERVER: &str = "nats-account-server";
 
@@ -36,26 +36,28 @@ pub async fn measure(options: &Options) -> Result {
         (Site::on_store(options, &store)?, Site::new(options, 1)?, Site::new(options, 2)?, Site::new(options, 3)?);
     let server = full.run_servers(1, Resolver::Full(&directory)).await?;
     let system = System::connect(full.nats_port(0)).await?;
-    let hyper = listen(&plain, "hyper", Command::new(env::current_exe()?).env(bare::ADDRESS, address(&plain))).await?;
-    let (reading, mut command) = (Site::new(options, 4)?, Command::new(env::current_exe()?));
-    command.env(bare::ADDRESS, address(&reading)).env(bare::FILE, store.join("claimward.db"));
-    let reader = listen(&reading, "hyper", &mut command).await?;
+    let hyper = Program::FixedLookups { port: plain.resolver_port() }.start(&plain).await?;
+    let (querying, database) = (Site::new(options, 4)?, store.join("claimward.db"));
+    let sqlite = Program::StoredLookups { port: querying.resolver_port(), database }.start(&querying).await?;
     let account_server = match &options.account_server {
         Some(binary) => {
             let mut command = Command::new(binary);
-            command.args(["-hp", &address(&legacy), "-operator", "operator.jwt", "-dir"]).arg(&directory);
-            Some(listen(&legacy, ACCOUNT_SERVER, &mut command).await?)
+            let port = legacy.resolver_port();
+            command.args(["-hp", &format!("127.0.0.1:{port}"), "-operator", "operator.jwt", "-dir"]).arg(&directory);
+            let mut process = Process::start(&mut command, &legacy.folder, ACCOUNT_SERVER, &[port])?;
+            process.until(async || Http::connect(port).await).await?;
+            Some(process)
         }
         None => None,
     };
     let running = ours.run(1).await?;
 
     let title = format!("Lookups of random keys: {} accounts, {} in the peers' directory", many.len(), few.len());
-    let (mut table, fixed, until) = (Table::new(title), bare::body(), Until::Elapsed(options.turn()));
+    let (mut table, fixed, until) = (Table::new(title), bare::fixed_body(), Until::Elapsed(options.turn()));
     for _ in 0..options.rounds {
         table.add("claimward", over_http(&ours, &running.claimward, until, &many, None).await?.figures());
         table.add(BARE, over_http(&plain, &hyper, until, &many, Some(&fixed)).await?.figures());
-        table.add(READING, over_http(&reading, &reader, until, &many, Some(&fixed)).await?.figures());
+        table.add(QUERYING, over_http(&querying, &sqlite, until, &many, None).await?.figures());
         let over_nats = async |system: &mut &System, _| {
             let account = any_of(&few);
             check(&system.look_up(&account.key).await?, &account.jwt)
@@ -70,7 +72,7 @@ pub async fn measure(options: &Options) -> Result {
     for (peer, goal) in [(BARE, Goal::AtMost(1.5)), (FULL, Goal::None), (ACCOUNT_SERVER, Goal::None)] {
         (table.get("claimward", CPU) / table.get(peer, CPU)).judge(&format!("lookup: CPU / {peer}"), goal);
     }
-    (table.get(READING, CPU) / table.get(BARE, CPU)).judge(&format!("{READING}: CPU / {BARE}"), Goal::None);
+    (table.get(QUERYING, CPU) / table.get(BARE, CPU)).judge(&format!("{QUERYING}: CPU / {BARE}"), Goal::None);
     running.claimward.stop()
 }
 
@@ -91,14 +93,4 @@ async fn over_http(
 
 pub fn check(answer: &[u8], expected: &[u8]) -> Result {
     ensure(answer == expected, "a lookup was answered with something else than the account's JWT")
-}
-
-async fn listen(site: &Site<'_>, name: &str, command: &mut Command) -> Result<Process> {
-    let mut process = Process::start(command, &site.folder, name, &[site.resolver_port()])?;
-    process.until(async || Http::connect(site.resolver_port()).await).await?;
-    Ok(process)
-}
-
-fn address(site: &Site) -> String {
-    format!("127.0.0.1:{}", site.resolver_port())
 }

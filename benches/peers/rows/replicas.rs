@@ -1,13 +1,16 @@
 //! Pushes through three replicas, beside three `full` servers. Each counts once all three have confirmed it.
 
+use std::slice::from_ref;
+
 use futures_util::future::try_join_all;
 
 use crate::{
     Options, Result,
     report::{Goal, Table},
     rig::{
+        bare::Program,
         keys::Account,
-        load::{CPU, RATE, SERVER_CPU, Until, drive},
+        load::{CPU, RATE, SERVER_CPU, Turn, Until, drive},
         log::LogClient,
         nats::System,
         pods::Pods,
@@ -21,7 +24,7 @@ const IN_FLIGHT: usize = 32;
 
 const REPLICAS: &str = "three replicas";
 const SINGLE: &str = "one claimward, three servers";
-const CEILING: &str = "one write to JetStream and a push, by a client that does no work";
+const FORWARDERS: &str = "three sidecars that share a log and forward, and keep no store";
 const FULL: &str = "three `full` servers, no fsync";
 
 pub async fn measure(options: &Options) -> Result {
@@ -35,43 +38,43 @@ pub async fn measure(options: &Options) -> Result {
     let until = Until::Done(options.pushes);
     for round in 0..options.rounds {
         let accounts: Vec<_> = (round * options.pushes..).take(options.pushes).map(Account::numbered).collect();
-        let push = async |api: &mut _, number: usize| prepared::push(api, &accounts[number], 3).await;
-        let of_servers = |servers| <[_]>::iter(servers).map(|server| (SERVER_CPU, server));
-
-        let clients = try_join_all(pods.sites.iter().cycle().take(IN_FLIGHT).map(Site::api)).await?;
-        let watched = Vec::from_iter(pods.replicas.iter().map(|it| (CPU, it)).chain(of_servers(&pods.servers)));
-        table.add(REPLICAS, drive(clients, until, &watched, push).await?.figures());
-
-        let clients = try_join_all((0..IN_FLIGHT).map(|_| single.api())).await?;
-        let watched = Vec::from_iter([(CPU, &running.claimward)].into_iter().chain(of_servers(&running.servers)));
-        table.add(SINGLE, drive(clients, until, &watched, push).await?.figures());
+        table.add(REPLICAS, through(&pods.sites, &pods.replicas, &pods.servers, &accounts).await?.figures());
+        let turn = through(from_ref(&single), from_ref(&running.claimward), &running.servers, &accounts);
+        table.add(SINGLE, turn.await?.figures());
 
         let clients = try_join_all((0..IN_FLIGHT).map(|_| system.replies())).await?;
         let push = async |replies: &mut _, number: usize| system.push_to_all(&accounts[number], 3, replies).await;
-        table.add(FULL, drive(clients, until, &Vec::from_iter(of_servers(&full_servers)), push).await?.figures());
+        let watched = Vec::from_iter(full_servers.iter().map(|server| (SERVER_CPU, server)));
+        table.add(FULL, drive(clients, until, &watched, push).await?.figures());
     }
 
     // Last, since the replicas would take these pushes in.
     let Pods { sites, replicas, servers } = pods;
-    let (log, system) =
-        (LogClient::connect(sites[0].nats_port(0)).await?, System::connect(sites[0].nats_port(0)).await?);
-    log.create_stream().await?;
+    LogClient::connect(sites[0].nats_port(0)).await?.create_stream().await?;
     replicas.into_iter().try_for_each(Process::stop)?;
+    let start = async |site: &Site| {
+        Program::Forwarder { port: site.api_port(), nats_port: site.nats_port(0), servers: 3, has_log: true }
+            .start(site)
+            .await
+    };
+    let forwarders = try_join_all(sites.iter().map(start)).await?;
     for round in options.rounds..2 * options.rounds {
         let accounts: Vec<_> = (round * options.pushes..).take(options.pushes).map(Account::numbered).collect();
-        let push = async |replies: &mut _, number: usize| {
-            log.store(&accounts[number]).await?;
-            system.push_to_all(&accounts[number], 3, replies).await
-        };
-        let clients = try_join_all((0..IN_FLIGHT).map(|_| system.replies())).await?;
-        let watched = Vec::from_iter(servers.iter().map(|server| (SERVER_CPU, server)));
-        table.add(CEILING, drive(clients, until, &watched, push).await?.figures());
+        table.add(FORWARDERS, through(&sites, &forwarders, &servers, &accounts).await?.figures());
     }
     table.print();
     let ratio = |peer| table.get(REPLICAS, RATE) / table.get(peer, RATE);
     ratio(FULL).judge("pushes, three replicas: rate / three `full` servers", Goal::AtLeast(1.0));
     ratio(SINGLE).judge("pushes, three replicas: rate / one claimward", Goal::None);
-    (table.get(CEILING, RATE) / table.get(FULL, RATE))
-        .judge(&format!("{CEILING}: rate / three `full` servers"), Goal::None);
+    (table.get(FORWARDERS, RATE) / table.get(FULL, RATE))
+        .judge(&format!("{FORWARDERS}: rate / three `full` servers"), Goal::None);
     Ok(())
+}
+
+/// Spreads the requests over the sidecars.
+async fn through(sites: &[Site<'_>], sidecars: &[Process], servers: &[Process], accounts: &[Account]) -> Result<Turn> {
+    let clients = try_join_all(sites.iter().cycle().take(IN_FLIGHT).map(Site::api)).await?;
+    let watched = Vec::from_iter(sidecars.iter().map(|it| (CPU, it)).chain(servers.iter().map(|it| (SERVER_CPU, it))));
+    let push = async |api: &mut _, number: usize| prepared::push(api, &accounts[number], 3).await;
+    drive(clients, Until::Done(accounts.len()), &watched, push).await
 }

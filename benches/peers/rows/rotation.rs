@@ -7,13 +7,17 @@ use std::{
 
 use futures_util::future::try_join_all;
 use rustix::process::Signal;
-use tokio::time::{interval_at, sleep};
+use tokio::{
+    task::spawn_blocking,
+    time::{interval_at, sleep},
+};
 
 use crate::{
     Options, Result,
     claims::{AccountClaims, Jwt},
     report::{Goal, Table, quantile},
     rig::{
+        bare::sqlite,
         http::Http,
         keys::{Account, Key},
         load::{CPU, P99, Until, any_of, drive, micros, millis},
@@ -33,6 +37,8 @@ const CLIENTS: u32 = 50;
 const CHECKED: usize = 2000;
 
 const BARE: &str = "bare signature";
+const REWRITE: &str = "signing and rewriting each row, and nothing else";
+const BESIDE_REWRITE: &str = "lookups beside that, in another process";
 const BEFORE: &str = "lookups before";
 const DURING: &str = "lookups meanwhile";
 
@@ -49,6 +55,16 @@ pub async fn measure(options: &Options) -> Result {
             Ok(())
         });
         let quiet = quiet.await?;
+
+        let spare = Site::new(options, 1)?;
+        spare.copy_store(&store)?;
+        let (database, rewrite_cpu) = (spare.folder.join("data/claimward.db"), Cell::new(Duration::ZERO));
+        let beside = with_lookups(&site, &running.claimward, &accounts, async {
+            rewrite_cpu.set(spawn_blocking(move || sqlite::sign_and_rewrite(&database)).await??);
+            Ok(())
+        });
+        let beside = beside.await?;
+
         let busy = with_lookups(&site, &running.claimward, &accounts, rotate(&site, &running.claimward)).await?;
         check_signatures(&site, &accounts).await?;
 
@@ -56,14 +72,19 @@ pub async fn measure(options: &Options) -> Result {
         let each = (micros(busy.cpu) - lookups) / accounts.len() as f64;
         let seconds = busy.elapsed.as_secs_f64();
         table.add("claimward", [(CPU, each), ("seconds", seconds), ("peak MB", running.claimward.peak_megabytes()?)]);
+        let each = micros(rewrite_cpu.get()) / accounts.len() as f64;
+        table.add(REWRITE, [(CPU, each), ("seconds", beside.elapsed.as_secs_f64())]);
         table.add(BARE, [(CPU, signatures::cost(&[], &[accounts[0].jwt.len()])?)]);
-        for (name, period) in [(BEFORE, quiet), (DURING, busy)] {
+        for (name, period) in [(BEFORE, quiet), (DURING, busy), (BESIDE_REWRITE, beside)] {
             table.add(name, [("median ms", quantile(&period.lookups, 0.5)), (P99, quantile(&period.lookups, 0.99))]);
         }
     }
     table.print();
     (table.get("claimward", CPU) / table.get(BARE, CPU)).judge("rotation: CPU / bare signature", Goal::AtMost(3.0));
     (table.get(DURING, P99) / table.get(BEFORE, P99)).judge("rotation: lookups' p99 / before", Goal::AtMost(2.0));
+    (table.get(REWRITE, CPU) / table.get(BARE, CPU)).judge(&format!("{REWRITE}: CPU / {BARE}"), Goal::None);
+    (table.get(BESIDE_REWRITE, P99) / table.get(BEFORE, P99))
+        .judge(&format!("{BESIDE_REWRITE}: p99 / before"), Goal::None);
     Ok(())
 }
 

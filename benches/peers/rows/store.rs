@@ -6,6 +6,7 @@ use crate::{
     Options, Result,
     report::{Goal, Table},
     rig::{
+        bare::sqlite,
         http::Http,
         load::{CPU, any_of, micros},
         log::LogClient,
@@ -19,6 +20,7 @@ use crate::{
 
 const COPY: &str = "copying the store";
 const READER: &str = "reading the log, by a client that does no work";
+const INSERTS: &str = "inserting the rows, by SQLite alone";
 const REPLICA: &str = "a new replica";
 
 pub async fn measure(options: &Options) -> Result {
@@ -50,11 +52,17 @@ pub async fn measure(options: &Options) -> Result {
         let started = Instant::now();
         spare.copy_store(&store)?;
         table.add(COPY, [("seconds", started.elapsed().as_secs_f64())]);
+
+        let (data, started) = (spare.folder.join("data"), Instant::now());
+        sqlite::insert_rows(&data.join("claimward.db"), &data.join("inserted.db"))?;
+        table.add(INSERTS, [("seconds", started.elapsed().as_secs_f64())]);
     }
     table.print();
     table.get("claimward", "kB each").judge("disk: kB for each account", Goal::AtMost(2.0));
     (table.get(REPLICA, "seconds") / table.get(COPY, "seconds"))
         .judge("new replica: time / copying the store", Goal::AtMost(5.0));
-    (table.get(READER, "seconds") / table.get(COPY, "seconds")).judge(&format!("{READER}: time / copying"), Goal::None);
+    for part in [READER, INSERTS] {
+        (table.get(part, "seconds") / table.get(COPY, "seconds")).judge(&format!("{part}: time / copying"), Goal::None);
+    }
     Ok(())
 }

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     claims::UnixTime,
     clock,
-    log::ids::random_id,
+    log::ids::{random_id, rising_id},
     model::{AuditEntry, Change, Entry},
     store::Store,
 };
@@ -49,7 +49,7 @@ impl AuditQueue {
 
     /// The entry waits in the store until there is a quorum.
     pub fn note(&self, entry: AuditEntry) {
-        self.note_as(random_id(), entry);
+        self.note_as(rising_id(), entry);
     }
 
     /// However many replicas note an id, the trail has it once.
@@ -82,19 +82,16 @@ impl AuditQueue {
         self.store.flush_lazy_writes().await?;
         let mut after = 0;
         loop {
-            let due = self.store.outbox(clock::now(), after, AT_ONCE)?;
-            let Some((last, _)) = due.last() else { return Ok(()) };
+            let (rows, due): (Vec<_>, Vec<_>) = self.store.outbox(clock::now(), after, AT_ONCE)?.into_iter().unzip();
+            let Some(last) = rows.last() else { return Ok(()) };
             if self.progress.is_filled_beyond(NEW_ENTRIES_UP_TO) {
                 return Err(LogError::Unready("it is full; raise replication.max_bytes".into()));
             }
             after = *last;
             // They leave in this order, over one connection.
-            for (sent, (_, entry)) in
-                join_all(due.iter().map(|(_, entry)| log.add_once(entry))).await.into_iter().zip(due.iter())
-            {
-                sent?;
-                self.store.remove_from_outbox(entry.id.clone());
-            }
+            let sent = join_all(log.pack(&due).iter().map(|entry| log.add_once(entry))).await;
+            sent.into_iter().collect::<Result<(), _>>()?;
+            self.store.remove_from_outbox(due);
         }
     }
 

@@ -11,9 +11,9 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use super::{audit::AuditQueue, progress::Progress, stream::LogStream};
+use super::{audit::AuditQueue, next_write::NextWrite, progress::Progress, stream::LogStream};
 use crate::{
-    log::ids::random_id,
+    log::ids::rising_id,
     model::{AuditEntry, Change, Code, Entry, Failure, HistoryVersion, Version},
     nats::JetStreamError,
     store::Store,
@@ -26,6 +26,7 @@ const NEW_RECORDS_UP_TO: f64 = 0.9;
 
 pub struct Writer {
     pub(super) pending: PendingWrites,
+    pub(super) next_write: NextWrite,
     store: Store,
     progress: Arc<Progress>,
     audit: Arc<AuditQueue>,
@@ -100,7 +101,7 @@ impl Drop for Waiting<'_> {
 
 impl Writer {
     pub(super) fn new(store: Store, progress: Arc<Progress>, audit: Arc<AuditQueue>) -> Self {
-        Self { pending: PendingWrites::default(), store, progress, audit }
+        Self { pending: PendingWrites::default(), next_write: NextWrite::default(), store, progress, audit }
     }
 
     /// Says whether the record still had the expected version, and so was written. Either way the store then has the
@@ -115,7 +116,7 @@ impl Writer {
         let log = self.progress.current_log(None, deadline).await?;
         let replaces = expected.filter(|&version| version > log.header.base);
         let mut audit = audit.into_iter();
-        let entry = Entry { id: random_id(), replaces, change, audit: audit.next(), more_audit: audit.collect() };
+        let entry = Entry { id: rising_id(), replaces, change, audit: audit.next(), more_audit: audit.collect() };
         let payload = log.encode(&entry);
         self.check_room(&log, &entry, payload.len())?;
 
@@ -132,7 +133,14 @@ impl Writer {
                 self.progress.session().map_or_else(|| log.stream.clone(), |session| self.progress.stream(session));
             let sent =
                 stream.publish(LogStream::subject(&log.header, &entry.subject()), Some(sequence), payload.clone());
-            match timeout_at(deadline, sent).await {
+            let watcher = self.next_write.claim();
+            let outcome = timeout_at(deadline, sent).await;
+            if let (Some(watcher), Ok(Ok(sequence))) = (watcher, &outcome) {
+                let (history, version) = (log.header.history.clone(), log.header.base + sequence);
+                // One who has given up needs no answer.
+                watcher.send(HistoryVersion { history, version }).ok();
+            }
+            match outcome {
                 Ok(Ok(sequence)) => break Successor::Ours(log.header.base + sequence),
                 // Another replica has removed an expired record that this one still has.
                 Ok(Err(error)) if error.is_subject_empty() && entry.change.may_be_pruned() => sequence = 0,

@@ -35,6 +35,9 @@ const INSPECT_EVERY: Duration = Duration::from_secs(2);
 /// The other replicas wait this much longer for a barrier than the lease holder, so that one serves them all.
 const HOLDERS_HEAD_START: Duration = Duration::from_secs(1);
 
+/// The requests that have waited for a barrier mostly write within this, and such a write serves as the next barrier.
+const WRITES_FOLLOW_WITHIN: Duration = Duration::from_millis(5);
+
 pub(super) struct Follower<'a> {
     pub store: &'a Store,
     pub progress: &'a Progress,
@@ -137,7 +140,9 @@ impl Follower<'_> {
         let (mut is_whole, mut complete, mut latest, stored_before) = (false, 0, previous, self.store.position()?);
         loop {
             let (mut arrivals, before, mut growth) = (Vec::new(), place.clone(), 0);
-            for delivered in reader.next().await? {
+            let batch = reader.next().await?;
+            let delivered_through = self.peers.delivered_through(history);
+            for delivered in batch {
                 let (version, entry) = (base + delivered.stored.sequence, decode(&delivered.stored)?);
                 if version <= previous {
                     return Err(LogError::Unreachable("its consumer has gone back".into()));
@@ -159,13 +164,17 @@ impl Follower<'_> {
                 }
                 if !matches!(entry.change, Change::Barrier { .. }) {
                     growth += if entry.replaces.is_none() { delivered.stored.payload.len() as u64 } else { 0 };
-                    arrivals.push(ReceivedEntry { is_own: self.writer.pending.tell(version, &entry), version, entry });
+                    let is_own = self.writer.pending.tell(version, &entry);
+                    arrivals.push(ReceivedEntry { is_own, is_delivered: version <= delivered_through, version, entry });
                 }
             }
             place.following =
                 Some(Following { history: history.clone(), last: last.clone(), last_change: Some(last_change) });
             // Before the store shows them, so that no question names an earlier version than its asker has read.
-            self.progress.state.send_modify(|state| (state.latest, state.read_at) = (latest, Instant::now()));
+            self.progress.state.send_if_modified(|state| {
+                (state.latest, state.read_at) = (latest, Instant::now());
+                false
+            });
             let has_records = arrivals.iter().any(|arrival| arrival.entry.change.is_record());
             let newest = arrivals.last().map_or(0, |arrival| arrival.version);
             if !arrivals.is_empty() || place != before {
@@ -200,10 +209,14 @@ impl Follower<'_> {
 
     /// No read proves that a replica has caught up. Reading its own write does.
     async fn keep_confirming(&self, log: &LogStream) -> Result<Infallible, LogError> {
+        let mut writes_due_by = Instant::now();
         loop {
             let (sent_at, before) = (Instant::now(), self.progress.state.borrow().complete);
             let others = self.peers.in_touch();
-            let version = log.append(&self.barrier()).await?;
+            let version = match self.writer.next_write.wait(writes_due_by).await {
+                Some(written) if written.history == log.header.history => written.version,
+                _ => log.append(&self.barrier()).await?,
+            };
             if version <= before {
                 return Err(LogError::Unreachable("the stream has gone back".into()));
             }
@@ -239,6 +252,7 @@ impl Follower<'_> {
             if was_current != self.progress.is_current_since(None) {
                 self.changes.send_replace(());
             }
+            writes_due_by = Instant::now() + WRITES_FOLLOW_WITHIN;
             self.next_barrier_due(&log.header).await;
         }
     }

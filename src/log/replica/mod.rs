@@ -3,6 +3,7 @@
 mod audit;
 mod commit;
 mod follow;
+mod next_write;
 mod peers;
 mod progress;
 mod repair;
@@ -65,7 +66,12 @@ impl Replica {
         let peers = Arc::new(Peers::new(own.server_name.clone(), instance, progress.clone()));
         let audit = Arc::new(AuditQueue::new(store.clone(), progress.clone()));
         Ok(Self {
-            rpc: Rpc { cluster: cluster.to_owned(), progress: progress.clone(), peers: peers.clone() },
+            rpc: Rpc {
+                cluster: cluster.to_owned(),
+                progress: progress.clone(),
+                peers: peers.clone(),
+                asking_applied: Arc::default(),
+            },
             seeder: Seeder { store: store.clone(), progress: progress.clone(), peers: peers.clone() },
             writer: Writer::new(store.clone(), progress.clone(), audit.clone()),
             has_given_up_waiting: AtomicBool::new(false),

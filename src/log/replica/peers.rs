@@ -14,7 +14,7 @@ use tokio::{sync::watch, time::Instant};
 use super::{progress::Progress, stream::LogError};
 use crate::{
     claims::text::scrub,
-    model::{Hello, HistoryVersion, LogPosition, Report},
+    model::{Hello, HistoryVersion, LogPosition, Report, Version},
     protocol::PeerTable,
 };
 
@@ -59,6 +59,13 @@ impl Peers {
 
     pub fn in_touch(&self) -> Vec<Hello> {
         self.table.borrow().in_touch(Instant::now()).map(|peer| peer.hello.clone()).collect()
+    }
+
+    /// The version of a history up to which some other replica has seen every change delivered.
+    pub fn delivered_through(&self, history: &str) -> Version {
+        let table = self.table.borrow();
+        let alike = table.in_touch(Instant::now()).filter(|peer| peer.hello.place.holds.history == history);
+        alike.map(|peer| peer.hello.report.delivered_through).max().unwrap_or(0)
     }
 
     /// Whether another replica is known to have, or may have, changes that this one lacks.

@@ -8,9 +8,9 @@ use std::{
 
 use futures_util::{StreamExt, stream::select};
 use tokio::{
-    sync::watch,
+    sync::{Mutex, watch},
     task::JoinSet,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep_until, timeout_at},
 };
 use tracing::{debug, warn};
 
@@ -65,6 +65,7 @@ pub struct Rpc {
     pub(super) cluster: String,
     pub(super) progress: Arc<Progress>,
     pub(super) peers: Arc<Peers>,
+    pub(super) asking_applied: Arc<Mutex<()>>,
 }
 
 impl Rpc {
@@ -127,6 +128,24 @@ impl Rpc {
         }
     }
 
+    /// Succeeds when every one of `replicas` has applied what this one has now. Callers take turns, since the answers
+    /// to one of them mostly settle it for those who wait.
+    pub async fn await_applied<T>(
+        &self,
+        deadline: Instant,
+        servers: watch::Receiver<T>,
+        replicas: impl Fn() -> BTreeSet<String>,
+    ) -> Result<(), Failure> {
+        let needed = self.progress.state.borrow().latest;
+        let _turn = timeout_at(deadline, self.asking_applied.lock()).await;
+        let inquiry = |_: &_| {
+            let mut replicas = replicas();
+            replicas.retain(|name| !self.peers.table.borrow().has_applied(name, needed));
+            Inquiry { replicas, question: Question::Applied }
+        };
+        self.ask(deadline, servers, inquiry).await.map(drop)
+    }
+
     /// Answers until the session ends. It may be dropped at any point.
     pub async fn serve<F>(&self, session: &Session, answer: impl Fn(Question, Instant) -> F + Clone + Send + 'static)
     where
@@ -169,7 +188,7 @@ impl Rpc {
                     Err(reason) => (Err(reason), None, serde_json::Value::Null),
                 };
                 let reply = Answer { replica: rpc.peers.name.clone(), outcome, verdict, body };
-                if let Err(error) = session.reply(&message, serde_json::json!(reply).to_string().into()).await {
+                if let Err(error) = session.reply(&message, encode(&reply).into()).await {
                     debug!(%error, "a replica's question could not be answered");
                 }
                 message.reply
@@ -197,11 +216,15 @@ impl Rpc {
             _ => QUESTIONS.to_owned(),
         };
         if let Some(replies) = replies
-            && let Err(error) = replies.request(subject, serde_json::json!(ask).to_string()).await
+            && let Err(error) = replies.request(subject, encode(ask)).await
         {
             debug!(%error, "the other replicas could not be asked");
         }
     }
+}
+
+fn encode(message: &impl serde::Serialize) -> String {
+    serde_json::to_string(message).expect("questions and answers have only text as keys")
 }
 
 fn subject_of(replica: &str) -> String {

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     log::ids::random_id,
-    model::{Change, Entry, Header, LogPosition},
+    model::{Change, Entry, Header, LogPosition, NotedAudit},
     nats::{Stream, StreamInfo},
     store::{Cursor, Store},
 };
@@ -98,12 +98,7 @@ impl Seeder {
 
     pub(super) async fn seed(&self, log: &LogStream) -> Result<(), LogError> {
         self.progress.stop(LogError::Unready("this replica is seeding it".into()));
-        let add = async |change: Change| {
-            let id = match &change {
-                Change::Audit { number: Some(number), .. } => number.to_string(),
-                _ => random_id(),
-            };
-            let entry = Entry::new(id, change);
+        let add = async |entry: Entry| {
             log.check_size(&entry, log.encode(&entry).len()).map_err(LogError::Unready)?;
             log.add_once(&entry).await.map_err(|error| match error.is_full() {
                 true => LogError::Unready(format!("the seed does not fit; raise replication.max_bytes ({error})")),
@@ -111,7 +106,7 @@ impl Seeder {
             })
         };
         self.resize(log).await?;
-        add(Change::Begin).await?;
+        add(Entry::new(random_id(), Change::Begin)).await?;
         let (mut cursor, mut entries) = (Cursor::default(), 0);
         loop {
             let (changes, next) = self.store.export_page(cursor, AT_ONCE).await?;
@@ -119,10 +114,19 @@ impl Seeder {
                 break;
             }
             (cursor, entries) = (next, entries + changes.len());
-            try_join_all(changes.into_iter().map(&add)).await?;
+            let (mut page, mut trail) = (Vec::new(), Vec::new());
+            for change in changes {
+                match change {
+                    Change::Audit { number: Some(number), entry } => {
+                        trail.push(NotedAudit { id: number.to_string(), number: Some(number), entry })
+                    }
+                    change => page.push(Entry::new(random_id(), change)),
+                }
+            }
+            try_join_all(page.into_iter().chain(log.pack(&trail)).map(&add)).await?;
             self.progress.state.send_modify(|state| state.advanced_at = Instant::now());
         }
-        add(Change::Open).await?;
+        add(Entry::new(random_id(), Change::Open)).await?;
         info!(entries, "seeded the log");
         Ok(())
     }

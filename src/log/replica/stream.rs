@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    model::{Code, Entry, Failure, Header, Version},
+    model::{Code, Entry, Failure, Header, NotedAudit, Version},
     nats::{JetStreamError, StoredMessage, Stream, StreamInfo},
     store::StoreError,
 };
@@ -104,6 +104,11 @@ impl LogStream {
                 outcome => return outcome.map(drop),
             }
         }
+    }
+
+    /// In order, and in as few entries as the log and `max_payload` allow.
+    pub fn pack(&self, noted: &[NotedAudit]) -> Vec<Entry> {
+        Entry::of_audits(noted, &self.header, |entry| self.check_size(entry, self.encode(entry).len()).is_ok())
     }
 
     pub fn check_size(&self, entry: &Entry, bytes: usize) -> Result<(), String> {

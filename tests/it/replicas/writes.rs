@@ -51,6 +51,28 @@ async fn any_replica_takes_writes_and_all_hold_them(setup: Setup) {
 }
 
 #[tokio::test]
+async fn a_burst_shares_entries_of_the_log_and_a_new_replica_gets_the_same_trail() {
+    const PUSHES: usize = 60;
+    let mut pods = Pods::start(Setup::three_url(Version::Newest)).await;
+
+    let accounts = join_all((0..PUSHES).map(async |n| pods.account(n % 3, &format!("account {n}")).await)).await;
+
+    let contents = pods.wait_until_equal().await;
+    for account in &accounts {
+        assert_eq!(pods.apis[0].trail(&account.id).await, ["push stored", "push delivered"]);
+    }
+    let filter = json!({"subjects_filter": "claimward.log.*.audit.>"}).to_string();
+    let info = pods.log_client().await.jetstream(&format!("$JS.API.STREAM.INFO.{STREAM}"), &filter).await;
+    assert!(info["state"]["subjects"].as_object().unwrap().len() < 2 * PUSHES, "{info}");
+
+    pods.wards[2].stop().await;
+    std::fs::remove_dir_all(pods.data(2)).unwrap();
+    pods.wards[2].start().await;
+    pods.settle().await;
+    assert!(list(&pods.wait_until_equal().await["audit"]).starts_with(list(&contents["audit"])));
+}
+
+#[tokio::test]
 async fn what_must_be_unique_is_so_across_replicas() {
     let pods = Pods::start(Setup::three_url(Version::Newest)).await;
     // Names that would be wildcards in a subject.

@@ -10,12 +10,14 @@ pub(super) fn shorten(source: &str, served: &str) -> String {
         return String::new();
     }
     let (mut longest, mut start) = (0..0, 0);
-    for (at, (one, other)) in source.bytes().zip(served.bytes()).enumerate() {
-        if one != other || !one.is_ascii() {
-            start = at + 1;
-        } else if at + 1 - start > longest.len() {
-            longest = start..at + 1;
+    let mut pairs = source.bytes().zip(served.bytes());
+    while pairs.len() > longest.len() {
+        let rest = pairs.len();
+        let run = pairs.position(|(one, other)| one != other || !one.is_ascii()).unwrap_or(rest);
+        if run > longest.len() {
+            longest = start..start + run;
         }
+        start += run + 1;
     }
     match longest.len() {
         length @ SHORTEST_RUN.. => format!("{}~{length}~{}", &source[..longest.start], &source[longest.end..]),

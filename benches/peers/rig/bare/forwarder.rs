@@ -1,0 +1,71 @@
+//! Pushes over HTTP.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use parking_lot::Mutex;
+use serde_json::json;
+
+use super::{key_in, serve_http, sqlite::Inserter};
+use crate::{
+    Result,
+    claims::Jwt,
+    rig::{
+        keys::Account,
+        log::LogClient,
+        nats::{Replies, System},
+    },
+};
+
+enum Storage {
+    Database(Inserter),
+    Log(Box<LogClient>),
+}
+
+struct Forwarder {
+    system: System,
+    storage: Storage,
+    servers: usize,
+    idle_inboxes: Mutex<Vec<Replies>>,
+    receipt: Bytes,
+}
+
+/// Each push is committed to a database, or else written to a log. That is then read too, as a replica has to.
+pub async fn serve(port: u16, nats_port: u16, servers: usize, has_log: bool) -> Result {
+    let storage = match has_log {
+        true => Storage::Log(LogClient::connect(nats_port).await?.into()),
+        false => Storage::Database(Inserter::create("bare.db".as_ref())?),
+    };
+    let receipt =
+        json!({"delivered": true, "servers": vec![json!({"outcome": "confirmed"}); servers]}).to_string().into();
+    let system = System::connect(nats_port).await?;
+    let forwarder = Arc::new(Forwarder { system, storage, servers, idle_inboxes: Mutex::default(), receipt });
+    let shared = forwarder.clone();
+    let pushes = serve_http(port, move |request| {
+        let (forwarder, key) = (shared.clone(), key_in(&request).to_owned());
+        async move { forwarder.push(Account { key, jwt: request.into_body().collect().await?.to_bytes() }).await }
+    });
+    match &forwarder.storage {
+        Storage::Log(log) => tokio::try_join!(pushes, log.follow()).map(drop),
+        Storage::Database(_) => pushes.await,
+    }
+}
+
+impl Forwarder {
+    async fn push(&self, account: Account) -> Result<Bytes> {
+        Jwt::verify(str::from_utf8(&account.jwt)?)?;
+        match &self.storage {
+            Storage::Database(inserter) => inserter.insert(account.clone()).await?,
+            Storage::Log(log) => log.store(&account).await?,
+        }
+        let idle = self.idle_inboxes.lock().pop();
+        let mut replies = match idle {
+            Some(replies) => replies,
+            None => self.system.replies().await?,
+        };
+        self.system.push_to_all(&account, self.servers, &mut replies).await?;
+        self.idle_inboxes.lock().push(replies);
+        Ok(self.receipt.clone())
+    }
+}
