@@ -70,11 +70,10 @@ impl Controller {
                     self.mark_what_was_signed(rotation.to).await?;
                     *knows_all_signed = true;
                 }
-                if !self.sign_all(rotation, |_| true, unloaded).await? {
+                if !self.sign_all(rotation, |_| true, Some(unloaded)).await? {
                     return Ok(());
                 }
                 self.end_watch(unloaded).await?;
-                self.deliverer.retry_soon();
                 *leftover = retired()?;
                 let signed_through = store.position()?;
                 while store.delivered_through(&cluster.name)? < signed_through {
@@ -90,7 +89,8 @@ impl Controller {
             }
             // A write that was checked before the rotation began, or made while a server still needed the old key.
             Phase::Finished { .. } if retired()? > *leftover => {
-                if self.sign_all(rotation, |key| record.retired_keys.contains(&key), unloaded).await? {
+                // These are all marked, since no restart would look for them in this phase.
+                if self.sign_all(rotation, |key| record.retired_keys.contains(&key), None).await? {
                     *leftover = retired()?;
                 }
             }
@@ -129,36 +129,46 @@ impl Controller {
         &self,
         rotation: Rotation,
         chosen: impl Fn(OperatorKey) -> bool,
-        unloaded: &mut Unloaded,
+        mut unloaded: Option<&mut Unloaded>,
     ) -> Result<bool, Failure> {
         let (cluster, mut after) = (self.cluster(), 0);
         while self.may_sign(rotation) {
-            if unloaded.wants_list(Instant::now()) {
+            if let Some(unloaded) = unloaded.as_deref_mut().filter(|it| it.wants_list(Instant::now())) {
                 self.compare_with_loaded(unloaded).await?;
             }
             let _turn = cluster.bulk_work.lock().await;
             let mut batch = self.services.store.not_signed_by(&cluster.name, rotation.to, after, BATCH).await?;
-            let Some(last) = batch.last() else { return Ok(true) };
+            let Some(last) = batch.last() else {
+                self.deliverer.retry_soon();
+                return Ok(true);
+            };
             after = last.version;
             batch.retain(|account| account.value.served.issuer.is_some_and(&chosen));
-            self.store_signed(sign_batch(self.deliverer.cluster.clone(), batch, rotation.to).await?, unloaded).await?;
+            let signed = sign_batch(self.deliverer.cluster.clone(), batch, rotation.to).await?;
+            self.store_signed(signed, unloaded.as_deref_mut()).await?;
         }
         Ok(false)
     }
 
     /// An account that has changed meanwhile has a later version, and so comes again in a later batch.
-    async fn store_signed(&self, signed: Vec<Versioned<Account>>, unloaded: &mut Unloaded) -> Result<(), Failure> {
+    async fn store_signed(
+        &self,
+        signed: Vec<Versioned<Account>>,
+        unloaded: Option<&mut Unloaded>,
+    ) -> Result<(), Failure> {
         let cluster = self.cluster();
         let signed = Vec::from_iter(signed.into_iter().map(|found| SignedAgain {
-            is_delivered: unloaded.covers(&found.value),
+            is_delivered: unloaded.as_ref().is_some_and(|unloaded| unloaded.covers(&found.value)),
             replaces: found.version,
             account: found.value,
         }));
         let unmarked = Vec::from_iter(signed.iter().filter(|it| it.is_delivered).map(|it| it.account.key));
         let refused = |key, error: &_| warn_of_old_signature(&cluster.name, key, error);
         cluster.metrics.resigned.inc_by(self.services.log.store_signed_again(signed, refused).await?);
-        let settled_at = cluster.lookup.settled_at(unmarked.iter().copied());
-        unloaded.watch(unmarked, settled_at.unwrap_or_else(Instant::now));
+        if let Some(unloaded) = unloaded {
+            let settled_at = cluster.lookup.settled_at(unmarked.iter().copied());
+            unloaded.watch(unmarked, settled_at.unwrap_or_else(Instant::now));
+        }
         Ok(())
     }
 

@@ -24,6 +24,7 @@ const IN_FLIGHT: usize = 32;
 
 const BARE: &str = "bare hyper";
 const QUERYING: &str = "bare hyper and one query of SQLite";
+const MAPPED: &str = "the same, with the file mapped into memory";
 const FULL: &str = "`full` resolver";
 const ACCOUNT_SERVER: &str = "nats-account-server";
 
@@ -37,8 +38,12 @@ pub async fn measure(options: &Options) -> Result {
     let server = full.run_servers(1, Resolver::Full(&directory)).await?;
     let system = System::connect(full.nats_port(0)).await?;
     let hyper = Program::FixedLookups { port: plain.resolver_port() }.start(&plain).await?;
-    let (querying, database) = (Site::new(options, 4)?, store.join("claimward.db"));
-    let sqlite = Program::StoredLookups { port: querying.resolver_port(), database }.start(&querying).await?;
+    let mut floors = Vec::new();
+    for (name, slot, is_mapped) in [(QUERYING, 4, false), (MAPPED, 5, true)] {
+        let (site, database) = (Site::new(options, slot)?, store.join("claimward.db"));
+        let process = Program::StoredLookups { port: site.resolver_port(), database, is_mapped }.start(&site).await?;
+        floors.push((name, site, process));
+    }
     let account_server = match &options.account_server {
         Some(binary) => {
             let mut command = Command::new(binary);
@@ -57,7 +62,9 @@ pub async fn measure(options: &Options) -> Result {
     for _ in 0..options.rounds {
         table.add("claimward", over_http(&ours, &running.claimward, until, &many, None).await?.figures());
         table.add(BARE, over_http(&plain, &hyper, until, &many, Some(&fixed)).await?.figures());
-        table.add(QUERYING, over_http(&querying, &sqlite, until, &many, None).await?.figures());
+        for (name, site, process) in &floors {
+            table.add(name, over_http(site, process, until, &many, None).await?.figures());
+        }
         let over_nats = async |system: &mut &System, _| {
             let account = any_of(&few);
             check(&system.look_up(&account.key).await?, &account.jwt)
@@ -72,7 +79,9 @@ pub async fn measure(options: &Options) -> Result {
     for (peer, goal) in [(BARE, Goal::AtMost(1.5)), (FULL, Goal::None), (ACCOUNT_SERVER, Goal::None)] {
         (table.get("claimward", CPU) / table.get(peer, CPU)).judge(&format!("lookup: CPU / {peer}"), goal);
     }
-    (table.get(QUERYING, CPU) / table.get(BARE, CPU)).judge(&format!("{QUERYING}: CPU / {BARE}"), Goal::None);
+    for floor in [QUERYING, MAPPED] {
+        (table.get(floor, CPU) / table.get(BARE, CPU)).judge(&format!("{floor}: CPU / {BARE}"), Goal::None);
+    }
     running.claimward.stop()
 }
 

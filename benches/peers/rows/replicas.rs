@@ -8,7 +8,7 @@ use crate::{
     Options, Result,
     report::{Goal, Table},
     rig::{
-        bare::Program,
+        bare::{Program, Storage},
         keys::Account,
         load::{CPU, RATE, SERVER_CPU, Turn, Until, drive},
         log::LogClient,
@@ -53,7 +53,7 @@ pub async fn measure(options: &Options) -> Result {
     LogClient::connect(sites[0].nats_port(0)).await?.create_stream().await?;
     replicas.into_iter().try_for_each(Process::stop)?;
     let start = async |site: &Site| {
-        Program::Forwarder { port: site.api_port(), nats_port: site.nats_port(0), servers: 3, has_log: true }
+        Program::Forwarder { port: site.api_port(), nats_port: site.nats_port(0), servers: 3, storage: Storage::Log }
             .start(site)
             .await
     };

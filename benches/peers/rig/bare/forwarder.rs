@@ -7,7 +7,7 @@ use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::{key_in, serve_http, sqlite::Inserter};
+use super::{Storage, key_in, serve_http, sqlite::Inserter};
 use crate::{
     Result,
     claims::Jwt,
@@ -18,46 +18,47 @@ use crate::{
     },
 };
 
-enum Storage {
+enum Store {
     Database(Inserter),
     Log(Box<LogClient>),
 }
 
 struct Forwarder {
     system: System,
-    storage: Storage,
+    store: Store,
     servers: usize,
     idle_inboxes: Mutex<Vec<Replies>>,
     receipt: Bytes,
 }
 
-/// Each push is committed to a database, or else written to a log. That is then read too, as a replica has to.
-pub async fn serve(port: u16, nats_port: u16, servers: usize, has_log: bool) -> Result {
-    let storage = match has_log {
-        true => Storage::Log(LogClient::connect(nats_port).await?.into()),
-        false => Storage::Database(Inserter::create("bare.db".as_ref())?),
+pub async fn serve(port: u16, nats_port: u16, servers: usize, storage: Storage) -> Result {
+    let store = match storage {
+        Storage::Log => Store::Log(LogClient::connect(nats_port).await?.into()),
+        Storage::Database { gather_for } => {
+            Store::Database(Inserter::create(format!("bare-{port}.db").as_ref(), gather_for)?)
+        }
     };
     let receipt =
         json!({"delivered": true, "servers": vec![json!({"outcome": "confirmed"}); servers]}).to_string().into();
     let system = System::connect(nats_port).await?;
-    let forwarder = Arc::new(Forwarder { system, storage, servers, idle_inboxes: Mutex::default(), receipt });
+    let forwarder = Arc::new(Forwarder { system, store, servers, idle_inboxes: Mutex::default(), receipt });
     let shared = forwarder.clone();
     let pushes = serve_http(port, move |request| {
         let (forwarder, key) = (shared.clone(), key_in(&request).to_owned());
         async move { forwarder.push(Account { key, jwt: request.into_body().collect().await?.to_bytes() }).await }
     });
-    match &forwarder.storage {
-        Storage::Log(log) => tokio::try_join!(pushes, log.follow()).map(drop),
-        Storage::Database(_) => pushes.await,
+    match &forwarder.store {
+        Store::Log(log) => tokio::try_join!(pushes, log.follow()).map(drop),
+        Store::Database(_) => pushes.await,
     }
 }
 
 impl Forwarder {
     async fn push(&self, account: Account) -> Result<Bytes> {
         Jwt::verify(str::from_utf8(&account.jwt)?)?;
-        match &self.storage {
-            Storage::Database(inserter) => inserter.insert(account.clone()).await?,
-            Storage::Log(log) => log.store(&account).await?,
+        match &self.store {
+            Store::Database(inserter) => inserter.insert(account.clone()).await?,
+            Store::Log(log) => log.store(&account).await?,
         }
         let idle = self.idle_inboxes.lock().pop();
         let mut replies = match idle {

@@ -26,12 +26,12 @@ pub async fn serve_fixed(port: u16) -> Result {
     serve_http(port, move |_| ready(Ok(body.clone()))).await
 }
 
-pub async fn serve_stored(port: u16, database: PathBuf) -> Result {
+pub async fn serve_stored(port: u16, database: PathBuf, is_mapped: bool) -> Result {
     let database = Arc::new(database);
-    serve_http(port, move |request| ready(query(&database, key_in(&request)))).await
+    serve_http(port, move |request| ready(query(&database, is_mapped, key_in(&request)))).await
 }
 
-fn query(database: &Path, key: &str) -> Result<Bytes> {
+fn query(database: &Path, is_mapped: bool, key: &str) -> Result<Bytes> {
     CONNECTION.with_borrow_mut(|connection| {
         let connection = match connection {
             Some(open) => open,
@@ -40,7 +40,10 @@ fn query(database: &Path, key: &str) -> Result<Bytes> {
                 let flags =
                     OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX | OpenFlags::SQLITE_OPEN_URI;
                 let url = url::Url::from_file_path(database).map_err(|()| "the store's path is not absolute")?;
-                connection.insert(Connection::open_with_flags(format!("{url}?immutable=1"), flags)?)
+                let opened = Connection::open_with_flags(format!("{url}?immutable=1"), flags)?;
+                // SQLite maps 2 GB at most.
+                opened.pragma_update(None, "mmap_size", if is_mapped { i64::from(i32::MAX) } else { 0 })?;
+                connection.insert(opened)
             }
         };
         let mut statement =

@@ -7,7 +7,7 @@ mod lookups;
 mod responder;
 pub mod sqlite;
 
-use std::{env, path::PathBuf, process::Command};
+use std::{env, path::PathBuf, process::Command, time::Duration};
 
 use bytes::Bytes;
 use http_body_util::Full;
@@ -30,11 +30,20 @@ pub enum Program {
     /// Answers every lookup with one JWT.
     FixedLookups { port: u16 },
     /// Answers a lookup with one query of this database, and checks nothing.
-    StoredLookups { port: u16, database: PathBuf },
+    StoredLookups { port: u16, database: PathBuf, is_mapped: bool },
     /// Verifies a pushed JWT's signature, stores it in one place, and passes it on to so many servers.
-    Forwarder { port: u16, nats_port: u16, servers: usize, has_log: bool },
+    Forwarder { port: u16, nats_port: u16, servers: usize, storage: Storage },
     /// Admits the tokens in a file.
     Responder { url: String, sealed: bool },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Storage {
+    Database {
+        gather_for: Duration,
+    },
+    /// It is read too, as a replica has to.
+    Log,
 }
 
 impl Program {
@@ -53,9 +62,11 @@ impl Program {
         runtime.enable_all().build()?.block_on(async {
             match self {
                 Self::FixedLookups { port } => lookups::serve_fixed(port).await,
-                Self::StoredLookups { port, database } => lookups::serve_stored(port, database).await,
-                Self::Forwarder { port, nats_port, servers, has_log } => {
-                    forwarder::serve(port, nats_port, servers, has_log).await
+                Self::StoredLookups { port, database, is_mapped } => {
+                    lookups::serve_stored(port, database, is_mapped).await
+                }
+                Self::Forwarder { port, nats_port, servers, storage } => {
+                    forwarder::serve(port, nats_port, servers, storage).await
                 }
                 Self::Responder { url, sealed } => responder::serve(&url, sealed).await,
             }

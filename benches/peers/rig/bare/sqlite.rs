@@ -21,12 +21,15 @@ const BODY_BYTES: usize = 350;
 pub struct Inserter(mpsc::UnboundedSender<(Account, oneshot::Sender<()>)>);
 
 impl Inserter {
-    pub fn create(database: &Path) -> Result<Self> {
+    /// Each commit waits `gather_for` for more.
+    pub fn create(database: &Path, gather_for: Duration) -> Result<Self> {
         let (mut db, (sender, mut accounts)) = (open(database)?, mpsc::unbounded_channel());
         db.execute_batch(include_str!("../../../../sql/0001_records.sql"))?;
         thread::spawn(move || {
             let mut group = Vec::new();
             while accounts.blocking_recv_many(&mut group, usize::MAX) > 0 {
+                thread::sleep(gather_for);
+                group.extend(std::iter::from_fn(|| accounts.try_recv().ok()));
                 if let Err(error) = commit(&mut db, std::mem::take(&mut group)) {
                     eprintln!("{error}");
                 }
