@@ -11,6 +11,7 @@ use super::{
     progress::mark_change_undelivered,
     source_delta,
     sql::{execute, key, next_version, next_versions, row, rows, size_of_row},
+    yielding::Yielding,
 };
 use crate::{
     claims::{AccountKey, AccountRef, OperatorKey, Reservation, UnixTime},
@@ -145,10 +146,12 @@ impl Store {
         limit: usize,
     ) -> Result<(Vec<Versioned<Account>>, bool), StoreError> {
         let (mut statement, mut page, mut bytes) = (db.prepare_cached(sql)?, Vec::new(), 0);
+        let yielding = Yielding::start();
         for found in statement.query_and_then(parameters, account)?.filter_map(|found| self.unless_damaged(found)) {
             if page.len() == limit || bytes > MAX_PAGE_BYTES {
                 return Ok((page, true));
             }
+            yielding.between_rows();
             let found = found?;
             bytes += found.value.served.jwt.len();
             page.push(found);
@@ -242,8 +245,9 @@ impl Store {
                    WHERE key = ?1 AND cluster = ?2 AND version = ?3";
         let write = move |db: &Connection| {
             let (mut statement, mut written) = (db.prepare_cached(sql)?, 0);
-            let versions = next_versions(db, accounts.len() as i64)?;
+            let (versions, yielding) = (next_versions(db, accounts.len() as i64)?, Yielding::start());
             for (SignedAgain { mut account, replaces, is_delivered }, version) in accounts.into_iter().zip(versions) {
+                yielding.between_rows();
                 let body = body_of(&mut account)?;
                 let Account { key, cluster, generation, served, .. } = &account;
                 let issuer = served.issuer.as_ref().map(OperatorKey::as_str);

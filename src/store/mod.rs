@@ -22,6 +22,7 @@ mod source_delta;
 mod sql;
 mod vault;
 mod writer;
+mod yielding;
 
 #[cfg(test)]
 mod tests;

@@ -7,10 +7,7 @@ use std::{
 
 use futures_util::future::try_join_all;
 use rustix::process::Signal;
-use tokio::{
-    task::spawn_blocking,
-    time::{interval_at, sleep},
-};
+use tokio::time::{interval_at, sleep};
 
 use crate::{
     Options, Result,
@@ -38,7 +35,6 @@ const CHECKED: usize = 2000;
 
 const BARE: &str = "bare signature";
 const REWRITE: &str = "signing and rewriting each row, and nothing else";
-const BESIDE_REWRITE: &str = "lookups beside that, in another process";
 const BEFORE: &str = "lookups before";
 const DURING: &str = "lookups meanwhile";
 
@@ -56,15 +52,6 @@ pub async fn measure(options: &Options) -> Result {
         });
         let quiet = quiet.await?;
 
-        let spare = Site::new(options, 1)?;
-        spare.copy_store(&store)?;
-        let (database, rewrite_cpu) = (spare.folder.join("data/claimward.db"), Cell::new(Duration::ZERO));
-        let beside = with_lookups(&site, &running.claimward, &accounts, async {
-            rewrite_cpu.set(spawn_blocking(move || sqlite::sign_and_rewrite(&database)).await??);
-            Ok(())
-        });
-        let beside = beside.await?;
-
         let busy = with_lookups(&site, &running.claimward, &accounts, rotate(&site, &running.claimward)).await?;
         check_signatures(&site, &accounts).await?;
 
@@ -72,10 +59,14 @@ pub async fn measure(options: &Options) -> Result {
         let each = (micros(busy.cpu) - lookups) / accounts.len() as f64;
         let seconds = busy.elapsed.as_secs_f64();
         table.add("claimward", [(CPU, each), ("seconds", seconds), ("peak MB", running.claimward.peak_megabytes()?)]);
-        let each = micros(rewrite_cpu.get()) / accounts.len() as f64;
-        table.add(REWRITE, [(CPU, each), ("seconds", beside.elapsed.as_secs_f64())]);
+
+        let spare = Site::new(options, 1)?;
+        spare.copy_store(&store)?;
+        let started = Instant::now();
+        let each = micros(sqlite::sign_and_rewrite(&spare.folder.join("data/claimward.db"))?) / accounts.len() as f64;
+        table.add(REWRITE, [(CPU, each), ("seconds", started.elapsed().as_secs_f64())]);
         table.add(BARE, [(CPU, signatures::cost(&[], &[accounts[0].jwt.len()])?)]);
-        for (name, period) in [(BEFORE, quiet), (DURING, busy), (BESIDE_REWRITE, beside)] {
+        for (name, period) in [(BEFORE, quiet), (DURING, busy)] {
             table.add(name, [("median ms", quantile(&period.lookups, 0.5)), (P99, quantile(&period.lookups, 0.99))]);
         }
     }
@@ -83,8 +74,6 @@ pub async fn measure(options: &Options) -> Result {
     (table.get("claimward", CPU) / table.get(BARE, CPU)).judge("rotation: CPU / bare signature", Goal::AtMost(3.0));
     (table.get(DURING, P99) / table.get(BEFORE, P99)).judge("rotation: lookups' p99 / before", Goal::AtMost(2.0));
     (table.get(REWRITE, CPU) / table.get(BARE, CPU)).judge(&format!("{REWRITE}: CPU / {BARE}"), Goal::None);
-    (table.get(BESIDE_REWRITE, P99) / table.get(BEFORE, P99))
-        .judge(&format!("{BESIDE_REWRITE}: p99 / before"), Goal::None);
     Ok(())
 }
 
