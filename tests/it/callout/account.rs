@@ -4,7 +4,7 @@ use nkeys::XKey;
 
 use super::harness::*;
 
-on!(the_responder_comes_back_after_the_servers_restart: one_url, three_url);
+on!(the_responder_comes_back_after_the_servers_restart: one_url, three_url, three_config);
 async fn the_responder_comes_back_after_the_servers_restart(setup: Setup) {
     let mut site = Site::start(setup).await;
     let account = site.account("orders").await.id;

@@ -43,7 +43,7 @@ async fn the_first_matching_rule_picks_the_account_and_fills_in_the_permissions(
     site.ward.wait_for_metric("claimward_callouts_total", &["method=oidc", "outcome=allowed"], 3.0).await;
 }
 
-on!(a_token_that_does_not_check_out_is_denied_at_once: one_url);
+on!(a_token_that_does_not_check_out_is_denied_at_once: one_url, one_config);
 async fn a_token_that_does_not_check_out_is_denied_at_once(setup: Setup) {
     let (site, provider, other) =
         (Site::start(setup.with_default_timeouts()).await, Provider::start(None).await, Provider::start(None).await);
@@ -73,7 +73,7 @@ async fn a_token_that_does_not_check_out_is_denied_at_once(setup: Setup) {
     assert!(other.state().requests.is_empty(), "a token made claimward call an issuer that nobody configured");
 }
 
-on!(keys_are_cached_and_follow_a_rotation: one_url);
+on!(keys_are_cached_and_follow_a_rotation: one_url, one_config);
 async fn keys_are_cached_and_follow_a_rotation(setup: Setup) {
     let (site, provider) = (Site::start(setup).await, Provider::start(None).await);
     let first = site.oidc_login("corp", &provider, &site.account("orders").await.id).await;
@@ -101,7 +101,7 @@ async fn keys_are_cached_and_follow_a_rotation(setup: Setup) {
     assert!(fetches <= started.elapsed().as_secs() + 2, "unknown keys caused {fetches} fetches");
 }
 
-on!(a_jwks_url_replaces_discovery_and_is_not_followed_elsewhere: one_url);
+on!(a_jwks_url_replaces_discovery_and_is_not_followed_elsewhere: one_url, one_config);
 async fn a_jwks_url_replaces_discovery_and_is_not_followed_elsewhere(setup: Setup) {
     let (site, provider) = (Site::start(setup).await, Provider::start(None).await);
     let issuer = provider.issuer_for(&site.account("orders").await.id);
@@ -122,7 +122,7 @@ async fn a_jwks_url_replaces_discovery_and_is_not_followed_elsewhere(setup: Setu
     }
 }
 
-on!(keys_come_over_https_with_a_listed_ca_and_bearer_token: one_url);
+on!(keys_come_over_https_with_a_listed_ca_and_bearer_token: one_url, one_config);
 async fn keys_come_over_https_with_a_listed_ca_and_bearer_token(setup: Setup) {
     let (mut site, authority, bearer) = (Site::prepare(setup), Authority::generate(), "service-account-3f9a");
     let provider = Provider::start(Some(authority.acceptor())).await;

@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, MutexGuard};
 
 use super::harness::*;
 
-on!(guessing_throttles_the_address_and_never_the_name: one_url);
+on!(guessing_throttles_the_address_and_never_the_name: one_url, one_config);
 async fn guessing_throttles_the_address_and_never_the_name(setup: Setup) {
     let site = Site::start(setup).await;
     let account = site.account("orders").await.id;
@@ -81,7 +81,7 @@ async fn a_flood_of_wrong_passwords_is_shed_while_everything_else_goes_on(setup:
     assert!(peak.trim_end_matches("kB").trim().parse::<i64>().unwrap() * 1024 < 1024 * MIB, "memory rose to {peak}");
 }
 
-on!(a_provider_that_hangs_holds_up_only_its_own_tokens: one_url);
+on!(a_provider_that_hangs_holds_up_only_its_own_tokens: one_url, one_config);
 async fn a_provider_that_hangs_holds_up_only_its_own_tokens(setup: Setup) {
     let (site, provider, healthy) =
         (Site::start(setup.with_default_timeouts()).await, Provider::start(None).await, Provider::start(None).await);
@@ -106,7 +106,7 @@ async fn a_provider_that_hangs_holds_up_only_its_own_tokens(setup: Setup) {
     eventually("the keys arrive", async || site.admits(&alice).await).await;
 }
 
-on!(two_hundred_clients_with_one_password_get_in_at_once: one_url);
+on!(two_hundred_clients_with_one_password_get_in_at_once: one_url, one_config);
 async fn two_hundred_clients_with_one_password_get_in_at_once(setup: Setup) {
     let _room = room_for_a_crowd().await;
     let mut site = Site::start(setup.with_default_timeouts()).await;
@@ -151,8 +151,9 @@ async fn unverified_password_login(site: &mut Site) -> Credential {
 
 async fn assert_fast_paths_work(site: &Site, by_token: &Credential) {
     join_all((0..10).map(|_| site.enter(by_token))).await;
-    let account = site.account("meanwhile").await;
-    site.ward.served(&account.id).await;
+    if site.nats.setup.has_operator {
+        site.ward.served(&site.account("meanwhile").await.id).await;
+    }
 }
 
 /// One crowd at a time: two on the same cores would wait longer than a server does.

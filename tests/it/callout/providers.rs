@@ -5,7 +5,7 @@ use jsonwebtoken::Algorithm;
 
 use super::harness::*;
 
-on!(the_keys_and_tokens_of_common_providers_are_taken: one_url);
+on!(the_keys_and_tokens_of_common_providers_are_taken: one_url, one_config);
 async fn the_keys_and_tokens_of_common_providers_are_taken(setup: Setup) {
     let (site, provider) = (Site::start(setup).await, Provider::start(None).await);
     let claims = provider.claims(json!({}));

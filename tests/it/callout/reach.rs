@@ -31,7 +31,7 @@ async fn deleting_a_login_leaves_a_namesake_in_another_account_alone(setup: Setu
     namesake.assert_open().await;
 }
 
-on!(a_second_connect_does_not_carry_subscriptions_past_a_deletion: one_url);
+on!(a_second_connect_does_not_carry_subscriptions_past_a_deletion: one_url, one_config);
 async fn a_second_connect_does_not_carry_subscriptions_past_a_deletion(setup: Setup) {
     let mut site = Site::start(setup).await;
     let (orders, other) = (site.account("orders").await, site.account("other").await.id);

@@ -63,13 +63,7 @@ async fn the_system_and_callout_accounts_take_logins_only_while_the_configuratio
 
 on!(both the_global_account_takes_logins_that_cannot_overhear_the_callout: one_config);
 async fn the_global_account_takes_logins_that_cannot_overhear_the_callout(setup: Setup) {
-    let mut site = Site::prepare(setup);
-    site.remove_xkey();
-    let conf = &mut site.nats.conf;
-    conf.accounts = json!({"SYS": {"users": [{"user": "sys", "password": OWN_PASSWORD}]}});
-    conf.global_users = json!([{"user": "auth", "password": OWN_PASSWORD}]);
-    conf.callout = json!({"issuer": conf.issuer.public(), "auth_users": ["auth", "sys"]});
-    site.up().await;
+    let mut site = in_the_global_account_without_xkey(setup).await;
     site.api.put_role("$G", "all", json!({})).await.delivered();
     site.put_login("member", "$G", merged(cheap_password(), json!({"role": "all"}))).await.delivered();
     let (robot, member) = (site.token_login("robot", "$G").await, site.password("member", PASSWORD));
@@ -96,6 +90,32 @@ async fn the_global_account_takes_logins_that_cannot_overhear_the_callout(setup:
     // No user in this nats.conf has an nkey.
     let refusal = site.put_login("device", "$G", json!({"nkey": Key::user().public()})).await;
     assert_mentions(&refusal.problem(409, "no_callout")["detail"], "nonce");
+}
+
+on!(both logins_into_the_callouts_account_end_when_a_stream_could_collect_its_requests: one_config);
+async fn logins_into_the_callouts_account_end_when_a_stream_could_collect_its_requests(setup: Setup) {
+    let mut site = in_the_global_account_without_xkey(setup).await;
+    let robot = site.token_login("robot", "$G").await;
+    site.enter(&robot).await;
+
+    site.nats.setup.jetstream = true;
+    site.restart_servers().await;
+    site.wait_for_responder().await;
+
+    site.assert_denied(&robot, "callout_unsafe").await;
+    let refusal = site.put_login("late", "$G", json!({"token": true})).await.problem(409, "no_callout");
+    assert_mentions(&refusal["detail"], "give the callout an xkey");
+}
+
+async fn in_the_global_account_without_xkey(setup: Setup) -> Site {
+    let mut site = Site::prepare(setup);
+    site.remove_xkey();
+    let conf = &mut site.nats.conf;
+    conf.accounts = json!({"SYS": {"users": [{"user": "sys", "password": OWN_PASSWORD}]}});
+    conf.global_users = json!([{"user": "auth", "password": OWN_PASSWORD}]);
+    conf.callout = json!({"issuer": conf.issuer.public(), "auth_users": ["auth", "sys"]});
+    site.up().await;
+    site
 }
 
 #[tokio::test]

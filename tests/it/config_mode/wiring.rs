@@ -51,6 +51,29 @@ async fn a_user_that_skips_the_callout_is_named_and_its_namesake_is_not_called_d
     assert_mentions(&site.api.delete("/v1/logins/legacy").await.has_status(503)["detail"], "auth_users");
 }
 
+/// 2.10 has no `allowed_accounts` in nats.conf.
+#[tokio::test]
+async fn a_user_of_an_account_that_the_callout_leaves_out_is_named() {
+    let mut site = Site::prepare(Setup::one_config(Version::Newest));
+    site.nats.conf.accounts["orders"]["users"] = json!([{"user": "legacy", "password": PASSWORD}]);
+    site.nats.conf.callout["allowed_accounts"] = json!(["billing"]);
+    site.up().await;
+    let _idle = site.enter(&site.password("legacy", PASSWORD)).await;
+
+    Report::on(&site).await.has("warn", "auth_users", "legacy").has("warn", "auth_users", "no allowed_accounts");
+}
+
+on!(a_client_of_a_listener_with_its_own_authorization_is_named: one_config);
+async fn a_client_of_a_listener_with_its_own_authorization_is_named(setup: Setup) {
+    let (mut site, port) = (Site::prepare(setup), Port::reserve());
+    let own = format!("authorization {{ user: edge, password: {PASSWORD:?}, account: orders, timeout: 20 }}");
+    site.nats.extra_config = format!("leafnodes {{ listen: {:?}, {own} }}", port.address());
+    site.up().await;
+    let _leaf = LeafNode::start(&site, &port, "shop", &format!("edge:{PASSWORD}")).await;
+
+    Report::on(&site).await.has("warn", "auth_users", "in orders").has("warn", "auth_users", "leafnodes");
+}
+
 on!(both a_client_in_the_callout_account_gets_no_answer_to_a_request_of_its_own: one_config);
 async fn a_client_in_the_callout_account_gets_no_answer_to_a_request_of_its_own(setup: Setup) {
     let mut site = Site::prepare(setup);
