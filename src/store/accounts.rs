@@ -103,7 +103,7 @@ impl Store {
                  AND (NOT ?8 OR iif(json_valid(body), body -> '$.overlay.roles' IS NOT NULL)) ORDER BY key, cluster"
             );
             let parameters = params![filter.after.0, filter.after.1, clusters, filter.state.map(State::name), filter.name, keys, filter.owner, filter.has_roles];
-            let (page, has_more) = store.page_of_accounts(db, &sql, parameters, filter.limit)?;
+            let (page, has_more) = store.page_of_accounts(db, &sql, parameters, filter.limit, || ())?;
             Ok((page.into_iter().map(|found| found.value).collect(), has_more))
         })
         .await
@@ -134,7 +134,11 @@ impl Store {
     ) -> Result<Vec<Versioned<Account>>, StoreError> {
         let sql = format!("{SELECT} WHERE cluster = ? AND version > ? AND issuer != ? ORDER BY version");
         let (store, parameters) = (self.clone(), (cluster.to_owned(), after, issuer.to_string()));
-        self.scan(move |db| Ok(store.page_of_accounts(db, &sql, parameters, limit)?.0)).await
+        let read = move |db: &Connection| {
+            let yielding = Yielding::start();
+            Ok(store.page_of_accounts(db, &sql, parameters, limit, || yielding.between_rows())?.0)
+        };
+        self.scan(read).await
     }
 
     /// Leaves damaged ones out, and says whether more follow.
@@ -144,14 +148,14 @@ impl Store {
         sql: &str,
         parameters: impl rusqlite::Params,
         limit: usize,
+        between_rows: impl Fn(),
     ) -> Result<(Vec<Versioned<Account>>, bool), StoreError> {
         let (mut statement, mut page, mut bytes) = (db.prepare_cached(sql)?, Vec::new(), 0);
-        let yielding = Yielding::start();
         for found in statement.query_and_then(parameters, account)?.filter_map(|found| self.unless_damaged(found)) {
             if page.len() == limit || bytes > MAX_PAGE_BYTES {
                 return Ok((page, true));
             }
-            yielding.between_rows();
+            between_rows();
             let found = found?;
             bytes += found.value.served.jwt.len();
             page.push(found);

@@ -1,4 +1,5 @@
 //! The syntax of nats.conf, with its includes and variables. It takes whatever a server takes, and is laxer in places.
+//! The format is the server's own, and no crate was found that reads it.
 //!
 //! An error never quotes the file, which has passwords.
 
