@@ -255,17 +255,8 @@ impl Store {
                 let body = body_of(&mut account)?;
                 let Account { key, cluster, generation, served, .. } = &account;
                 let issuer = served.issuer.as_ref().map(OperatorKey::as_str);
-                if statement.execute((
-                    key.as_str(),
-                    cluster,
-                    replaces,
-                    version,
-                    generation,
-                    issuer,
-                    &served.jwt,
-                    body,
-                ))? == 0
-                {
+                let columns = (key.as_str(), cluster, replaces, version, generation, issuer, &served.jwt, body);
+                if statement.execute(columns)? == 0 {
                     continue;
                 }
                 written += 1;
@@ -281,16 +272,14 @@ impl Store {
 
 /// The record without what its served JWT has. The account stays equal, and only forgets its decoded claims.
 fn body_of(account: &mut Account) -> Result<String, StoreError> {
-    let jwt = std::mem::take(&mut account.served.jwt);
-    let delta = if let Source::Pushed { jwt: pushed, .. } = &account.source {
-        Some(source_delta::shorten(pushed, &jwt))
-    } else {
-        None
+    let served = std::mem::take(&mut account.served.jwt);
+    let pushed = match &mut account.source {
+        Source::Pushed { jwt, .. } => Some(std::mem::replace(jwt, source_delta::shorten(jwt, &served))),
+        Source::Claims { .. } => None,
     };
-    let source = delta.map(|delta| std::mem::replace(&mut account.source, Source::pushed(delta)));
     let body = serde_json::to_string(account);
-    account.served.jwt = jwt;
-    if let Some(Source::Pushed { jwt, .. }) = source {
+    account.served.jwt = served;
+    if let Some(jwt) = pushed {
         account.source = Source::pushed(jwt);
     }
     Ok(body?)

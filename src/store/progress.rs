@@ -140,7 +140,10 @@ impl Store {
     ) -> Result<(), StoreError> {
         let (sql, cluster) = (mark_where("key = ?2"), cluster.to_owned());
         let mark = move |db: &Connection| {
-            keys.iter().try_fold(0, |_, key| execute(db, &sql, (&cluster, key.as_str(), now)).map(|_| 0))
+            for key in &keys {
+                execute(db, &sql, (&cluster, key.as_str(), now))?;
+            }
+            Ok(0)
         };
         self.0.writer.commit(mark).await.map(drop)
     }
