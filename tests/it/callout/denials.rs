@@ -17,6 +17,7 @@ async fn denials_name_who_was_refused_and_why_and_never_a_secret(setup: Setup) {
     assert_keeps_secret(&site, &["wrong-7f3a", "secret-as-name", &expired]).await;
     let filtered = site.api.get("/v1/denials?identity=app").await.ok();
     assert_eq!(column(&filtered["denials"], "reason"), ["wrong_secret"]);
+    assert_eq!(list(&site.api.get("/v1/denials").await.ok()["denials"]).len(), 3);
 }
 
 on!(both denials_include_those_that_a_server_makes_by_itself: one_url);
