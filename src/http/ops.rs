@@ -64,10 +64,10 @@ async fn metrics(State(ops): State<Arc<Ops>>) -> Response {
     let mut clusters = Vec::new();
     for name in ops.reconciler.cluster_names() {
         // The counters matter most when the store fails, and the cluster then shows as not writable.
-        let status = ops.reconciler.status(&name).await.inspect_err(
+        let levels = ops.reconciler.levels(&name).await.inspect_err(
             |error| error!(cluster = name, %error, "cannot read a cluster's status, so its gauges are missing"),
         );
-        clusters.push((name, status.map(|status| status.levels).unwrap_or_default()));
+        clusters.push((name, levels.unwrap_or_default()));
     }
     ops.metrics.tasks.set(ops.runtimes.iter().map(|runtime| runtime.metrics().num_alive_tasks() as i64).sum());
     match ops.metrics.render(&clusters) {

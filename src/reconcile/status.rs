@@ -60,12 +60,21 @@ impl Reconciler {
     }
 
     pub async fn status(&self, name: &str) -> Result<ClusterStatus, Failure> {
+        self.services.store.flush_lazy_writes().await?;
+        self.stored_status(name).await
+    }
+
+    /// For a scrape, which neither causes a commit nor waits for one. It may lack the latest confirmations.
+    pub async fn levels(&self, name: &str) -> Result<Levels, Failure> {
+        Ok(self.stored_status(name).await?.levels)
+    }
+
+    async fn stored_status(&self, name: &str) -> Result<ClusterStatus, Failure> {
         let (store, now) = (&self.services.store, clock::now());
         let controller = match self.controller(name) {
             Err(failure) if failure.code == Code::RemovalBlocked => None,
             controller => Some(controller?),
         };
-        store.flush_lazy_writes().await?;
         let (backlog, expiring) = (store.backlog(name).await?, store.expiring(name, now + EXPIRY_NOTICE).await?);
         // The record first: if it says that a rotation has finished, the counts are from after that.
         let record = store

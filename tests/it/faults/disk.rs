@@ -172,6 +172,19 @@ async fn an_unreadable_page_is_a_503_and_never_a_404_and_spares_the_other_accoun
 }
 
 #[tokio::test]
+async fn a_scrape_does_not_wait_for_a_commit() {
+    let rig = Rig::start(Setup::plain()).await;
+    let database = Connection::open(rig.folder.path(DATABASE)).unwrap();
+    // As a disk that has stalled. A commit gives up after 5 s.
+    database.execute_batch("BEGIN IMMEDIATE").unwrap();
+
+    // Its audit entry is written lazily.
+    rig.api.suspend(&Account::named("unknown").id).await.problem(404, "not_found");
+
+    assert_eq!(rig.ward.metric("claimward_cluster_writable", &[]).await, 1.0);
+}
+
+#[tokio::test]
 async fn a_damaged_record_is_the_stores_fault_and_not_the_callers() {
     let rig = Rig::start(Setup::plain()).await;
     let database = Connection::open(rig.folder.path(DATABASE)).unwrap();
