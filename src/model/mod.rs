@@ -33,6 +33,7 @@ mod rule;
 mod search;
 mod served;
 mod share;
+mod source_delta;
 mod tenant;
 mod time;
 mod url;

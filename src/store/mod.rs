@@ -18,7 +18,6 @@ mod records;
 mod replica;
 mod salvage;
 mod snapshot;
-mod source_delta;
 mod sql;
 mod vault;
 mod writer;
