@@ -265,7 +265,7 @@ impl PullConsumer {
             // Far behind, it is worth waiting for more: they share the pages of the store that a commit writes.
             let until = match began_at {
                 None => Some(self.pull_deadline),
-                Some(time) if self.pending >= FAR_BEHIND => Some(time + GATHER_FOR),
+                Some(time) if self.is_far_behind() => Some(time + GATHER_FOR),
                 Some(time) => self.is_busy.then_some(time + BUSY_GATHER_FOR),
             };
             let next = match until {
@@ -284,6 +284,11 @@ impl PullConsumer {
         }
         self.is_busy = batch.len() > 1;
         Ok(batch)
+    }
+
+    /// Whether the next batch is there to be had.
+    pub fn is_far_behind(&self) -> bool {
+        self.pending >= FAR_BEHIND
     }
 
     async fn pull(&mut self) -> Outcome<()> {

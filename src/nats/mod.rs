@@ -23,7 +23,7 @@ pub use callout_probe::{CalloutFault, CalloutWiring, PROBE_NAME, probe_callout};
 pub use dial::{advertised_by, connect_to_any};
 pub use dial_target::DialTarget;
 pub use error::NatsError;
-pub use jetstream::{JetStreamError, StoredMessage, Stream, StreamInfo};
+pub use jetstream::{Delivered, JetStreamError, PullConsumer, StoredMessage, Stream, StreamInfo};
 pub use listing::{Cursor, Filter};
 pub use loaded::{Loaded, RevocationsInForce};
 pub use log_throttle::LogThrottle;

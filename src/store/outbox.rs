@@ -70,8 +70,11 @@ pub(super) fn write_logged(
     version: Version,
     header: &Header,
 ) -> Result<(), StoreError> {
-    let sql = "INSERT OR REPLACE INTO audit VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
-               ON CONFLICT (noted_as) WHERE noted_as IS NOT NULL DO UPDATE SET id = ?1, version = ?9 WHERE version <= ?11";
+    // With OR REPLACE, SQLite would copy each page that a row touches, to be able to take the statement back.
+    let sql = "INSERT OR FAIL INTO audit VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
+               ON CONFLICT (noted_as) WHERE noted_as IS NOT NULL DO UPDATE SET id = ?1, version = ?9 WHERE version <= ?11
+               ON CONFLICT (id) DO UPDATE SET (time, actor, action, account, cluster, outcome, detail, version, noted_as)
+               = (?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)";
     for (NotedAudit { id, number: initial, entry }, number) in logged.iter().zip(header.audit_numbers(version)) {
         let AuditEntry { time, actor, action, account, cluster, outcome, detail } = entry;
         let (number, noted_as) = initial.map_or((number, Some(id)), |initial| (initial, None));

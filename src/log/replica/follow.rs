@@ -1,4 +1,4 @@
-//! Checks that the stream continues what the store holds, and applies it in order.
+//! Checks that the stream continues what the store holds, and that this replica keeps up with it.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -9,21 +9,21 @@ use tokio::{
 use tracing::{error, info};
 
 use super::{
+    apply::Applier,
     audit::AuditQueue,
     commit::Writer,
     peers::Peers,
     progress::{BARRIER_EVERY, Progress},
     seed::Seeder,
-    stream::{LogError, LogStream, decode, header_of, limits_of},
+    stream::{LogError, LogStream, header_of, limits_of},
 };
 use crate::{
     claims::UnixTime,
     claims::text::scrub,
-    clock,
     log::ids::random_id,
-    model::{Change, Entry, Following, Header, Hello, HistoryVersion, LastEntry, LogPosition, Version},
+    model::{Change, Entry, Header, Hello, HistoryVersion, LastEntry, LogPosition, Version},
     nats::{LogThrottle, Session, Stream},
-    store::{ReceivedEntry, Store, StoreError},
+    store::Store,
 };
 
 /// Servers that have just started elect a leader first, and replicas then race to create the stream.
@@ -89,7 +89,7 @@ impl Follower<'_> {
         }
         self.progress.state.send_modify(|state| (state.log, state.complete) = (Ok(log.clone()), 0));
         tokio::select! {
-            stopped = self.keep_applying(&log, place, last, opened) => stopped,
+            stopped = Applier::new(self, &log, place, last, opened)?.run() => stopped,
             stopped = self.keep_confirming(&log) => stopped,
             stopped = self.keep_inspecting(&log) => stopped,
             stopped = self.audit.keep_sending(&log) => stopped,
@@ -120,90 +120,6 @@ impl Follower<'_> {
             Some((version, _)) => Ok((log, version)),
             None if place.follows(&log.header) => Err(lost_writes()),
             None => Err(LogError::Unready("another replica is seeding it".into())),
-        }
-    }
-
-    async fn keep_applying(
-        &self,
-        log: &LogStream,
-        mut place: LogPosition,
-        mut last: Option<LastEntry>,
-        opened: Version,
-    ) -> Result<Infallible, LogError> {
-        let Header { history, base, ancestors, .. } = &log.header;
-        // From the last lasting entry on, since only that one has been checked.
-        let mut previous = last.as_ref().map_or(*base, |last| last.version);
-        let last_change =
-            last.as_ref().map(|last| place.following.as_ref().and_then(|it| it.last_change).unwrap_or(last.version));
-        let mut last_change = last_change.unwrap_or(0);
-        let mut reader = log.stream.read_after(previous - base).await?;
-        let (mut is_whole, mut complete, mut latest, stored_before) = (false, 0, previous, self.store.position()?);
-        loop {
-            let (mut arrivals, before, mut growth) = (Vec::new(), place.clone(), 0);
-            let batch = reader.next().await?;
-            let delivered_through = self.peers.delivered_through(history);
-            for delivered in batch {
-                let (version, entry) = (base + delivered.stored.sequence, decode(&delivered.stored)?);
-                if version <= previous {
-                    return Err(LogError::Unreachable("its consumer has gone back".into()));
-                }
-                is_whole = delivered.is_last || (is_whole && version == previous + 1);
-                previous = version;
-                if entry.change.is_lasting() {
-                    let (subject, user_expiry) = (entry.subject(), entry.change.user_expiry());
-                    last = Some(LastEntry { subject, version, id: entry.id.clone(), user_expiry });
-                    last_change = if entry.change.is_lease() { last_change } else { version };
-                }
-                if is_whole && version >= opened {
-                    complete = version;
-                    place.holds = HistoryVersion { history: history.clone(), version: last_change.max(opened) };
-                    place.ancestors.clone_from(ancestors);
-                }
-                if entry.change.is_record() {
-                    latest = version;
-                }
-                if !matches!(entry.change, Change::Barrier { .. }) {
-                    growth += if entry.replaces.is_none() { delivered.stored.payload.len() as u64 } else { 0 };
-                    let is_own = self.writer.pending.tell(version, &entry);
-                    arrivals.push(ReceivedEntry { is_own, is_delivered: version <= delivered_through, version, entry });
-                }
-            }
-            place.following =
-                Some(Following { history: history.clone(), last: last.clone(), last_change: Some(last_change) });
-            // Before the store shows them, so that no question names an earlier version than its asker has read.
-            self.progress.state.send_if_modified(|state| {
-                (state.latest, state.read_at) = (latest, Instant::now());
-                false
-            });
-            let has_records = arrivals.iter().any(|arrival| arrival.entry.change.is_record());
-            let newest = arrivals.last().map_or(0, |arrival| arrival.version);
-            if !arrivals.is_empty() || place != before {
-                let has_audit = arrivals.iter().any(|arrival| arrival.is_own && arrival.entry.audit.is_some());
-                match self.store.apply(arrivals, &log.header, place.clone(), clock::now()).await {
-                    Err(StoreError::Conflict) => return Err(self.fork(&log.header).await),
-                    applied => applied?,
-                }
-                if has_audit {
-                    self.audit.filled.notify_one();
-                }
-            }
-            self.progress.state.send_modify(|state| {
-                if state.is_current_since(None) {
-                    // A burst could fill the stream between two inspections.
-                    state.bytes += growth;
-                    if complete > state.complete {
-                        state.alive_at = Instant::now();
-                    }
-                }
-                (state.place, state.complete) = (place.clone(), complete);
-                state.read_at = Instant::now();
-                if newest > stored_before {
-                    state.advanced_at = Instant::now();
-                }
-            });
-            if has_records {
-                self.changes.send_replace(());
-            }
         }
     }
 
@@ -289,7 +205,7 @@ impl Follower<'_> {
     }
 
     /// Remembers that the log has lost writes.
-    async fn fork(&self, header: &Header) -> LogError {
+    pub(super) async fn fork(&self, header: &Header) -> LogError {
         let forked = async {
             let place = self.store.log_position()?;
             if place.holds.history == header.history {

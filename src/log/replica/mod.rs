@@ -1,5 +1,6 @@
 //! The log in JetStream: a write is a compare-and-set there, and every replica applies the stream to its own store.
 
+mod apply;
 mod audit;
 mod commit;
 mod follow;
