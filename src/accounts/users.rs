@@ -22,7 +22,7 @@ use crate::{
     clock,
     delivery::Cluster,
     log::{Log, MasterKeyProvider},
-    model::{Account, Code, Failure, IssuedUser, LastRestore, Question, Receipt, SizeLimit, State},
+    model::{Account, Code, Failure, IssuedUser, LastRestore, Receipt, SizeLimit, State},
     store::Store,
 };
 
@@ -302,7 +302,7 @@ fn refuse_revoked(user: &IssuedUser, account: &Account) -> Result<(), Failure> {
 /// Waits until the other replicas have applied the account. Call it before the commit that makes credentials valid: a
 /// failure after that would leave valid credentials that nobody has received.
 pub(super) async fn await_replicas(cluster: &Cluster) -> Result<(), Failure> {
-    crate::delivery::Replicas::of(cluster).ask(cluster.deadline(), || Question::Applied).await.map(drop)
+    crate::delivery::Replicas::of(cluster).await_applied(cluster.deadline()).await.map(drop)
 }
 
 /// Rewords the failure of a delivery that had to precede the request's own write, which is therefore not stored.

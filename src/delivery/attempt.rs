@@ -69,8 +69,7 @@ impl Driver<'_> {
             match step {
                 Step::Deposed => return Ok(None),
                 Step::AskReplicas { settle } => {
-                    let question = move || if settle { Question::Settle { account: key } } else { Question::Applied };
-                    asking.set(replicas.ask(*deadline, question).map(move |answers| (settle, answers)).fuse());
+                    asking.set(self.ask_replicas(key, settle).map(move |answered| (settle, answered)).fuse());
                 }
                 Step::Push { after_load } => {
                     if account.state() != State::Pending {
@@ -112,9 +111,7 @@ impl Driver<'_> {
                         cluster.metrics.count_ack(ack.outcome);
                         attempt.acknowledged(ack);
                     }
-                    (settled, answers) = &mut asking => {
-                        attempt.replicas_answered(settled, answers.map(|answers| answers.into_keys().collect()));
-                    }
+                    (settled, answered) = &mut asking => attempt.replicas_answered(settled, answered),
                     _ = link.changed() => {}
                     () = sleep_until(until) => {}
                 },
@@ -125,6 +122,14 @@ impl Driver<'_> {
                     return Ok(Some(outcome));
                 }
             }
+        }
+    }
+
+    async fn ask_replicas(&self, account: AccountKey, settle: bool) -> Result<BTreeSet<String>, Failure> {
+        let replicas = Replicas::of(self.cluster);
+        match settle {
+            true => Ok(replicas.ask(self.deadline, || Question::Settle { account }).await?.into_keys().collect()),
+            false => replicas.await_applied(self.deadline).await,
         }
     }
 

@@ -125,7 +125,7 @@ impl Clusters {
         let answer = work.await?;
         let stored = || Receipt { cluster: Some(cluster.name.clone()), stored: true, ..Receipt::default() };
         let applied = Replicas::of(cluster).await_applied(cluster.deadline()).await;
-        applied.map(|()| answer).map_err(|failure| failure.with_receipt(stored()))
+        applied.map(|_| answer).map_err(|failure| failure.with_receipt(stored()))
     }
 
     /// Includes the clusters whose removal is blocked.

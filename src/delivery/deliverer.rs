@@ -2,14 +2,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::mpsc, time::Instant};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout},
+};
+use tracing::warn;
 
 use super::{
     adoption::Adopter,
     attempt::Driver,
     cluster::Cluster,
     coordinator::{Coordinator, log_view},
-    news,
+    news::{self, Announcer},
     pusher::Pusher,
     replicas::Replicas,
     settings::Settings,
@@ -29,8 +33,8 @@ use crate::{
 /// What does not fit is left to the periodic drift check.
 const MAX_RECHECKS: usize = 10_000;
 
-/// How long a process that stops waits for the log to take its lease back.
-const RESIGN_WITHIN: Duration = Duration::from_secs(1);
+/// How long a process that stops waits for the log to take its audit entries, and then its lease.
+const LAST_WRITE_WITHIN: Duration = Duration::from_secs(1);
 
 /// Delivers one cluster's accounts.
 pub struct Deliverer {
@@ -40,6 +44,7 @@ pub struct Deliverer {
     pub(super) coordinator: Coordinator,
     /// Marks the accounts that somebody is delivering, which background work then leaves alone.
     pub(super) delivering: KeyedMutex,
+    announcer: Announcer,
     /// The accounts that were pushed, and when. Each is read back once more a moment later.
     rechecks: mpsc::Sender<(Instant, AccountKey)>,
     pub(super) due_rechecks: tokio::sync::Mutex<mpsc::Receiver<(Instant, AccountKey)>>,
@@ -57,6 +62,7 @@ impl Deliverer {
             adopter: Adopter::new(cluster.clone()),
             coordinator: Coordinator::new(cluster.clone(), state),
             delivering: KeyedMutex::default(),
+            announcer: Announcer::default(),
             rechecks,
             due_rechecks: due_rechecks.into(),
             cluster,
@@ -100,8 +106,15 @@ impl Deliverer {
 
     /// To be called while the background work still runs.
     pub async fn stop(&self) {
+        // Its data folder may not come back.
+        if !matches!(timeout(LAST_WRITE_WITHIN, self.cluster.log.flush_audit()).await, Ok(Ok(()))) {
+            warn!(
+                cluster = self.cluster.name,
+                "the latest audit entries may not be in the trail before the next start"
+            );
+        }
         self.cluster.stopping.cancel();
-        self.coordinator.resign(Instant::now() + RESIGN_WITHIN).await;
+        self.coordinator.resign(Instant::now() + LAST_WRITE_WITHIN).await;
         news::say_goodbye(&self.cluster.log).await;
     }
 
@@ -191,7 +204,7 @@ impl Deliverer {
             self.rechecks.try_send((Instant::now(), order.account)).ok();
         }
         match &verdict {
-            Some(Ok(_)) => self.note_delivered(order.account, order.generation).await,
+            Some(Ok(_)) => self.note_delivered(&[(order.account, order.generation)]).await,
             _ => self.cluster.wakeups.retry_later.notify_one(),
         }
         verdict
@@ -213,8 +226,10 @@ impl Deliverer {
         Ok(())
     }
 
-    pub(super) async fn note_delivered(&self, key: AccountKey, generation: i64) {
-        self.cluster.store.note_delivered(&self.cluster.name, key, generation);
-        news::announce_delivered(&self.cluster.log, key, generation).await;
+    /// Takes accounts with their generations.
+    pub(super) async fn note_delivered(&self, accounts: &[(AccountKey, i64)]) {
+        let Cluster { name, store, log, .. } = &*self.cluster;
+        accounts.iter().for_each(|&(key, generation)| store.note_delivered(name, key, generation));
+        self.announcer.announce(log, accounts.iter().copied()).await;
     }
 }

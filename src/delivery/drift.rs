@@ -20,9 +20,7 @@ use crate::{
     claims::AccountKey,
     clock,
     link::LinkState,
-    model::{
-        Account, Action, AuditEntry, Code, Failure, IssuedUser, LastRestore, Need, PROVISIONAL, Question, SizeLimit,
-    },
+    model::{Account, Action, AuditEntry, Code, Failure, IssuedUser, LastRestore, Need, PROVISIONAL, SizeLimit},
     nats::{LOOKUP_WINDOW, Loaded, Session},
     protocol::holds,
     store::StoreError,
@@ -172,7 +170,7 @@ impl<'a> DriftCheck<'a> {
     /// A server may be ahead of a replica, and its own replica may even be ahead of the log.
     async fn await_other_replicas(&self) -> Result<(), Failure> {
         self.cluster.log.catch_up().await?;
-        Replicas::of(self.cluster).ask(self.cluster.deadline(), || Question::Applied).await.map(drop)
+        Replicas::of(self.cluster).await_applied(self.cluster.deadline()).await.map(drop)
     }
 
     /// Says whether a server has a JWT that could not be adopted.

@@ -99,9 +99,11 @@ impl<'a> Heartbeats<'a> {
     fn hear(&mut self, news: News) -> bool {
         let (cluster, now) = (&self.deliverer.cluster, Instant::now());
         match news {
-            News::Delivered { history, account, generation } => {
+            News::Delivered { history, accounts } => {
                 if self.replica.progress.place().holds.history == history {
-                    cluster.store.note_change_delivered(&cluster.name, account, generation);
+                    for (account, generation) in accounts {
+                        cluster.store.note_change_delivered(&cluster.name, account, generation);
+                    }
                 }
                 false
             }

@@ -13,28 +13,20 @@ use crate::{
 
 pub(super) const TO_ALL: &str = "claimward.replicas.news";
 
+/// In one message, which then has about 4 KiB.
+const MAX_ANNOUNCED: usize = 64;
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum News {
     /// To all.
     Hello(Box<Hello>),
     /// To the lease holder. It `lacks` the holder's roster or list of replicas.
-    Status {
-        hello: Box<Hello>,
-        lacks: bool,
-    },
+    Status { hello: Box<Hello>, lacks: bool },
     /// From the lease holder. The list of replicas is left out while its revision stays the same.
-    Heartbeat {
-        hello: Box<Hello>,
-        heartbeat: Heartbeat,
-        revision: u64,
-        replicas: Option<Vec<Relayed>>,
-    },
-    Delivered {
-        history: String,
-        account: AccountKey,
-        generation: i64,
-    },
+    Heartbeat { hello: Box<Hello>, heartbeat: Heartbeat, revision: u64, replicas: Option<Vec<Relayed>> },
+    /// Accounts, each with the generation that every server has.
+    Delivered { history: String, accounts: Vec<(AccountKey, i64)> },
 }
 
 impl News {
@@ -50,11 +42,29 @@ pub(super) fn subject_of(replica: &str) -> String {
     format!("{TO_ALL}.{}", subject_token(replica))
 }
 
-pub(super) async fn announce_delivered(log: &Log, account: AccountKey, generation: i64) {
-    if let Some((replica, session)) = log.replica().zip(log.session()) {
-        News::Delivered { history: replica.progress.place().holds.history, account, generation }
-            .send(&session, None)
-            .await;
+/// Tells the other replicas of deliveries. Those that end together share a message.
+#[derive(Default)]
+pub(super) struct Announcer {
+    /// The deliveries that are ending, each with its history.
+    waiting: parking_lot::Mutex<Vec<(String, (AccountKey, i64))>>,
+    sending: tokio::sync::Mutex<()>,
+}
+
+impl Announcer {
+    /// Returns when the news is on its way, so that it is ahead of the request's answer.
+    pub async fn announce(&self, log: &Log, delivered: impl IntoIterator<Item = (AccountKey, i64)>) {
+        let Some((replica, session)) = log.replica().zip(log.session()) else { return };
+        let history = replica.progress.place().holds.history;
+        self.waiting.lock().extend(delivered.into_iter().map(|delivery| (history.clone(), delivery)));
+        tokio::task::yield_now().await;
+        let _turn = self.sending.lock().await;
+        let waiting = std::mem::take(&mut *self.waiting.lock());
+        // A generation means nothing in another history.
+        let waiting =
+            Vec::from_iter(waiting.into_iter().filter(|(of, _)| *of == history).map(|(_, delivery)| delivery));
+        for accounts in waiting.chunks(MAX_ANNOUNCED) {
+            News::Delivered { history: history.clone(), accounts: accounts.to_vec() }.send(&session, None).await;
+        }
     }
 }
 

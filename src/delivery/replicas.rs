@@ -33,9 +33,9 @@ impl<'a> Replicas<'a> {
         self.0.log.ask(deadline, self.0.link.changes(), inquiry).await
     }
 
-    /// Succeeds when every awaited replica has what this one has.
-    pub async fn await_applied(self, deadline: Instant) -> Result<(), Failure> {
-        let Some(replica) = self.0.log.replica() else { return Ok(()) };
+    /// Returns the awaited replicas, once each has what this one has.
+    pub async fn await_applied(self, deadline: Instant) -> Result<BTreeSet<String>, Failure> {
+        let Some(replica) = self.0.log.replica() else { return Ok(BTreeSet::new()) };
         replica.rpc.await_applied(deadline, self.0.link.changes(), || self.awaited()).await
     }
 

@@ -201,14 +201,9 @@ impl Pass<'_> {
                 _ => loaded.extend(quiet.iter().map(|(key, _)| key)),
             }
         }
-        for (key, generation) in quiet {
-            if loaded.contains(&key) {
-                rest.push(key);
-            } else {
-                self.deliverer.pusher.acquit(key);
-                self.deliverer.note_delivered(key, generation).await;
-            }
-        }
+        rest.extend(quiet.extract_if(.., |(key, _)| loaded.contains(key)).map(|(key, _)| key));
+        quiet.iter().for_each(|&(key, _)| self.deliverer.pusher.acquit(key));
+        self.deliverer.note_delivered(&quiet).await;
         Ok(rest)
     }
 }

@@ -28,6 +28,10 @@ const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// Lets the entries of many requests share a commit.
 const GATHER: Duration = Duration::from_millis(50);
 
+/// After sending this many at once it pauses, since each round costs a commit on every replica and server.
+const BUSY_FROM: usize = 8;
+const BUSY_PAUSE: Duration = Duration::from_millis(200);
+
 /// Past this share of the stream's limit the oldest audit entries make room, down to `KEPT` of them.
 const AUDIT_UP_TO: f64 = 0.75;
 const NEW_ENTRIES_UP_TO: f64 = 0.95;
@@ -62,11 +66,16 @@ impl AuditQueue {
         loop {
             timeout(LOOK_EVERY, self.filled.notified()).await.ok();
             sleep(GATHER).await;
-            if self.progress.is_current_since(None)
-                && let Err(error) = self.send(log).await
-            {
-                warn!(%error, "audit entries are not in the log yet; will try again");
-                sleep(LOOK_EVERY).await;
+            if !self.progress.is_current_since(None) {
+                continue;
+            }
+            match self.send(log).await {
+                Ok(BUSY_FROM..) => sleep(BUSY_PAUSE).await,
+                Ok(_) => {}
+                Err(error) => {
+                    warn!(%error, "audit entries are not in the log yet; will try again");
+                    sleep(LOOK_EVERY).await;
+                }
             }
         }
     }
@@ -78,16 +87,17 @@ impl AuditQueue {
         self.progress.catch_up().await
     }
 
-    async fn send(&self, log: &LogStream) -> Result<(), LogError> {
+    /// Says how many entries were due.
+    async fn send(&self, log: &LogStream) -> Result<usize, LogError> {
         self.store.flush_lazy_writes().await?;
-        let mut after = 0;
+        let (mut after, mut count) = (0, 0);
         loop {
             let (rows, due): (Vec<_>, Vec<_>) = self.store.outbox(clock::now(), after, AT_ONCE)?.into_iter().unzip();
-            let Some(last) = rows.last() else { return Ok(()) };
+            let Some(last) = rows.last() else { return Ok(count) };
             if self.progress.is_filled_beyond(NEW_ENTRIES_UP_TO) {
                 return Err(LogError::Unready("it is full; raise replication.max_bytes".into()));
             }
-            after = *last;
+            (after, count) = (*last, count + due.len());
             // They leave in this order, over one connection.
             let sent = join_all(log.pack(&due).iter().map(|entry| log.add_once(entry))).await;
             sent.into_iter().collect::<Result<(), _>>()?;

@@ -32,6 +32,9 @@ const REPLY_TIME: Duration = Duration::from_millis(50);
 /// The holder's verdict is worth waiting this much longer for, on a busy machine.
 const LATE_VERDICT: Duration = Duration::from_millis(500);
 
+/// After waiting this long for another's answers a caller asks for itself, and so learns a replica's reason to refuse.
+const LONGEST_TURN: Duration = Duration::from_millis(100);
+
 const MAX_UNDER_WAY: usize = 8192;
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(65);
 
@@ -128,22 +131,26 @@ impl Rpc {
         }
     }
 
-    /// Succeeds when every one of `replicas` has applied what this one has now. Callers take turns, since the answers
-    /// to one of them mostly settle it for those who wait.
+    /// Returns `replicas`, once each has applied what this one has now. Callers take turns, since the answers to one
+    /// of them mostly settle it for those who wait.
     pub async fn await_applied<T>(
         &self,
         deadline: Instant,
         servers: watch::Receiver<T>,
         replicas: impl Fn() -> BTreeSet<String>,
-    ) -> Result<(), Failure> {
-        let needed = self.progress.state.borrow().latest;
-        let _turn = timeout_at(deadline, self.asking_applied.lock()).await;
+    ) -> Result<BTreeSet<String>, Failure> {
+        let (needed, now) = (self.progress.state.borrow().latest, Instant::now());
+        let longest = LONGEST_TURN.min(deadline.saturating_duration_since(now) / 2);
+        let _turn = timeout_at(now + longest, self.asking_applied.lock()).await;
+        let known = parking_lot::Mutex::new(BTreeSet::new());
         let inquiry = |_: &_| {
-            let mut replicas = replicas();
-            replicas.retain(|name| !self.peers.table.borrow().has_applied(name, needed));
+            let (have, replicas): (BTreeSet<_>, _) =
+                replicas().into_iter().partition(|name| self.peers.table.borrow().has_applied(name, needed));
+            known.lock().extend(have);
             Inquiry { replicas, question: Question::Applied }
         };
-        self.ask(deadline, servers, inquiry).await.map(drop)
+        let answers = self.ask(deadline, servers, inquiry).await?;
+        Ok(known.into_inner().into_iter().chain(answers.into_keys()).collect())
     }
 
     /// Answers until the session ends. It may be dropped at any point.

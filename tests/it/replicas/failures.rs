@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use futures_util::future::join_all;
 use rustix::process::Signal;
 
 use super::pods::*;
@@ -84,6 +85,30 @@ async fn a_silent_replica_beside_a_present_server_is_a_503(setup: Setup) {
     pods.wards[2].process.signal(Signal::CONT);
     pods.apis[1].wait_until_delivered(&account.id).await;
     pods.nats.assert_refuses(&user).await;
+}
+
+#[tokio::test]
+async fn every_write_that_waits_for_a_refusing_replica_gets_its_reason() {
+    let setup = Setup::three_url(Version::Newest).impatient();
+    let pods = Pods::start(setup).await;
+    let (holder, mut stand_in) = (pods.holder().await, pods.log_client().await);
+    let frozen = (holder + 1) % 3;
+    let refusal = json!({"replica": pods.nats[frozen].name, "outcome": {"Err": "it has a reason"}}).to_string();
+    stand_in.subscribe("claimward.replicas.ask").await;
+    pods.wards[frozen].process.signal(Signal::STOP);
+
+    let refuse = async {
+        loop {
+            let question = stand_in.receive("claimward.replicas.ask").await;
+            stand_in.publish(&question.reply, &refusal).await;
+        }
+    };
+    let pushes = (0..8).map(async |n| pods.apis[holder].push(&pods.sign(&Account::named(&format!("new {n}")))).await);
+    let replies = tokio::select! { replies = join_all(pushes) => replies, never = refuse => never };
+
+    for reply in replies {
+        assert_mentions(&reply.unavailable("undelivered", setup.deadline)["detail"], "it has a reason");
+    }
 }
 
 #[tokio::test]

@@ -73,6 +73,18 @@ async fn a_burst_shares_entries_of_the_log_and_a_new_replica_gets_the_same_trail
 }
 
 #[tokio::test]
+async fn a_replica_that_stops_after_a_burst_leaves_its_audit_entries_to_the_others() {
+    let mut pods = Pods::start(Setup::three_url(Version::Newest)).await;
+    let accounts = join_all((0..30).map(async |n| pods.account(2, &format!("account {n}")).await)).await;
+
+    pods.wards[2].stop().await;
+
+    for account in &accounts {
+        assert_eq!(pods.apis[0].trail(&account.id).await, ["push stored", "push delivered"]);
+    }
+}
+
+#[tokio::test]
 async fn what_must_be_unique_is_so_across_replicas() {
     let pods = Pods::start(Setup::three_url(Version::Newest)).await;
     // Names that would be wildcards in a subject.
