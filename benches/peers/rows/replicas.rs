@@ -25,6 +25,7 @@ const IN_FLIGHT: usize = 32;
 const REPLICAS: &str = "three replicas";
 const SINGLE: &str = "one claimward, three servers";
 const FORWARDERS: &str = "three sidecars that share a log and forward, and keep no store";
+const STORING: &str = "the same, and each stores what it reads";
 const FULL: &str = "three `full` servers, no fsync";
 
 pub async fn measure(options: &Options) -> Result {
@@ -52,22 +53,27 @@ pub async fn measure(options: &Options) -> Result {
     let Pods { sites, replicas, servers } = pods;
     LogClient::connect(sites[0].nats_port(0)).await?.create_stream().await?;
     replicas.into_iter().try_for_each(Process::stop)?;
-    let start = async |site: &Site| {
-        Program::Forwarder { port: site.api_port(), nats_port: site.nats_port(0), servers: 3, storage: Storage::Log }
-            .start(site)
-            .await
-    };
-    let forwarders = try_join_all(sites.iter().map(start)).await?;
-    for round in options.rounds..2 * options.rounds {
-        let accounts: Vec<_> = (round * options.pushes..).take(options.pushes).map(Account::numbered).collect();
-        table.add(FORWARDERS, through(&sites, &forwarders, &servers, &accounts).await?.figures());
+    let mut numbers = options.rounds * options.pushes..;
+    for (name, storage) in [(FORWARDERS, Storage::Log), (STORING, Storage::LogAndDatabase)] {
+        let start = async |site: &Site| {
+            Program::Forwarder { port: site.api_port(), nats_port: site.nats_port(0), servers: 3, storage }
+                .start(site)
+                .await
+        };
+        let forwarders = try_join_all(sites.iter().map(start)).await?;
+        for _ in 0..options.rounds {
+            let accounts: Vec<_> = numbers.by_ref().take(options.pushes).map(Account::numbered).collect();
+            table.add(name, through(&sites, &forwarders, &servers, &accounts).await?.figures());
+        }
     }
     table.print();
     let ratio = |peer| table.get(REPLICAS, RATE) / table.get(peer, RATE);
     ratio(FULL).judge("pushes, three replicas: rate / three `full` servers", Goal::AtLeast(1.0));
     ratio(SINGLE).judge("pushes, three replicas: rate / one claimward", Goal::None);
-    (table.get(FORWARDERS, RATE) / table.get(FULL, RATE))
-        .judge(&format!("{FORWARDERS}: rate / three `full` servers"), Goal::None);
+    for floor in [FORWARDERS, STORING] {
+        (table.get(floor, RATE) / table.get(FULL, RATE))
+            .judge(&format!("{floor}: rate / three `full` servers"), Goal::None);
+    }
     Ok(())
 }
 

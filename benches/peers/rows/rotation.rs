@@ -14,7 +14,7 @@ use crate::{
     claims::{AccountClaims, Jwt},
     report::{Goal, Table, quantile},
     rig::{
-        bare::sqlite,
+        bare::sqlite::{self, Rewrite},
         http::Http,
         keys::{Account, Key},
         load::{CPU, P99, Until, any_of, drive, micros, millis},
@@ -35,6 +35,7 @@ const CHECKED: usize = 2000;
 
 const BARE: &str = "bare signature";
 const REWRITE: &str = "signing and rewriting each row, and nothing else";
+const COLUMNS: &str = "the same, with its issuer, its version and a longer record";
 const BEFORE: &str = "lookups before";
 const DURING: &str = "lookups meanwhile";
 
@@ -60,11 +61,13 @@ pub async fn measure(options: &Options) -> Result {
         let seconds = busy.elapsed.as_secs_f64();
         table.add("claimward", [(CPU, each), ("seconds", seconds), ("peak MB", running.claimward.peak_megabytes()?)]);
 
-        let spare = Site::new(options, 1)?;
-        spare.copy_store(&store)?;
-        let started = Instant::now();
-        let each = micros(sqlite::sign_and_rewrite(&spare.folder.join("data/claimward.db"))?) / accounts.len() as f64;
-        table.add(REWRITE, [(CPU, each), ("seconds", started.elapsed().as_secs_f64())]);
+        for (name, rewrite) in [(REWRITE, Rewrite::Nothing), (COLUMNS, Rewrite::Columns)] {
+            let spare = Site::new(options, 1)?;
+            spare.copy_store(&store)?;
+            let started = Instant::now();
+            let cpu = sqlite::sign_and_rewrite(&spare.folder.join("data/claimward.db"), rewrite)?;
+            table.add(name, [(CPU, micros(cpu) / accounts.len() as f64), ("seconds", started.elapsed().as_secs_f64())]);
+        }
         table.add(BARE, [(CPU, signatures::cost(&[], &[accounts[0].jwt.len()])?)]);
         for (name, period) in [(BEFORE, quiet), (DURING, busy)] {
             table.add(name, [("median ms", quantile(&period.lookups, 0.5)), (P99, quantile(&period.lookups, 0.99))]);
@@ -73,7 +76,9 @@ pub async fn measure(options: &Options) -> Result {
     table.print();
     (table.get("claimward", CPU) / table.get(BARE, CPU)).judge("rotation: CPU / bare signature", Goal::AtMost(3.0));
     (table.get(DURING, P99) / table.get(BEFORE, P99)).judge("rotation: lookups' p99 / before", Goal::AtMost(2.0));
-    (table.get(REWRITE, CPU) / table.get(BARE, CPU)).judge(&format!("{REWRITE}: CPU / {BARE}"), Goal::None);
+    for floor in [REWRITE, COLUMNS] {
+        (table.get(floor, CPU) / table.get(BARE, CPU)).judge(&format!("{floor}: CPU / {BARE}"), Goal::None);
+    }
     Ok(())
 }
 

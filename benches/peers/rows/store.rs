@@ -6,10 +6,10 @@ use crate::{
     Options, Result,
     report::{Goal, Table},
     rig::{
-        bare::sqlite,
+        bare::{Program, sqlite, transfer},
         http::Http,
         load::{CPU, any_of, micros},
-        log::LogClient,
+        log::{self, LogClient},
         pods::Pods,
         prepared,
         process::ensure,
@@ -21,6 +21,7 @@ use crate::{
 const COPY: &str = "copying the store";
 const READER: &str = "reading the log, by a client that does no work";
 const INSERTS: &str = "inserting the rows, by SQLite alone";
+const TRANSFER: &str = "fetching the store's file from another pod, over NATS";
 const REPLICA: &str = "a new replica";
 
 pub async fn measure(options: &Options) -> Result {
@@ -31,6 +32,9 @@ pub async fn measure(options: &Options) -> Result {
     table.add("claimward", [("kB each", bytes as f64 / 1e3 / accounts.len() as f64)]);
 
     let (mut pods, spare) = (Pods::start(options, Some(&store)).await?, Site::new(options, 3)?);
+    let file = store.join("claimward.db");
+    let _sender =
+        Program::FileSender { nats_port: pods.sites[0].nats_port(0), file: file.clone() }.start(&spare).await?;
     for _ in 0..options.slow_rounds() {
         pods.replicas.remove(2).stop()?;
         renew(&pods.sites[2].folder.join("data"))?;
@@ -56,12 +60,17 @@ pub async fn measure(options: &Options) -> Result {
         let (data, started) = (spare.folder.join("data"), Instant::now());
         sqlite::insert_rows(&data.join("claimward.db"), &data.join("inserted.db"))?;
         table.add(INSERTS, [("seconds", started.elapsed().as_secs_f64())]);
+
+        let (size, fetched, started) = (fs::metadata(&file)?.len(), data.join("fetched.db"), Instant::now());
+        transfer::fetch(&log::connect(pods.sites[2].nats_port(0)).await?, size, &fetched).await?;
+        table.add(TRANSFER, [("seconds", started.elapsed().as_secs_f64())]);
+        ensure(fs::read(fetched)? == fs::read(&file)?, "the fetched file differs")?;
     }
     table.print();
     table.get("claimward", "kB each").judge("disk: kB for each account", Goal::AtMost(2.0));
     (table.get(REPLICA, "seconds") / table.get(COPY, "seconds"))
         .judge("new replica: time / copying the store", Goal::AtMost(5.0));
-    for part in [READER, INSERTS] {
+    for part in [READER, INSERTS, TRANSFER] {
         (table.get(part, "seconds") / table.get(COPY, "seconds")).judge(&format!("{part}: time / copying"), Goal::None);
     }
     Ok(())

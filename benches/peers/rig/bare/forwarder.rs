@@ -1,6 +1,6 @@
 //! Pushes over HTTP.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -18,9 +18,12 @@ use crate::{
     },
 };
 
+/// As a replica does under load.
+const GATHER_FOR: Duration = Duration::from_millis(2);
+
 enum Store {
     Database(Inserter),
-    Log(Box<LogClient>),
+    Log(Box<LogClient>, Option<Inserter>),
 }
 
 struct Forwarder {
@@ -32,11 +35,11 @@ struct Forwarder {
 }
 
 pub async fn serve(port: u16, nats_port: u16, servers: usize, storage: Storage) -> Result {
+    let database = |gather_for| Inserter::create(format!("bare-{port}.db").as_ref(), gather_for);
     let store = match storage {
-        Storage::Log => Store::Log(LogClient::connect(nats_port).await?.into()),
-        Storage::Database { gather_for } => {
-            Store::Database(Inserter::create(format!("bare-{port}.db").as_ref(), gather_for)?)
-        }
+        Storage::Log => Store::Log(LogClient::connect(nats_port).await?.into(), None),
+        Storage::LogAndDatabase => Store::Log(LogClient::connect(nats_port).await?.into(), Some(database(GATHER_FOR)?)),
+        Storage::Database { gather_for } => Store::Database(database(gather_for)?),
     };
     let receipt =
         json!({"delivered": true, "servers": vec![json!({"outcome": "confirmed"}); servers]}).to_string().into();
@@ -48,7 +51,13 @@ pub async fn serve(port: u16, nats_port: u16, servers: usize, storage: Storage) 
         async move { forwarder.push(Account { key, jwt: request.into_body().collect().await?.to_bytes() }).await }
     });
     match &forwarder.store {
-        Store::Log(log) => tokio::try_join!(pushes, log.follow()).map(drop),
+        Store::Log(log, inserter) => {
+            let keep = async |account| match inserter {
+                Some(inserter) => inserter.insert(account).await,
+                None => Ok(()),
+            };
+            tokio::try_join!(pushes, log.follow(keep)).map(drop)
+        }
         Store::Database(_) => pushes.await,
     }
 }
@@ -58,7 +67,7 @@ impl Forwarder {
         Jwt::verify(str::from_utf8(&account.jwt)?)?;
         match &self.store {
             Store::Database(inserter) => inserter.insert(account.clone()).await?,
-            Store::Log(log) => log.store(&account).await?,
+            Store::Log(log, _) => log.store(&account).await?,
         }
         let idle = self.idle_inboxes.lock().pop();
         let mut replies = match idle {

@@ -6,6 +6,7 @@ mod forwarder;
 mod lookups;
 mod responder;
 pub mod sqlite;
+pub mod transfer;
 
 use std::{env, path::PathBuf, process::Command, time::Duration};
 
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 
 pub use self::lookups::fixed_body;
-use super::{process::Process, site::Site};
+use super::{log, process::Process, site::Site};
 use crate::Result;
 
 /// With this variable set, the harness is the program that it names.
@@ -35,15 +36,19 @@ pub enum Program {
     Forwarder { port: u16, nats_port: u16, servers: usize, storage: Storage },
     /// Admits the tokens in a file.
     Responder { url: String, sealed: bool },
+    /// Sends the pieces of a file to whoever asks in the log's account.
+    FileSender { nats_port: u16, file: PathBuf },
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Storage {
     Database {
         gather_for: Duration,
     },
     /// It is read too, as a replica has to.
     Log,
+    /// What is read from the log goes into a database. No push waits for that.
+    LogAndDatabase,
 }
 
 impl Program {
@@ -56,7 +61,7 @@ impl Program {
 
     pub fn run(self) -> Result {
         let mut runtime = match self {
-            Self::Responder { .. } => tokio::runtime::Builder::new_current_thread(),
+            Self::Responder { .. } | Self::FileSender { .. } => tokio::runtime::Builder::new_current_thread(),
             _ => tokio::runtime::Builder::new_multi_thread(),
         };
         runtime.enable_all().build()?.block_on(async {
@@ -69,6 +74,7 @@ impl Program {
                     forwarder::serve(port, nats_port, servers, storage).await
                 }
                 Self::Responder { url, sealed } => responder::serve(&url, sealed).await,
+                Self::FileSender { nats_port, file } => transfer::serve(log::connect(nats_port).await?, &file).await,
             }
         })
     }

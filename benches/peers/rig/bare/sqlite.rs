@@ -17,6 +17,9 @@ const BATCH: i64 = 256;
 /// About what a new account's record has beside its JWT.
 const BODY_BYTES: usize = 350;
 
+/// About what a rotation adds to a record: a line of history, and the pushed JWT's signature and issuer.
+const GROWTH_BYTES: usize = 380;
+
 /// Commits new accounts on a thread of its own. Whatever is waiting shares a commit.
 pub struct Inserter(mpsc::UnboundedSender<(Account, oneshot::Sender<()>)>);
 
@@ -59,9 +62,18 @@ fn commit(db: &mut Connection, group: Vec<(Account, oneshot::Sender<()>)>) -> Re
     group.into_iter().try_for_each(|(_, done)| done.send(()).map_err(|()| "a push has ended before its commit".into()))
 }
 
+/// What a rotation writes beside the JWT.
+#[derive(Clone, Copy)]
+pub enum Rewrite {
+    Nothing,
+    /// The issuer, which a rotation resumes by, a new version, and a record that is longer as a rotation leaves it.
+    Columns,
+}
+
 /// Signs every account's JWT again, and stores it in its row. Returns the CPU that this took.
-pub fn sign_and_rewrite(database: &Path) -> Result<Duration> {
+pub fn sign_and_rewrite(database: &Path, rewrite: Rewrite) -> Result<Duration> {
     let (mut db, seed, before) = (open(database)?, OperatorSeed::generate(), thread_cpu()?);
+    let (issuer, growth) = (seed.public(), " ".repeat(GROWTH_BYTES));
     let last: i64 = db.query_one("SELECT max(rowid) FROM accounts", [], |row| row.get(0))?;
     for first in (1..=last).step_by(BATCH as usize) {
         let batch = db.transaction()?;
@@ -71,7 +83,16 @@ pub fn sign_and_rewrite(database: &Path) -> Result<Duration> {
                 .query_one([id], |row| row.get(0))?;
             let claims = AccountClaims::of_stored(&jwt)?;
             let jwt = claims.sign(&seed, claims.issued_at() + 1);
-            batch.prepare_cached("UPDATE accounts SET served = ? WHERE rowid = ?")?.execute((jwt, id))?;
+            let columns = "UPDATE accounts SET (served, issuer, version, generation, body)
+                           = (?, ?, version + ?, generation + 1, body || ?) WHERE rowid = ?";
+            match rewrite {
+                Rewrite::Nothing => {
+                    batch.prepare_cached("UPDATE accounts SET served = ? WHERE rowid = ?")?.execute((jwt, id))
+                }
+                Rewrite::Columns => {
+                    batch.prepare_cached(columns)?.execute((jwt, issuer.as_str(), 2 * last, &growth, id))
+                }
+            }?;
         }
         batch.commit()?;
     }
