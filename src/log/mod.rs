@@ -73,6 +73,10 @@ impl AccountId<'_> {
     pub fn note_generation(&self, account: &mut Account, before: Option<&Account>) -> Result<(), Failure> {
         account.note_generation(before, self.actor, clock::now(), self.max_jwt_bytes / HISTORY_SHARE)
     }
+
+    pub fn note_new_issuer(&self, account: &mut Account) {
+        account.note_new_issuer(self.actor, clock::now(), self.max_jwt_bytes / HISTORY_SHARE);
+    }
 }
 
 pub struct Updated {

@@ -12,6 +12,7 @@ use crate::claims::{AccountClaims, Privileges, UnixTime, changed_paths, merge_di
 const KEPT: usize = 25;
 const MAX_BYTES: usize = 64 * 1024;
 const MAX_FIELDS: usize = 32;
+const ISSUER: &str = "iss";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Generations {
@@ -71,14 +72,16 @@ impl Account {
             changed.extend(self.other_changes(before)?);
             changed.truncate(MAX_FIELDS);
         }
-        // An earlier release, or a restore, has made generations that are not noted.
-        let noted = self.history.entries.back().map(|last| last.generation);
-        if noted != before.map(|before| before.generation) || before.is_none() {
-            self.history.earliest = before.map_or(self.generation, |before| before.generation);
-        }
         let entry = Generation { generation: self.generation, time: now, actor: actor.to_owned(), changed, undo };
-        self.history.push(entry, room.min(MAX_BYTES));
+        self.history.push(entry, before.map(|before| before.generation), room);
         Ok(())
+    }
+
+    /// The same after [`Self::sign_again`] with another key, which needs no copy of the account to compare with.
+    pub fn note_new_issuer(&mut self, actor: &str, now: UnixTime, room: usize) {
+        let (generation, changed) = (self.generation, vec![ISSUER.to_owned()]);
+        let entry = Generation { generation, time: now, actor: actor.to_owned(), changed, undo: None };
+        self.history.push(entry, Some(generation - 1), room);
     }
 
     /// The oldest generation to which it can be rolled back.
@@ -132,15 +135,19 @@ impl Account {
             ("nats.revocations", revocations_differ),
             ("nats.signing_keys", keys(self) != keys(before)),
             ("shares", now.shares.halves != then.shares.halves),
-            ("iss", self.served.issuer != before.served.issuer),
+            (ISSUER, self.served.issuer != before.served.issuer),
         ];
         Ok(fields.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name.to_owned()).collect())
     }
 }
 
 impl Generations {
-    fn push(&mut self, entry: Generation, max_bytes: usize) {
-        let is_edit = entry.undo.is_some();
+    fn push(&mut self, entry: Generation, replaced: Option<i64>, room: usize) {
+        // An earlier release, or a restore, has made generations that are not noted.
+        if replaced.is_none() || self.entries.back().map(|last| last.generation) != replaced {
+            self.earliest = replaced.unwrap_or(entry.generation);
+        }
+        let (is_edit, max_bytes) = (entry.undo.is_some(), room.min(MAX_BYTES));
         self.entries.push_back(entry);
         let alike = || self.entries.iter().enumerate().filter(|(_, other)| other.undo.is_some() == is_edit);
         if let Some((oldest, _)) = alike().next().filter(|_| alike().count() > KEPT) {

@@ -27,8 +27,7 @@ pub(super) async fn sign_batch(cluster: Arc<Cluster>, mut batch: Batch, key: Ope
         let mut work =
             Vec::from_iter(batch.iter_mut().map(|found| (cluster.id(found.value.key), &mut found.value, Ok(()))));
         in_parallel(&mut work, |(id, account, outcome)| {
-            let before = account.clone();
-            *outcome = account.sign_again(&signing).and_then(|()| id.note_generation(account, Some(&before)));
+            *outcome = account.sign_again(&signing).map(|()| id.note_new_issuer(account));
         })?;
         let outcomes = Vec::from_iter(work.into_iter().map(|(.., outcome)| outcome));
         let signed = batch.into_iter().zip(outcomes).filter_map(|(found, outcome)| {

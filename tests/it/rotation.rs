@@ -46,6 +46,12 @@ async fn a_new_key_waits_for_every_server_and_then_signs_everything(setup: Setup
         assert_eq!(claims_of(&served)["iss"], new);
         assert_eq!(substance_of(&served), substance_of(&rig.sign(account)));
     }
+    let history = rig.api.get(&format!("/v1/accounts/{}/history", accounts[0].id)).await.ok();
+    let latest = &history["generations"][0];
+    assert_eq!(
+        json!([history["earliest"], latest["generation"], latest["actor"], latest["changed"]]),
+        json!([1, 2, "claimward", ["iss"]])
+    );
     for (n, account) in accounts[..40].iter().enumerate() {
         assert_eq!(rig.nats[n % 2].loaded(&account.id).await.unwrap(), rig.stored(&account.id).await);
     }
