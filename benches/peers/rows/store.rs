@@ -66,6 +66,8 @@ pub async fn measure(options: &Options) -> Result {
         table.add(TRANSFER, [("seconds", started.elapsed().as_secs_f64())]);
         ensure(fs::read(fetched)? == fs::read(&file)?, "the fetched file differs")?;
     }
+    let logged = pods.sites[0].status().await?["replication"]["bytes"].as_f64().ok_or("the log has no size")?;
+    table.add("each copy of the log", [("kB each", logged / 1e3 / accounts.len() as f64)]);
     table.print();
     table.get("claimward", "kB each").judge("disk: kB for each account", Goal::AtMost(2.0));
     (table.get(REPLICA, "seconds") / table.get(COPY, "seconds"))
