@@ -128,17 +128,9 @@ impl Entry {
         self.audit.iter().map(|entry| (self.id.clone(), entry)).chain(more)
     }
 
-    /// As a log of this format has it. The readers of format 1 have no defaults for an account's fields, and need
-    /// its whole source.
+    /// As a log of this format has it. The readers of format 1 have no defaults for an account's fields.
     pub fn encode(&self, format: u32) -> serde_json::Result<Vec<u8>> {
-        let Change::Account(account) = &self.change else { return serde_json::to_vec(self) };
-        if format > 1 {
-            let mut short = self.clone();
-            if let Change::Account(account) = &mut short.change {
-                account.shorten_source();
-            }
-            return serde_json::to_vec(&short);
-        }
+        let (Change::Account(account), 1) = (&self.change, format) else { return serde_json::to_vec(self) };
         let mut entry = serde_json::to_value(self)?;
         let written = &mut entry["change"]["account"];
         written["explicit_cluster"] = json!(account.explicit_cluster);
@@ -148,15 +140,6 @@ impl Entry {
         written["served"]["expiry_generation"] = json!(account.served.expiry_generation);
         written["served"]["reservation"] = json!(account.served.reservation);
         serde_json::to_vec(&entry)
-    }
-
-    /// Reads an entry of any format.
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut entry: Self = serde_json::from_slice(bytes).ok()?;
-        if let Change::Account(account) = &mut entry.change {
-            account.restore_source().ok()?;
-        }
-        Some(entry)
     }
 
     pub fn account_subject(cluster: &str, key: AccountKey) -> String {

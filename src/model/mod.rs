@@ -33,7 +33,6 @@ mod rule;
 mod search;
 mod served;
 mod share;
-mod source_delta;
 mod tenant;
 mod time;
 mod url;

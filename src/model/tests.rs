@@ -301,8 +301,7 @@ fn adoption_tells_an_accounts_earlier_jwts_from_those_that_it_has_lost() {
 
 #[test]
 fn a_log_of_format_1_has_the_fields_that_its_readers_need() {
-    let mut account = Account::new(AccountSeed::generate().public(), "main", false, Source::pushed("a.b.c"));
-    account.served.jwt = "a.b.c".into();
+    let account = Account::new(AccountSeed::generate().public(), "main", false, Source::pushed("a.b.c"));
     let entry = Entry::new("id".into(), Change::Account(account.clone().into()));
     let required = ["explicit_cluster", "replaced_issued_at", "overlay/standing", "overlay/ending", "imports"];
 
@@ -312,7 +311,8 @@ fn a_log_of_format_1_has_the_fields_that_its_readers_need() {
         for field in required.into_iter().chain(["served/expiry_generation", "served/reservation/disk"]) {
             assert_eq!(json.pointer(&format!("/change/account/{field}")).is_some(), format == 1, "{field}");
         }
-        assert_eq!(json["change"]["account"]["source"]["pushed"]["jwt"], if format == 1 { "a.b.c" } else { "" });
-        assert!(matches!(Entry::decode(&bytes).unwrap().change, Change::Account(read) if *read == account));
+        assert!(
+            matches!(serde_json::from_slice::<Entry>(&bytes).unwrap().change, Change::Account(read) if *read == account)
+        );
     }
 }

@@ -9,6 +9,7 @@ use super::{
     cache::{self, Cache},
     checksum::verify_account,
     progress::mark_change_undelivered,
+    source_delta,
     sql::{execute, key, next_version, next_versions, row, rows, size_of_row},
     yielding::Yielding,
 };
@@ -271,10 +272,14 @@ impl Store {
 
 /// The record without what its served JWT has. The account stays equal, and only forgets its decoded claims.
 fn body_of(account: &mut Account) -> Result<String, StoreError> {
-    let (source, served) = (account.shorten_source(), std::mem::take(&mut account.served.jwt));
+    let served = std::mem::take(&mut account.served.jwt);
+    let pushed = match &mut account.source {
+        Source::Pushed { jwt, .. } => Some(std::mem::replace(jwt, source_delta::shorten(jwt, &served))),
+        Source::Claims { .. } => None,
+    };
     let body = serde_json::to_string(account);
     account.served.jwt = served;
-    if let Some(Source::Pushed { jwt, .. }) = source {
+    if let Some(jwt) = pushed {
         account.source = Source::pushed(jwt);
     }
     Ok(body?)
@@ -329,6 +334,9 @@ pub(super) fn account(row: &Row) -> Result<Versioned<Account>, StoreError> {
     verify_account(row)?;
     let mut account: Account = serde_json::from_str(row.get_ref(3)?.as_str().map_err(rusqlite::Error::from)?)?;
     account.served.jwt = row.get(2)?;
-    account.restore_source().map_err(StoreError::failed)?;
+    if let Source::Pushed { jwt: pushed, .. } = &mut account.source {
+        let restored = source_delta::restore(pushed, &account.served.jwt);
+        *pushed = restored.ok_or_else(|| StoreError::failed("an account's pushed JWT cannot be read"))?;
+    }
     Ok(Versioned { version: row.get(4)?, value: account })
 }

@@ -18,6 +18,7 @@ mod records;
 mod replica;
 mod salvage;
 mod snapshot;
+mod source_delta;
 mod sql;
 mod vault;
 mod writer;

@@ -143,6 +143,6 @@ pub(super) fn limits_of(info: &StreamInfo) -> Option<(u64, u8)> {
 }
 
 pub(super) fn decode(stored: &StoredMessage) -> Result<Entry, LogError> {
-    Entry::decode(&stored.payload)
-        .ok_or_else(|| LogError::Lacking(format!("has a message that cannot be read, at sequence {}", stored.sequence)))
+    serde_json::from_slice(&stored.payload)
+        .map_err(|_| LogError::Lacking(format!("has a message that cannot be read, at sequence {}", stored.sequence)))
 }

@@ -1,30 +1,11 @@
-//! How a pushed JWT is stored and logged beside the served one, with which it mostly has all or much in common.
+//! How a pushed JWT is stored beside the served one, with which it mostly has all or much in common.
 //!
 //! It is empty if the two are equal. Otherwise the longest run that both have at the same place is replaced by
 //! `~LENGTH~`. No JWT has that character.
 
-use super::{Account, Source};
-
 const SHORTEST_RUN: usize = 16;
 
-impl Account {
-    /// Returns the source as it was, if it is a pushed one. Until that is put back, the account is only fit to be encoded.
-    pub fn shorten_source(&mut self) -> Option<Source> {
-        let Source::Pushed { jwt, .. } = &self.source else { return None };
-        let short = Source::pushed(shorten(jwt, &self.served.jwt));
-        Some(std::mem::replace(&mut self.source, short))
-    }
-
-    /// For an account that has just been decoded, and has its served JWT.
-    pub fn restore_source(&mut self) -> Result<(), &'static str> {
-        if let Source::Pushed { jwt, .. } = &mut self.source {
-            *jwt = restore(jwt, &self.served.jwt).ok_or("an account's pushed JWT cannot be read")?;
-        }
-        Ok(())
-    }
-}
-
-fn shorten(source: &str, served: &str) -> String {
+pub(super) fn shorten(source: &str, served: &str) -> String {
     if source == served {
         return String::new();
     }
@@ -45,7 +26,7 @@ fn shorten(source: &str, served: &str) -> String {
 }
 
 /// `None` if it was not shortened against this JWT.
-fn restore(stored: &str, served: &str) -> Option<String> {
+pub(super) fn restore(stored: &str, served: &str) -> Option<String> {
     match stored.split('~').collect::<Vec<_>>()[..] {
         [""] => Some(served.to_owned()),
         [whole] => Some(whole.to_owned()),
