@@ -2,10 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{
-    sync::mpsc,
-    time::{Instant, timeout},
-};
+use tokio::{sync::mpsc, time::Instant};
 use tracing::warn;
 
 use super::{
@@ -33,8 +30,8 @@ use crate::{
 /// What does not fit is left to the periodic drift check.
 const MAX_RECHECKS: usize = 10_000;
 
-/// How long a process that stops waits for the log to take its audit entries, and then its lease.
-const LAST_WRITE_WITHIN: Duration = Duration::from_secs(1);
+/// How long a process that stops waits for the log to take its lease back.
+const RESIGN_WITHIN: Duration = Duration::from_secs(1);
 
 /// Delivers one cluster's accounts.
 pub struct Deliverer {
@@ -106,15 +103,13 @@ impl Deliverer {
 
     /// To be called while the background work still runs.
     pub async fn stop(&self) {
-        // Its data folder may not come back.
-        if !matches!(timeout(LAST_WRITE_WITHIN, self.cluster.log.flush_audit()).await, Ok(Ok(()))) {
-            warn!(
-                cluster = self.cluster.name,
-                "the latest audit entries may not be in the trail before the next start"
-            );
+        if let Some(replica) = self.cluster.log.replica()
+            && let Err(error) = replica.send_last_audit_entries().await
+        {
+            warn!(%error, "the latest audit entries stay in the data folder until the next start");
         }
         self.cluster.stopping.cancel();
-        self.coordinator.resign(Instant::now() + LAST_WRITE_WITHIN).await;
+        self.coordinator.resign(Instant::now() + RESIGN_WITHIN).await;
         news::say_goodbye(&self.cluster.log).await;
     }
 

@@ -99,9 +99,9 @@ impl<'a> Heartbeats<'a> {
     fn hear(&mut self, news: News) -> bool {
         let (cluster, now) = (&self.deliverer.cluster, Instant::now());
         match news {
-            News::Delivered { history, accounts } => {
+            News::Delivered { history, account, generation, more } => {
                 if self.replica.progress.place().holds.history == history {
-                    for (account, generation) in accounts {
+                    for (account, generation) in more.into_iter().chain([(account, generation)]) {
                         cluster.store.note_change_delivered(&cluster.name, account, generation);
                     }
                 }

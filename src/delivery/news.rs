@@ -25,8 +25,14 @@ pub(super) enum News {
     Status { hello: Box<Hello>, lacks: bool },
     /// From the lease holder. The list of replicas is left out while its revision stays the same.
     Heartbeat { hello: Box<Hello>, heartbeat: Heartbeat, revision: u64, replicas: Option<Vec<Relayed>> },
-    /// Accounts, each with the generation that every server has.
-    Delivered { history: String, accounts: Vec<(AccountKey, i64)> },
+    /// Every server has this generation of the account, and those of `more`.
+    Delivered {
+        history: String,
+        account: AccountKey,
+        generation: i64,
+        #[serde(default)]
+        more: Vec<(AccountKey, i64)>,
+    },
 }
 
 impl News {
@@ -62,8 +68,9 @@ impl Announcer {
         // A generation means nothing in another history.
         let waiting =
             Vec::from_iter(waiting.into_iter().filter(|(of, _)| *of == history).map(|(_, delivery)| delivery));
-        for accounts in waiting.chunks(MAX_ANNOUNCED) {
-            News::Delivered { history: history.clone(), accounts: accounts.to_vec() }.send(&session, None).await;
+        for (&(account, generation), more) in waiting.chunks(MAX_ANNOUNCED).filter_map(<[_]>::split_first) {
+            let (history, more) = (history.clone(), more.to_vec());
+            News::Delivered { history, account, generation, more }.send(&session, None).await;
         }
     }
 }

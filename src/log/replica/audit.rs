@@ -82,9 +82,19 @@ impl AuditQueue {
 
     /// Returns once the store has every entry that this replica has noted, and all that is in the log.
     pub async fn flush(&self) -> Result<(), LogError> {
-        let log = self.progress.state.borrow().current_since(None)?.clone();
-        self.send(&log).await?;
+        self.progress.standing()?;
+        self.send_waiting().await?;
         self.progress.catch_up().await
+    }
+
+    /// It needs the log only if an entry is due.
+    pub(super) async fn send_waiting(&self) -> Result<(), LogError> {
+        self.store.flush_lazy_writes().await?;
+        if !self.store.outbox(clock::now(), 0, 1)?.is_empty() {
+            let log = self.progress.state.borrow().current_since(None)?.clone();
+            self.send(&log).await?;
+        }
+        Ok(())
     }
 
     /// Says how many entries were due.

@@ -20,7 +20,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout_at};
 
 pub use self::{
     peers::Peers,
@@ -104,6 +104,12 @@ impl Replica {
     pub(super) fn disconnected(&self, reason: String) {
         self.progress.state.send_modify(|state| state.session = None);
         self.progress.stop(LogError::Unreachable(reason));
+    }
+
+    /// For a replica that stops, as its data folder may not come back.
+    pub async fn send_last_audit_entries(&self) -> Result<(), LogError> {
+        let sent = timeout_at(self.progress.step_deadline(), self.audit.send_waiting()).await;
+        sent.unwrap_or_else(|_| Err(LogError::Unreachable("JetStream has not answered".into())))
     }
 
     pub fn repairer(&self) -> Repairer<'_> {

@@ -1,6 +1,6 @@
 //! What is promised while pods stop, die, freeze or are cut off.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use futures_util::future::join_all;
 use rustix::process::Signal;
@@ -89,7 +89,7 @@ async fn a_silent_replica_beside_a_present_server_is_a_503(setup: Setup) {
 
 #[tokio::test]
 async fn every_write_that_waits_for_a_refusing_replica_gets_its_reason() {
-    let setup = Setup::three_url(Version::Newest).impatient();
+    let setup = Setup { deadline: Duration::from_secs(10), ..Setup::three_url(Version::Newest) };
     let pods = Pods::start(setup).await;
     let (holder, mut stand_in) = (pods.holder().await, pods.log_client().await);
     let frozen = (holder + 1) % 3;
