@@ -216,15 +216,19 @@ impl Cluster {
         }
     }
 
-    pub fn id(&self, key: AccountKey) -> AccountId<'_> {
+    /// The largest JWT that the servers and the log take.
+    pub fn max_jwt_bytes(&self) -> usize {
         let smallest = self.link.read(|link| link.roster.members().filter_map(|member| member.max_payload).min());
-        let max_jwt_bytes = self.log.largest_jwt(smallest.unwrap_or(MAX_JWT_BYTES));
+        self.log.largest_jwt(smallest.unwrap_or(MAX_JWT_BYTES))
+    }
+
+    pub fn id(&self, key: AccountKey) -> AccountId<'_> {
         AccountId {
             cluster: &self.name,
             key,
             shared: self.is_system_account(key),
             actor: AuditEntry::OWN_ACTOR,
-            max_jwt_bytes,
+            max_jwt_bytes: self.max_jwt_bytes(),
         }
     }
 

@@ -28,10 +28,10 @@ use crate::{
     config::{ClusterConfig, Config},
     model::{
         Account, AuditEntry, Change, ConnectionId, Failure, Hello, IssuedUser, PROVISIONAL, Process, RawRecord, Record,
-        SignedAgain, Version,
+        Version,
     },
     nats::Session,
-    store::{Store, StoreError},
+    store::{SignedAgain, Store, StoreError},
 };
 
 /// Writers in one process take turns, so there a conflict is rare, and this many in a row is a fault.
@@ -71,12 +71,13 @@ pub struct AccountId<'a> {
 impl AccountId<'_> {
     /// Adds a change to the account's history.
     pub fn note_generation(&self, account: &mut Account, before: Option<&Account>) -> Result<(), Failure> {
-        account.note_generation(before, self.actor, clock::now(), self.max_jwt_bytes / HISTORY_SHARE)
+        account.note_generation(before, self.actor, clock::now(), history_room(self.max_jwt_bytes))
     }
+}
 
-    pub fn note_new_issuer(&self, account: &mut Account) {
-        account.note_new_issuer(self.actor, clock::now(), self.max_jwt_bytes / HISTORY_SHARE);
-    }
+/// The bytes that an account's record can spare for its history.
+pub fn history_room(max_jwt_bytes: usize) -> usize {
+    max_jwt_bytes / HISTORY_SHARE
 }
 
 pub struct Updated {
@@ -328,25 +329,26 @@ impl Log {
     /// A compare-and-set of each account. Returns how many were written. `refused` hears of those that never can be.
     pub async fn store_signed_again(
         &self,
+        cluster: &str,
         accounts: Vec<SignedAgain>,
         refused: impl Fn(AccountKey, &Failure),
     ) -> Result<u64, Failure> {
         let Some(replica) = &self.replica else {
-            let written = self.store.put_signed_again(accounts).await?;
+            let written = self.store.put_signed_again(cluster, accounts).await?;
             self.changes.send_replace(());
             return Ok(written);
         };
-        let commit = |SignedAgain { account, replaces, .. }| async move {
-            (account.key, self.commit(replica, Change::Account(account.into()), Some(replaces), Vec::new()).await)
+        let commit = async |SignedAgain { encoded, .. }: &SignedAgain| {
+            self.commit(replica, Change::Account(encoded.decode()?.into()), Some(encoded.version), Vec::new()).await
         };
-        let written =
-            join_all(accounts.into_iter().map(commit)).await.into_iter().map(|(key, outcome)| match outcome {
-                Err(error) if !error.code.is_temporary() => {
-                    refused(key, &error);
-                    Ok(0)
-                }
-                outcome => outcome.map(u64::from),
-            });
+        let outcomes = join_all(accounts.iter().map(commit)).await;
+        let written = accounts.iter().zip(outcomes).map(|(account, outcome)| match outcome {
+            Err(error) if !error.code.is_temporary() => {
+                refused(account.key, &error);
+                Ok(0)
+            }
+            outcome => outcome.map(u64::from),
+        });
         written.sum()
     }
 

@@ -76,7 +76,7 @@ pub use requested::{read_access, read_privileges};
 pub use restored::RestoreOutcome;
 pub use rule::{ExternalIdTemplate, Rule, RuleAccount, claim_text};
 pub use search::{Search, Selector, issuer_identity, split_issuer_identity};
-pub use served::{SignedAgain, Signing, SizeLimit};
+pub use served::{Signing, SizeLimit};
 pub use share::Share;
 pub use tenant::{
     Claiming, Creation, ExternalId, Idempotency, MasterKeyRecord, NameClaim, Progress, check_account_name,

@@ -1,7 +1,7 @@
 //! From source and overlay to the JWT that is served.
 
 use super::{
-    Account, Code, Enforcement, Failure, Lifecycle, Purge, Source, Version,
+    Account, Code, Enforcement, Failure, Lifecycle, Purge, Source,
     account::{Served, is_default},
 };
 use crate::claims::{AccountClaims, FAR_FUTURE, FOREVER, Operator, OperatorKey, OperatorSeed, Target, UnixTime};
@@ -35,15 +35,6 @@ const SIZE_REMEDY: &str = "if revocations fill it, rotate its signing keys and r
 
 /// For this long a server may still be loading the imports of a replaced generation.
 const IMPORT_MEMORY: UnixTime = 120;
-
-/// An account after [`Account::sign_again`], on its way into the store.
-pub struct SignedAgain {
-    pub account: Account,
-    /// The version that it was read at.
-    pub replaces: Version,
-    /// No server has the earlier JWT, so storing this one is all that it takes.
-    pub is_delivered: bool,
-}
 
 impl Signing<'_> {
     /// From this size on a JWT counts as nearly full.

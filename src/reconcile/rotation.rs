@@ -18,8 +18,9 @@ use crate::{
     claims::{AccountKey, OperatorKey},
     clock,
     delivery::Replicas,
-    model::{Account, Action, AuditEntry, ClusterRecord, Failure, Hello, Phase, Rotation, SignedAgain, Versioned},
+    model::{Action, AuditEntry, ClusterRecord, Failure, Hello, Phase, Rotation},
     protocol::Wiring,
+    store::SignedAgain,
 };
 
 /// Accounts that share a commit. More would keep a revocation waiting behind them.
@@ -90,7 +91,8 @@ impl Controller {
             // A write that was checked before the rotation began, or made while a server still needed the old key.
             Phase::Finished { .. } if retired()? > *leftover => {
                 // These are all marked, since no restart would look for them in this phase.
-                if self.sign_all(rotation, |key| record.retired_keys.contains(&key), None).await? {
+                let keys = record.retired_keys.clone();
+                if self.sign_all(rotation, move |key| keys.contains(&key), None).await? {
                     *leftover = retired()?;
                 }
             }
@@ -128,7 +130,7 @@ impl Controller {
     async fn sign_all(
         &self,
         rotation: Rotation,
-        chosen: impl Fn(OperatorKey) -> bool,
+        chosen: impl Fn(OperatorKey) -> bool + Clone + Send + Sync + 'static,
         mut unloaded: Option<&mut Unloaded>,
     ) -> Result<bool, Failure> {
         let (cluster, mut after) = (self.cluster(), 0);
@@ -137,34 +139,27 @@ impl Controller {
                 self.compare_with_loaded(unloaded).await?;
             }
             let _turn = cluster.bulk_work.lock().await;
-            let mut batch = self.services.store.not_signed_by(&cluster.name, rotation.to, after, BATCH).await?;
+            let batch = self.services.store.not_signed_by(&cluster.name, rotation.to, after, BATCH).await?;
             let Some(last) = batch.last() else {
                 self.deliverer.retry_soon();
                 return Ok(true);
             };
             after = last.version;
-            batch.retain(|account| account.value.served.issuer.is_some_and(&chosen));
-            let signed = sign_batch(self.deliverer.cluster.clone(), batch, rotation.to).await?;
+            let coverage = unloaded.as_deref().map(Unloaded::coverage);
+            let is_delivered = move |account: &_| coverage.as_ref().is_some_and(|covers| covers(account));
+            let signed =
+                sign_batch(self.deliverer.cluster.clone(), batch, rotation.to, chosen.clone(), is_delivered).await?;
             self.store_signed(signed, unloaded.as_deref_mut()).await?;
         }
         Ok(false)
     }
 
     /// An account that has changed meanwhile has a later version, and so comes again in a later batch.
-    async fn store_signed(
-        &self,
-        signed: Vec<Versioned<Account>>,
-        unloaded: Option<&mut Unloaded>,
-    ) -> Result<(), Failure> {
+    async fn store_signed(&self, signed: Vec<SignedAgain>, unloaded: Option<&mut Unloaded>) -> Result<(), Failure> {
         let cluster = self.cluster();
-        let signed = Vec::from_iter(signed.into_iter().map(|found| SignedAgain {
-            is_delivered: unloaded.as_ref().is_some_and(|unloaded| unloaded.covers(&found.value)),
-            replaces: found.version,
-            account: found.value,
-        }));
-        let unmarked = Vec::from_iter(signed.iter().filter(|it| it.is_delivered).map(|it| it.account.key));
+        let unmarked = Vec::from_iter(signed.iter().filter(|it| it.is_delivered).map(|it| it.key));
         let refused = |key, error: &_| warn_of_old_signature(&cluster.name, key, error);
-        cluster.metrics.resigned.inc_by(self.services.log.store_signed_again(signed, refused).await?);
+        cluster.metrics.resigned.inc_by(self.services.log.store_signed_again(&cluster.name, signed, refused).await?);
         if let Some(unloaded) = unloaded {
             let settled_at = cluster.lookup.settled_at(unmarked.iter().copied());
             unloaded.watch(unmarked, settled_at.unwrap_or_else(Instant::now));

@@ -3,7 +3,7 @@
 //! Under URL resolvers, an account that no server has loaded is delivered by being stored. But a server may have looked
 //! it up just before. So it stays under watch until a list that was asked for after that lookup's time lacks it too.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
@@ -14,7 +14,7 @@ const LIST_EVERY: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub(super) struct Unloaded {
     /// What the servers have loaded. `None` while that does not settle what they hold.
-    loaded: Option<HashSet<AccountKey>>,
+    loaded: Option<Arc<HashSet<AccountKey>>>,
     listed_at: Option<Instant>,
     /// Each batch, with the time after which no server can apply its earlier JWTs.
     watched: Vec<(Instant, Vec<AccountKey>)>,
@@ -25,9 +25,13 @@ impl Unloaded {
         self.listed_at.is_none_or(|time| now >= time + LIST_EVERY)
     }
 
-    /// A server applies an importer's JWT only after further lookups, which have no bound.
-    pub fn covers(&self, account: &Account) -> bool {
-        account.imports.is_empty() && self.loaded.as_ref().is_some_and(|loaded| !loaded.contains(&account.key))
+    /// Which accounts need no mark, by the present list. A server applies an importer's JWT only after further lookups,
+    /// which have no bound.
+    pub fn coverage(&self) -> impl Fn(&Account) -> bool + use<> {
+        let loaded = self.loaded.clone();
+        move |account| {
+            account.imports.is_empty() && loaded.as_ref().is_some_and(|loaded| !loaded.contains(&account.key))
+        }
     }
 
     /// For accounts that were just stored without a mark.
@@ -53,7 +57,7 @@ impl Unloaded {
             keys.retain(|key| loaded.as_ref().is_some_and(|loaded| !loaded.contains(key)));
             asked_at < *settled_at && !keys.is_empty()
         });
-        (self.loaded, self.listed_at) = (loaded, Some(asked_at));
+        (self.loaded, self.listed_at) = (loaded.map(Arc::new), Some(asked_at));
     }
 }
 
@@ -67,13 +71,13 @@ mod tests {
         let account = || Account::new(AccountSeed::generate().public(), "main", false, Source::pushed("a.b.c"));
         let (idle, loaded, mut importer, mut unloaded) = (account(), account(), account(), Unloaded::default());
         importer.imports.insert(idle.key);
-        assert!(!unloaded.covers(&idle));
+        assert!(!unloaded.coverage()(&idle));
 
         unloaded.note_list(Some([loaded.key].into()), Instant::now());
-        assert_eq!([&idle, &loaded, &importer].map(|account| unloaded.covers(account)), [true, false, false]);
+        assert_eq!([&idle, &loaded, &importer].map(unloaded.coverage()), [true, false, false]);
 
         unloaded.note_list(None, Instant::now());
-        assert!(!unloaded.covers(&idle));
+        assert!(!unloaded.coverage()(&idle));
     }
 
     #[test]

@@ -10,19 +10,18 @@ use super::{
     checksum::verify_account,
     progress::mark_change_undelivered,
     source_delta,
-    sql::{execute, key, next_version, next_versions, row, rows, size_of_row},
-    yielding::Yielding,
+    sql::{execute, key, next_version, row, rows, size_of_row},
 };
 use crate::{
     claims::{AccountKey, AccountRef, OperatorKey, Reservation, UnixTime},
-    model::{Account, AuditEntry, SignedAgain, Source, State, Version, Versioned},
+    model::{Account, AuditEntry, Source, State, Version, Versioned},
 };
 
 /// As [`account`] expects them.
 const SELECT: &str = "SELECT key, cluster, served, body, version, checksum FROM accounts";
 
 /// A page ends early at this size, so that large accounts cannot make it take gigabytes.
-const MAX_PAGE_BYTES: usize = 4 * 1024 * 1024;
+pub(super) const MAX_PAGE_BYTES: usize = 4 * 1024 * 1024;
 
 #[derive(Debug, Clone, Default)]
 pub struct AccountFilter {
@@ -103,7 +102,7 @@ impl Store {
                  AND (NOT ?8 OR iif(json_valid(body), body -> '$.overlay.roles' IS NOT NULL)) ORDER BY key, cluster"
             );
             let parameters = params![filter.after.0, filter.after.1, clusters, filter.state.map(State::name), filter.name, keys, filter.owner, filter.has_roles];
-            let (page, has_more) = store.page_of_accounts(db, &sql, parameters, filter.limit, || ())?;
+            let (page, has_more) = store.page_of_accounts(db, &sql, parameters, filter.limit)?;
             Ok((page.into_iter().map(|found| found.value).collect(), has_more))
         })
         .await
@@ -124,23 +123,6 @@ impl Store {
         .await
     }
 
-    /// The accounts that were changed after a version and are not signed by `issuer`, oldest change first.
-    pub async fn not_signed_by(
-        &self,
-        cluster: &str,
-        issuer: OperatorKey,
-        after: Version,
-        limit: usize,
-    ) -> Result<Vec<Versioned<Account>>, StoreError> {
-        let sql = format!("{SELECT} WHERE cluster = ? AND version > ? AND issuer != ? ORDER BY version");
-        let (store, parameters) = (self.clone(), (cluster.to_owned(), after, issuer.to_string()));
-        let read = move |db: &Connection| {
-            let yielding = Yielding::start();
-            Ok(store.page_of_accounts(db, &sql, parameters, limit, || yielding.between_rows())?.0)
-        };
-        self.scan(read).await
-    }
-
     /// Leaves damaged ones out, and says whether more follow.
     fn page_of_accounts(
         &self,
@@ -148,14 +130,12 @@ impl Store {
         sql: &str,
         parameters: impl rusqlite::Params,
         limit: usize,
-        between_rows: impl Fn(),
     ) -> Result<(Vec<Versioned<Account>>, bool), StoreError> {
         let (mut statement, mut page, mut bytes) = (db.prepare_cached(sql)?, Vec::new(), 0);
         for found in statement.query_and_then(parameters, account)?.filter_map(|found| self.unless_damaged(found)) {
             if page.len() == limit || bytes > MAX_PAGE_BYTES {
                 return Ok((page, true));
             }
-            between_rows();
             let found = found?;
             bytes += found.value.served.jwt.len();
             page.push(found);
@@ -232,7 +212,7 @@ impl Store {
             }
             let (version, replaced) = (next_version(db)?, here.map_or(0, |(.., generation)| *generation));
             if replaced != account.generation {
-                mark_change_undelivered(db, &account, version, replaced)?;
+                mark_change_undelivered(db, (&account.cluster, account.key), version, replaced, account.served.since)?;
             }
             write_account(db, account, version, Some(&readers.cache))?;
             entries.iter().try_for_each(|entry| audit::append(db, entry))?;
@@ -240,38 +220,10 @@ impl Store {
         };
         self.0.writer.commit(write).await
     }
-
-    /// Stores those that still have the version that they replace, and says how many. Their claims are as before, so
-    /// no index but that of the versions is read or written.
-    pub async fn put_signed_again(&self, accounts: Vec<SignedAgain>) -> Result<u64, StoreError> {
-        let sql = "UPDATE accounts INDEXED BY accounts_by_version
-                   SET (version, generation, issuer, served, body, checksum) = (?4, ?5, ?6, ?7, ?8, digest(?1, ?2, ?7, ?8) + ?4)
-                   WHERE key = ?1 AND cluster = ?2 AND version = ?3";
-        let write = move |db: &Connection| {
-            let (mut statement, mut written) = (db.prepare_cached(sql)?, 0);
-            let (versions, yielding) = (next_versions(db, accounts.len() as i64)?, Yielding::start());
-            for (SignedAgain { mut account, replaces, is_delivered }, version) in accounts.into_iter().zip(versions) {
-                yielding.between_rows();
-                let body = body_of(&mut account)?;
-                let Account { key, cluster, generation, served, .. } = &account;
-                let issuer = served.issuer.as_ref().map(OperatorKey::as_str);
-                let columns = (key.as_str(), cluster, replaces, version, generation, issuer, &served.jwt, body);
-                if statement.execute(columns)? == 0 {
-                    continue;
-                }
-                written += 1;
-                if !is_delivered {
-                    mark_change_undelivered(db, &account, version, generation - 1)?;
-                }
-            }
-            Ok(written)
-        };
-        self.0.writer.commit(write).await.map(i64::unsigned_abs)
-    }
 }
 
 /// The record without what its served JWT has. The account stays equal, and only forgets its decoded claims.
-fn body_of(account: &mut Account) -> Result<String, StoreError> {
+pub(super) fn body_of(account: &mut Account) -> Result<String, StoreError> {
     let served = std::mem::take(&mut account.served.jwt);
     let pushed = match &mut account.source {
         Source::Pushed { jwt, .. } => Some(std::mem::replace(jwt, source_delta::shorten(jwt, &served))),
@@ -332,11 +284,16 @@ pub(super) fn next_account(db: &Connection, after: (&str, &str)) -> Result<Optio
 
 pub(super) fn account(row: &Row) -> Result<Versioned<Account>, StoreError> {
     verify_account(row)?;
-    let mut account: Account = serde_json::from_str(row.get_ref(3)?.as_str().map_err(rusqlite::Error::from)?)?;
-    account.served.jwt = row.get(2)?;
+    let value = decode(row.get(2)?, row.get_ref(3)?.as_str().map_err(rusqlite::Error::from)?)?;
+    Ok(Versioned { version: row.get(4)?, value })
+}
+
+pub(super) fn decode(served: String, body: &str) -> Result<Account, StoreError> {
+    let mut account: Account = serde_json::from_str(body)?;
+    account.served.jwt = served;
     if let Source::Pushed { jwt: pushed, .. } = &mut account.source {
         let restored = source_delta::restore(pushed, &account.served.jwt);
         *pushed = restored.ok_or_else(|| StoreError::failed("an account's pushed JWT cannot be read"))?;
     }
-    Ok(Versioned { version: row.get(4)?, value: account })
+    Ok(account)
 }

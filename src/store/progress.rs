@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     claims::{AccountKey, OperatorKey, UnixTime},
-    model::{Account, Version, Versioned},
+    model::{Version, Versioned},
 };
 
 #[derive(Debug, Clone)]
@@ -30,12 +30,13 @@ pub struct Backlog {
 /// whose cause only this one knows.
 pub(super) fn mark_change_undelivered(
     db: &Connection,
-    account: &Account,
+    (cluster, key): (&str, AccountKey),
     version: Version,
     observed: i64,
+    since: UnixTime,
 ) -> Result<(), StoreError> {
     let sql = "INSERT INTO undelivered VALUES (?1, ?2, ?3, ?4, ?5, NULL, 'change') ON CONFLICT DO NOTHING";
-    execute(db, sql, (&account.cluster, account.key.as_str(), version, observed, account.served.since)).map(drop)
+    execute(db, sql, (cluster, key.as_str(), version, observed, since)).map(drop)
 }
 
 impl Store {

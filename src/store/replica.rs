@@ -289,7 +289,8 @@ fn write_account(db: &Connection, account: Account, version: Version, cache: Opt
         row(db, sql, [&account.served.jwt, account.key.as_str(), &account.cluster], |row| Ok(row.try_into()?))?;
     let (replaced, is_same) = held.unwrap_or_default();
     if !is_same {
-        mark_change_undelivered(db, &account, version, replaced.min(account.generation - 1))?;
+        let observed = replaced.min(account.generation - 1);
+        mark_change_undelivered(db, (&account.cluster, account.key), version, observed, account.served.since)?;
     }
     accounts::write_account(db, account, version, cache)
 }

@@ -56,18 +56,22 @@ async fn an_account_is_owed_until_its_latest_generation_is_confirmed() {
 async fn a_new_signature_loses_to_a_change_and_is_owed_unless_it_is_delivered() {
     let (folder, issuer) = (TempDir::new().unwrap(), OperatorSeed::generate().public());
     let (store, keys) = (Store::open(folder.path()).unwrap(), [(); 3].map(|()| AccountSeed::generate().public()));
-    let mut batch = Vec::new();
-    for (key, is_delivered) in keys.into_iter().zip([false, true, false]) {
-        let replaces = store.put_account(account("a", key), None, false, Vec::new()).await.unwrap();
+    for key in keys {
+        store.put_account(account("a", key), None, false, Vec::new()).await.unwrap();
         store.note_delivered("a", key, 1);
-        let mut account = Account { generation: 2, ..account("a", key) };
-        (account.served.jwt, account.served.issuer) = ("signed again".into(), Some(issuer));
-        batch.push(SignedAgain { account, replaces, is_delivered });
     }
-    let (expected, changed) = (batch[1].account.clone(), batch[2].replaces);
+    let read = store.not_signed_by("a", issuer, 0, 9).await.unwrap();
+    let signed = |found: &EncodedAccount| {
+        let mut account = Account { generation: 2, ..found.decode().unwrap() };
+        (account.served.jwt, account.served.issuer) = ("signed again".into(), Some(issuer));
+        account
+    };
+    let batch = read.iter().zip([false, true, false]);
+    let batch = batch.map(|(found, is_delivered)| found.replace(signed(found), is_delivered).unwrap()).collect();
+    let (expected, changed) = (signed(&read[1]), read[2].version);
     store.put_account(account("a", keys[2]), Some(changed), false, Vec::new()).await.unwrap();
 
-    assert_eq!(store.put_signed_again(batch).await, Ok(2));
+    assert_eq!(store.put_signed_again("a", batch).await, Ok(2));
 
     assert_eq!(
         keys.map(|key| store.served_jwt("a", key).unwrap().unwrap()),

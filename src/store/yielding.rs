@@ -10,15 +10,22 @@ use std::{
 /// On a busy machine each yield costs a time slice, and revocations may be waiting behind the work.
 const MAX_YIELDING: Duration = Duration::from_millis(10);
 
-pub(super) struct Yielding(Instant);
+/// These take some 50 µs together.
+const ROWS_IN_A_TURN: u32 = 4;
+
+pub(super) struct Yielding {
+    started: Instant,
+    rows: u32,
+}
 
 impl Yielding {
     pub fn start() -> Self {
-        Self(Instant::now())
+        Self { started: Instant::now(), rows: 0 }
     }
 
-    pub fn between_rows(&self) {
-        if self.0.elapsed() < MAX_YIELDING {
+    pub fn between_rows(&mut self) {
+        self.rows += 1;
+        if self.rows.is_multiple_of(ROWS_IN_A_TURN) && self.started.elapsed() < MAX_YIELDING {
             thread::yield_now();
         }
     }
