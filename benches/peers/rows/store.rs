@@ -22,6 +22,7 @@ const COPY: &str = "copying the store";
 const READER: &str = "reading the log, by a client that does no work";
 const INSERTS: &str = "inserting the rows, by SQLite alone";
 const TRANSFER: &str = "fetching the store's file from another pod, over NATS";
+const CHECKED: &str = "the same, and SQLite checks the file";
 const REPLICA: &str = "a new replica";
 
 pub async fn measure(options: &Options) -> Result {
@@ -61,9 +62,12 @@ pub async fn measure(options: &Options) -> Result {
         sqlite::insert_rows(&data.join("claimward.db"), &data.join("inserted.db"))?;
         table.add(INSERTS, [("seconds", started.elapsed().as_secs_f64())]);
 
+        let client = log::connect(pods.sites[2].nats_port(0)).await?;
         let (size, fetched, started) = (fs::metadata(&file)?.len(), data.join("fetched.db"), Instant::now());
-        transfer::fetch(&log::connect(pods.sites[2].nats_port(0)).await?, size, &fetched).await?;
+        transfer::fetch(&client, size, &fetched).await?;
         table.add(TRANSFER, [("seconds", started.elapsed().as_secs_f64())]);
+        sqlite::check(&fetched)?;
+        table.add(CHECKED, [("seconds", started.elapsed().as_secs_f64())]);
         ensure(fs::read(fetched)? == fs::read(&file)?, "the fetched file differs")?;
     }
     let logged = pods.sites[0].status().await?["replication"]["bytes"].as_f64().ok_or("the log has no size")?;
@@ -72,7 +76,7 @@ pub async fn measure(options: &Options) -> Result {
     table.get("claimward", "kB each").judge("disk: kB for each account", Goal::AtMost(2.0));
     (table.get(REPLICA, "seconds") / table.get(COPY, "seconds"))
         .judge("new replica: time / copying the store", Goal::AtMost(5.0));
-    for part in [READER, INSERTS, TRANSFER] {
+    for part in [READER, INSERTS, TRANSFER, CHECKED] {
         (table.get(part, "seconds") / table.get(COPY, "seconds")).judge(&format!("{part}: time / copying"), Goal::None);
     }
     Ok(())

@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::{
     Result,
     claims::{AccountClaims, OperatorSeed},
-    rig::{keys::Account, signatures::thread_cpu},
+    rig::{keys::Account, process::ensure, signatures::thread_cpu},
 };
 
 /// As in a rotation.
@@ -111,6 +111,12 @@ pub fn insert_rows(from: &Path, into: &Path) -> Result {
         "BEGIN; INSERT INTO main.accounts SELECT * FROM old.accounts ORDER BY rowid;
          INSERT INTO main.audit SELECT * FROM old.audit ORDER BY rowid; COMMIT",
     )?)
+}
+
+/// As for a backup: every index has to agree with its table.
+pub fn check(database: &Path) -> Result {
+    let verdict: String = open(database)?.query_one("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
+    ensure(verdict == "ok", &verdict)
 }
 
 fn open(database: &Path) -> Result<Connection> {
