@@ -20,28 +20,14 @@ pub struct Ack {
     pub cache_skipped: bool,
 }
 
-/// Most of a reply describes its server, and is passed over.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct PushReply {
-    server: Sender,
-    error: Value,
-    data: Value,
-}
-
-#[derive(Default, Deserialize)]
-struct Sender {
-    id: Value,
-}
-
 impl Ack {
     pub fn read(reply: &[u8], account: AccountKey) -> Self {
-        let PushReply { server, error, data } = &serde_json::from_slice(reply).unwrap_or_default();
-        let server = plain_id(&server.id);
+        let reply = parse(reply);
+        let (server, data) = (server_id(&reply["server"]), &reply["data"]);
         let (outcome, reason) = if server.is_none() {
             (Outcome::Malformed, Some("the reply does not say which server sent it".into()))
-        } else if !error.is_null() {
-            (Outcome::Refused, Some(error_text(error)))
+        } else if !reply["error"].is_null() {
+            (Outcome::Refused, Some(error_text(&reply["error"])))
         } else {
             match (data["code"].as_i64(), data["account"].as_str()) {
                 (None, _) => (Outcome::Malformed, Some("the reply has no code".into())),
@@ -76,7 +62,7 @@ pub struct PingReply {
 impl PingReply {
     pub fn read(reply: &[u8]) -> Option<Self> {
         let reply = parse(reply);
-        let id = plain_id(&reply["server"]["id"])?;
+        let id = server_id(&reply["server"])?;
         let name = |holder: &Value| Some(clean(&holder["name"])).filter(|name| !name.is_empty());
         let started = reply["statsz"]["start"].as_str().and_then(parse_rfc3339);
         Some(Self {
@@ -251,9 +237,9 @@ fn parse(reply: &[u8]) -> Value {
 }
 
 /// Ids go into subjects, so only plain ones are believed.
-fn plain_id(id: &Value) -> Option<String> {
+fn server_id(server: &Value) -> Option<String> {
     let is_plain = |id: &&str| (1..=64).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    id.as_str().filter(is_plain).map(str::to_owned)
+    server["id"].as_str().filter(is_plain).map(str::to_owned)
 }
 
 fn error_text(error: &Value) -> String {
