@@ -82,8 +82,8 @@ impl AuditQueue {
 
     /// Returns once the store has every entry that this replica has noted, and all that is in the log.
     pub async fn flush(&self) -> Result<(), LogError> {
-        self.progress.standing()?;
-        self.send_waiting().await?;
+        let log = self.progress.state.borrow().current_since(None)?.clone();
+        self.send(&log).await?;
         self.progress.catch_up().await
     }
 

@@ -89,9 +89,6 @@ impl Rpc {
         loop {
             self.peers.check_names().map_err(Failure::undelivered)?;
             let Inquiry { mut replicas, question } = inquiry(&answers);
-            let is_known =
-                |name: &&String| question == Question::Applied && peers.borrow().has_applied(name, latest.version);
-            answers.extend(replicas.iter().filter(is_known).map(|name| (name.clone(), Reply::default())));
             replicas.retain(|name| *name != self.peers.name && !answers.contains_key(name));
             let give_up =
                 deadline + if matches!(question, Question::Holder(_)) { LATE_VERDICT } else { Duration::ZERO };
